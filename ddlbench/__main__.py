@@ -1,0 +1,5 @@
+import sys
+
+from ddlbench.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""From records to tables, statistics, charts and the report. It reads records and nothing else."""

@@ -1,0 +1,78 @@
+"""What a study will do, in tables: for `ddlbench plan`, `summary` and the first two notebooks."""
+
+from typing import TYPE_CHECKING, Any
+
+from ddlbench.analysis.summary import group
+from ddlbench.analysis.tables import Table, Text, figure
+from ddlbench.records import Record
+from ddlbench.spec import Data, dataset_label, plain
+from ddlbench.workloads.catalog import RECIPES
+
+if TYPE_CHECKING:
+    from ddlbench.study.plan import Plan
+
+_AUGMENTATION = {"none": "none", "crop": "pad, crop, flip", "resized_crop": "resized crop, flip"}
+_SETTINGS = (
+    *("device", "threads", "precision", "compile", "steps", "epochs", "target", "lr", "momentum"),
+    *("weight_decay", "schedule", "layout", "cuts", "microbatches", "checkpoint"),
+    *("deferred_batch_norm", "memory_limit", "scaling", "evals_per_epoch", "stop_at_target"),
+)
+
+
+def datasets(plan: "Plan") -> list[Any]:
+    notes = [Text(f"{name}: {note}.") for name, data in plan.data.items() for note in data.notes]
+    return [Table([_dataset(name, data) for name, data in plan.data.items()]), *notes]
+
+
+def _dataset(name: str, data: Data) -> Record:
+    recipe = RECIPES[data.recipe]
+    return {
+        "dataset": name,
+        "shape": "x".join(map(str, data.shape)),
+        "classes": data.classes,
+        "train": data.train,
+        "held out": data.held_out,
+        "augmentation": "its own" if data.code else _AUGMENTATION[data.augment],
+        "recipe": f"{data.recipe}: batch {recipe.batch_size}, lr {recipe.lr}, momentum {recipe.momentum}",
+    }
+
+
+def runs(plan: "Plan") -> list[Any]:
+    """A row for each configuration. Settings that all share are said once, above the table."""
+    repeats = group(plan.of_kind("run"), lambda spec: spec.config.id)
+    configs = [specs[0].config for specs in repeats]
+    values = {key: {str(getattr(c, key)) for c in configs} - {"None"} for key in _SETTINGS}
+    varying = [key for key in _SETTINGS if len(values[key]) > 1]
+    shared = [
+        f"{key} {found.pop()}"
+        for key, found in values.items()
+        if len(found) == 1 and found != {"False"}
+    ]
+    rows = [
+        {
+            "implementation": config.implementation,
+            "model": config.model,
+            "dataset": dataset_label(config.dataset, config.synthetic),
+            "workers": config.workers,
+            "nodes": config.nodes,
+            "global batch": config.global_batch,
+            **{key: plain(config)[key] for key in varying},
+            "runs": len(specs),
+            "unsupported": plan.unsupported.get(config.id),
+        }
+        for config, specs in zip(configs, repeats, strict=True)
+    ]
+    return [Text(f"Site {plan.site.name}; {', '.join(shared)}."), Table(rows)]
+
+
+def model(title: str, layers: list[Record]) -> list[Any]:
+    """Figures are for one sample's forward pass."""
+    parameters, flops, kept = (
+        sum(row[k] for row in layers) for k in ("parameters", "flops", "activation_bytes")
+    )
+    text = (
+        f"{len(layers)} layers, {parameters:,} parameters. A sample's forward pass takes "
+        f"{figure(flops / 1e6)} MFLOP and keeps {figure(kept / 2**20)} MiB for the backward pass."
+    )
+    rows = [{key.replace("_", " "): value for key, value in row.items()} for row in layers]
+    return [Text(title, "h3"), Text(text), Table(rows)]

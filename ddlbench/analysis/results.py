@@ -1,0 +1,129 @@
+"""One row for each run."""
+
+import csv
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ddlbench import records
+from ddlbench.errors import InputError
+from ddlbench.records import Record
+from ddlbench.spec import Config, Spec, plain
+from ddlbench.study import folder as folders
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FIRST = """run_id config_id environment_id implementation dataset model workers nodes global_batch
+repeat status reason samples timed_seconds samples_per_second step_seconds train_loss accuracy
+eval_samples seconds_to_target parameters peak_memory_bytes job_id memory_kind oversubscribed
+verified samples_to_target training_seconds setup_seconds updates eval_loss metric score
+layout cuts stage_busy_seconds stage_idle_seconds stage_peak_memory_bytes stage_sent_bytes
+site seed platform_id ended_at"""
+COLUMNS = list(
+    dict.fromkeys([*_FIRST.split(), "asked_layout", "asked_cuts", *Config.__annotations__])
+)
+_PER_STAGE = ("busy_seconds", "idle_seconds", "peak_memory_bytes", "sent_bytes")
+_FRACTIONAL = """timed_seconds samples_per_second step_seconds train_loss accuracy seconds_to_target
+training_seconds setup_seconds eval_loss score target"""
+
+
+def tasks(
+    study: str | Path, kind: str = "runs", earlier: bool = False
+) -> Iterator[tuple[Path, Spec, Record]]:
+    """The study's tasks of one kind, with their outcomes. `earlier` adds those of its past plans."""
+    folder = Path(study).expanduser()
+    paths = [folder / path for path in folders.plan(folder)["tasks"] if path.startswith(kind)]
+    if earlier:
+        paths = list(
+            dict.fromkeys([*paths, *sorted(p.parent for p in folder.glob(f"{kind}/*/result.json"))])
+        )
+    for path in paths:
+        try:
+            yield path, Spec.load(path), folders.outcome(path)
+        except FileNotFoundError as error:
+            raise InputError(f"{error}; run the study again to restore it") from None
+
+
+def verdicts(study: str | Path) -> list[Record]:
+    found = map(records.read, sorted(Path(study).expanduser().glob("verdicts/*.json")))
+    return [verdict for verdict in found if verdict]
+
+
+def rows(*studies: str | Path, earlier: bool = False) -> list[Record]:
+    found = {}
+    for study in studies:
+        verified: dict[str, bool] = {}
+        for verdict in verdicts(study):
+            name = verdict["implementation"]
+            verified[name] = verified.get(name, True) and verdict["verified"]
+        for _, spec, outcome in tasks(study, earlier=earlier):
+            # A launch is one observation, however many copies of its folder are named.
+            found[spec.id, outcome.get("ended_at")] = _row(spec, outcome, verified)
+    return list(found.values())
+
+
+def _row(spec: Spec, outcome: Record, verified: dict[str, bool]) -> Record:
+    config = spec.config
+    values = plain(config) | outcome
+    values.update(
+        run_id=spec.id,
+        config_id=config.id,
+        nodes=config.nodes,
+        global_batch=config.global_batch,
+        repeat=spec.repeat,
+        seed=spec.seed,
+        site=spec.site,
+        metric=spec.data.metric if config.evals_per_epoch else None,
+        verified=verified.get(config.implementation),
+        layout=config.layout and values["layout"],
+        cuts=_spaced(values["cuts"]),
+        asked_layout=config.layout,
+        asked_cuts=_spaced(config.cuts),
+    )
+    for key in _PER_STAGE:
+        values[f"stage_{key}"] = _spaced([stage[key] for stage in outcome.get("stages", [])])
+    return {column: values.get(column) for column in COLUMNS}
+
+
+def _spaced(values: list[Any] | None) -> str | None:
+    if not values or None in values:
+        return None
+    return " ".join(f"{value:.6g}" if isinstance(value, float) else str(value) for value in values)
+
+
+def to_csv(table: list[Record]) -> str:
+    def inert(value: Any) -> Any:
+        """A spreadsheet would run a cell that begins like a formula."""
+        is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{value}" if is_formula else value
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows([COLUMNS, *([inert(row[column]) for column in COLUMNS] for row in table)])
+    return text.getvalue()
+
+
+def load_results(*studies: str | Path) -> "pd.DataFrame":
+    """One row for each run of these study folders. docs/results.md explains the columns."""
+    import pandas as pd
+
+    table = pd.DataFrame(rows(*studies), columns=COLUMNS)
+    return table.astype(dict.fromkeys(_FRACTIONAL.split(), float))
+
+
+def load_curves(*studies: str | Path) -> "pd.DataFrame":
+    """One row for each evaluation of each run."""
+    import pandas as pd
+
+    keys = ["run_id", "config_id", "environment_id"]
+    points = [
+        dict(zip(keys, (spec.id, spec.config.id, outcome.get("environment_id")), strict=True))
+        | point
+        for study in studies
+        for path, spec, outcome in tasks(study)
+        for point in records.read_lines(path / "metrics.jsonl")
+    ]
+    figures = "step epoch samples seconds train_loss eval_loss accuracy score"
+    return pd.DataFrame(points, columns=[*keys, *figures.split()])

@@ -1,0 +1,234 @@
+"""The command line. Commands import what they need when they run, so the light ones start fast."""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ddlbench import __version__
+from ddlbench.errors import InputError, Trouble
+
+if TYPE_CHECKING:
+    from ddlbench.study.parameters import Study
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return arguments.command(arguments) or 0
+    except InputError as error:
+        print(f"ddlbench: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nddlbench: interrupted; the same command carries on from here", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # piped to head, say
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (Trouble, OSError) as error:
+        print(f"ddlbench: {error}", file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ddlbench",
+        description="Compare ways of parallelising deep learning, on equal work.",
+        epilog="Exit status: 0 done; 1 a run failed or a check did not hold; 2 bad input.",
+    )
+    parser.add_argument("--version", action="version", version=f"ddlbench {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(function: Any, takes: str = "") -> argparse.ArgumentParser:
+        text = function.__doc__
+        command = commands.add_parser(function.__name__, help=text, description=text)
+        command.set_defaults(command=function)
+        if takes == "study":
+            command.add_argument("study", metavar="STUDY", help="a file, or a shipped study's name")
+            command.add_argument(
+                "--set",
+                action="extend",
+                nargs="+",
+                default=[],
+                metavar="KEY=VALUE",
+                help="change a key",
+            )
+        elif takes:
+            command.add_argument(
+                takes, metavar="DIR", type=Path, nargs="+" if takes == "folders" else None
+            )
+        return command
+
+    add(run, "study").add_argument("--out", required=True, metavar="DIR", help="the study folder")
+    add(plan, "study").add_argument(
+        "--all-scripts", action="store_true", help="not only the first of each shape"
+    )
+    add(status, "folder")
+    add(cancel, "folder")
+    command = add(results, "folders")
+    command.add_argument("--format", choices=["csv", "json"], default="csv")
+    command.add_argument("--all", action="store_true", help="also runs that have left the study")
+    add(report, "folders").add_argument("--out", type=Path, metavar="FILE")
+    add(verify, "study").add_argument("--out", metavar="DIR", help="keep the records here")
+    command = add(summary)
+    command.add_argument("model", metavar="MODEL", help="a name, or file.py:factory")
+    command.add_argument("--dataset", default="cifar10", help="for its shape (default: cifar10)")
+    return parser
+
+
+def _study(arguments: argparse.Namespace) -> "Study":
+    from ddlbench.study import files
+    from ddlbench.study.parameters import Study
+
+    changes = {}
+    for change in arguments.set:
+        key, equals, value = change.partition("=")
+        if not equals:
+            raise InputError(f'--set takes KEY=VALUE, not "{change}"')
+        with files.naming(f"--set {key}"):
+            changes |= Study.by_key(
+                {key: files.parse(value) if value.startswith(("[", "{")) else value}
+            )
+    return Study.load(arguments.study, **changes)
+
+
+def _print(parts: list[Any]) -> None:
+    print(*parts, sep="\n", end="\n\n")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """run a study's notebooks and write its report; only what is missing or failed is run"""
+    from ddlbench.analysis.sections import Analysis
+    from ddlbench.driver import run_notebooks
+
+    folder = run_notebooks(_study(arguments), arguments.out)
+    analysis = Analysis(folder)
+    print()
+    _print(analysis.findings())
+    if problems := analysis.problems():
+        _print(problems)
+    runs = analysis.runs
+    for name, reason in {
+        r["implementation"]: r["reason"] for r in runs if r["status"] == "unavailable"
+    }.items():
+        print(f"WARNING: {name} is unavailable and was NOT measured: {reason}", file=sys.stderr)
+    if wrong := sorted({run["implementation"] for run in runs if run["verified"] is False}):
+        print(f"WARNING: {', '.join(wrong)} failed verification; see the report", file=sys.stderr)
+    print(f"Report: {folder / 'report.html'}")
+    statuses = {run["status"] for run in runs}
+    return int(bool(wrong or statuses & {"failed", "timeout", "cancelled"} or "ok" not in statuses))
+
+
+def plan(arguments: argparse.Namespace) -> None:
+    """show a study's runs, jobs and scripts; submit nothing"""
+    study = _study(arguments)
+    from ddlbench.study.expansion import choices
+
+    choices(study)  # too large a study is refused before torch is loaded
+    from ddlbench.analysis import overview
+    from ddlbench.analysis.tables import Table
+    from ddlbench.launch.execution import to_do
+    from ddlbench.launch.jobs import group
+    from ddlbench.study.folder import worker_path
+    from ddlbench.study.plan import make_plan
+
+    planned = make_plan(study)
+    jobs, worker = group(to_do(planned, None), study.seed), worker_path()
+    _print(overview.datasets(planned))
+    _print(overview.runs(planned))
+    _print([Table([{"job": job.name, "launches": len(job.specs)} for job in jobs])])
+    shapes = set()
+    for job in jobs:
+        spec = job.specs[0]
+        shape = spec.processes, spec.config.workers, spec.config.nodes, spec.config.threads
+        if arguments.all_scripts or not (shape in shapes or spec.kind == "profile"):
+            shapes.add(shape)
+            _print(
+                [f"--- DIR/jobs/{job.name}.sbatch", job.script(planned.site, Path("DIR"), worker)]
+            )
+    runs = planned.of_kind("run")
+    unsupported = sum(spec.config.id in planned.unsupported for spec in runs)
+    print(
+        f"{len(runs):,} runs ({unsupported:,} unsupported) in {len(jobs):,} jobs. Nothing was submitted."
+    )
+
+
+def status(arguments: argparse.Namespace) -> None:
+    """show how far a study has come"""
+    from ddlbench.analysis import results, sections
+    from ddlbench.analysis.tables import Table
+    from ddlbench.launch.queue import Queue
+
+    queue = Queue(arguments.folder.expanduser().resolve())
+    queue.refresh()
+    runs = results.rows(queue.folder)
+    print(sections.tally(runs))
+    if queue.trouble:
+        print(f"Slurm does not answer: {queue.trouble}", file=sys.stderr)
+    jobs = [{"job": job["name"], "id": job["job_id"], "state": job["detail"]} for job in queue.jobs]
+    for table in (Table(jobs), sections.problems([r for r in runs if r["status"] != "pending"])):
+        if table.rows:
+            print(f"\n{table}")
+
+
+def cancel(arguments: argparse.Namespace) -> None:
+    """stop a study's jobs; finished runs are kept"""
+    from ddlbench.launch.queue import Queue
+
+    count = Queue(arguments.folder.expanduser().resolve()).cancel("cancelled by ddlbench cancel")
+    print(f"Cancelled {count:,} runs.")
+
+
+def results(arguments: argparse.Namespace) -> None:
+    """print one row for each run"""
+    from ddlbench.analysis.results import rows, to_csv
+
+    table = rows(*arguments.folders, earlier=arguments.all)
+    sys.stdout.write(
+        to_csv(table) if arguments.format == "csv" else json.dumps(table, indent=1) + "\n"
+    )
+
+
+def report(arguments: argparse.Namespace) -> None:
+    """rebuild the report from one or more study folders"""
+    from ddlbench import driver
+
+    print(f"Report: {driver.report(arguments.folders, arguments.out).resolve()}")
+
+
+def verify(arguments: argparse.Namespace) -> int:
+    """check each implementation's weights, on the study's own models, against a serial oracle"""
+    from ddlbench.analysis.sections import verdict_row
+    from ddlbench.analysis.tables import Table
+    from ddlbench.notebook import check
+
+    study = _study(arguments)
+    # Not in /tmp: the compute nodes have to see it.
+    out = arguments.out or tempfile.mkdtemp(prefix="ddlbench-verify-", dir=Path.cwd())
+    has_failed = False
+    try:
+        verdicts = check(study, out)
+        has_failed = any(verdict["verified"] is False for verdict in verdicts)
+    finally:
+        if not (arguments.out or has_failed):
+            shutil.rmtree(out)
+    print(f"\n{Table([verdict_row(verdict) for verdict in verdicts])}")
+    if has_failed:
+        print(f"The records and logs are in {out}")
+    return int(has_failed or not any(verdict["verified"] for verdict in verdicts))
+
+
+def summary(arguments: argparse.Namespace) -> None:
+    """show a model's layers, shapes, parameters, FLOPs and activation bytes"""
+    from ddlbench.analysis import overview
+    from ddlbench.study.parameters import Study
+    from ddlbench.study.plan import summarise
+
+    study = Study(models=[arguments.model], datasets=[arguments.dataset])
+    print(*overview.model(*summarise(study)), sep="\n")

@@ -1,0 +1,152 @@
+"""Running the notebooks with papermill."""
+
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ddlbench import records
+from ddlbench.analysis import results
+from ddlbench.errors import InputError, Trouble
+from ddlbench.launch.queue import Queue
+from ddlbench.resources import SHIPPED
+from ddlbench.study import folder as folders
+from ddlbench.study.parameters import Study
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def run(study: Study | str | Path, out: str | Path, /, **changes: Any) -> "pd.DataFrame":
+    """Run a study's four notebooks, leave its report in `out`, and give its results.
+
+    `study` is a `Study`, a study file or the name of a shipped study. Only what is missing or
+    failed is run.
+    """
+    return results.load_results(run_notebooks(study, out, **changes))
+
+
+def run_notebooks(study: Study | str | Path, out: str | Path, /, **changes: Any) -> Path:
+    from ddlbench.study.expansion import choices
+
+    if isinstance(study, Study):
+        study = Study(**study.given() | Study.by_key(changes))
+    else:
+        study = Study.load(study, **changes)
+    choices(study)  # too large a study is refused before anything is started
+    is_new = not Path(out).expanduser().exists()
+    folder = folders.claim(out)
+    # Naming the implementations makes these parameters a whole study; see notebook.study_of.
+    parameters = {"implementations": study.implementations, **study.given(), "out": str(folder)}
+    with folders.lock(folder, "run"), _kernel() as kernel:
+        try:
+            kernel.execute("1_prepare", parameters, folder / "notebooks")
+        except InputError:
+            if is_new:
+                shutil.rmtree(folder)
+            raise
+        kernel.execute("2_models", parameters, folder / "notebooks")
+        try:
+            kernel.execute("3_benchmark", parameters, folder / "notebooks")
+        except KeyboardInterrupt:
+            Queue(folder).cancel("interrupted")
+            raise
+        _report(kernel, [folder], folder / "notebooks", folder / "report.html")
+    return folder
+
+
+def report(studies: list[Path], out: Path | None = None) -> Path:
+    """Rebuild the report from records. A study's own report also renews its analysis notebook."""
+    studies = [study.expanduser().resolve() for study in studies]
+    results.rows(*studies)  # what is wrong with a folder is said before a kernel is started
+    is_own = out is None and len(studies) == 1
+    out = out or (studies[0] if is_own else Path()) / "report.html"
+    if out.is_dir():
+        raise InputError(f"{out} is a folder; --out names the report's file")
+    with _kernel() as kernel:
+        _report(kernel, studies, studies[0] / "notebooks" if is_own else kernel.scratch, out)
+    return out
+
+
+def _report(kernel: "_Kernel", studies: list[Path], notebooks: Path, out: Path) -> None:
+    from ddlbench.analysis.report import render
+
+    parameters = {"out": str(studies[0]), "more_folders": [str(study) for study in studies[1:]]}
+    records.write_text(out, render(kernel.execute("4_analysis", parameters, notebooks)))
+
+
+class _Kernel:
+    """One kernel for all the notebooks, so that torch is imported once."""
+
+    def __init__(self, scratch: Path) -> None:
+        from jupyter_client.kernelspec import KernelSpec
+        from jupyter_client.manager import AsyncKernelManager
+
+        class ThisPython(AsyncKernelManager):
+            """The kernel called python3 may well belong to another environment."""
+
+            kernel_spec = KernelSpec(
+                argv=[sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+                language="python",
+            )
+
+        self.scratch = scratch
+        # Sockets in a private folder, so nothing listens on the network.
+        self.manager = ThisPython(transport="ipc", ip=str(scratch / "kernel"))
+        # On the main thread, papermill would take Ctrl-C for itself and leave the jobs running.
+        self.thread = ThreadPoolExecutor(1)
+
+    def execute(self, name: str, parameters: dict[str, Any], into: Path) -> Path:
+        import papermill
+
+        draft, target = self.scratch / f"{name}.draft.ipynb", into / f"{name}.ipynb"
+        try:
+            self.thread.submit(
+                papermill.execute_notebook,
+                str(SHIPPED / "notebooks" / target.name).replace("{", "{{").replace("}", "}}"),
+                str(draft),
+                parameters,
+                progress_bar=False,
+                stdout_file=sys.stdout,
+                request_save_on_cell_execute=False,
+                km=self.manager,
+            ).result()
+        except papermill.PapermillExecutionError as error:
+            if error.ename == "InputError":
+                raise InputError(error.evalue) from None
+            records.write_text(target, draft.read_text(encoding="utf-8"))
+            raise Trouble(f"{error.ename}: {error.evalue}\nSee {target}") from None
+        except KeyboardInterrupt:
+            self.stop()
+            raise
+        records.write_text(target, draft.read_text(encoding="utf-8"))
+        return target
+
+    def stop(self) -> None:
+        process = getattr(self.manager.provisioner, "process", None)
+        if process and process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+@contextlib.contextmanager
+def _kernel() -> Iterator[_Kernel]:
+    with tempfile.TemporaryDirectory(prefix="ddlbench-") as scratch:
+        kernel = _Kernel(Path(scratch))
+        log = logging.getLogger("papermill")
+        level = log.level
+        log.setLevel(logging.CRITICAL)
+        try:
+            yield kernel
+        finally:
+            kernel.stop()
+            kernel.thread.shutdown()
+            log.setLevel(level)

@@ -1,0 +1,80 @@
+"""What the worker hands an implementation, and what it asks of one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from ddlbench.implementations.meter import Meter
+from ddlbench.implementations.world import World
+from ddlbench.planning.layout import Layout, Share
+from ddlbench.spec import Config, Data
+from ddlbench.workloads.batches import Batch
+
+#: Called after each update with this rank's part of the batch's mean loss, if it has one. Where the
+#: batch was the last before a drain, the worker evaluates before it answers. False means stop.
+OnUpdate = Callable[[Tensor | None], bool]
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    data: Data
+    model: nn.Module  # whole, on the CPU, and the same on every rank
+    layout: Layout
+    world: World
+    criterion: Callable[[Tensor, Tensor], Tensor]
+    dynamic: bool = False  # a step may leave some parameters without a gradient
+    dtype: torch.dtype = torch.float32
+    meter: Meter = field(default_factory=Meter)
+
+    def optimizer(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+        config = self.config
+        trained = [{"params": [p for p in parameters if p.requires_grad]}]  # a stage may have none
+        return torch.optim.SGD(
+            trained, config.lr, config.momentum, weight_decay=config.weight_decay
+        )
+
+    def loss(self, output: Tensor, labels: Tensor | None, batch_size: int) -> Tensor:
+        """These rows' part of the mean over the global batch, so uneven slices weigh rightly."""
+        assert labels is not None
+        return self.criterion(output.to(self.dtype), labels).mean() * (len(labels) / batch_size)
+
+
+def autocast(config: Config) -> torch.autocast:
+    # A cached bf16 copy of a weight would outlive the version that it was made from.
+    mixed = config.precision == "bf16"
+    return torch.autocast(config.device, torch.bfloat16, enabled=mixed, cache_enabled=False)
+
+
+def step(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+class Trainer(ABC):
+    """One way of parallelising. The clock, the data and the records are the worker's."""
+
+    setup: Setup
+    share: Share  # what this rank needs of each batch
+    module: nn.Module  # what this rank holds of the model
+
+    @abstractmethod
+    def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
+        """Make one update for each batch."""
+
+    @abstractmethod
+    def predict(self, batch: Batch) -> Tensor | None:
+        """The logits of this rank's rows of a held-out batch, or None if it has none."""
+
+    @abstractmethod
+    def share_buffers(self) -> None:
+        """Give every replica the first one's BatchNorm statistics."""
+
+    def states(self) -> dict[int, dict[str, Tensor]]:
+        """For each stage on this rank, its weights and buffers under the uncut model's names."""
+        return {0: self.module.state_dict()}

@@ -1,0 +1,59 @@
+"""The ranks of one run, as a trainer sees them."""
+
+import json
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+#: How long a rank waits in a transfer before it gives its peer up.
+PATIENCE = timedelta(minutes=30)
+
+
+@dataclass
+class World:
+    rank: int
+    size: int
+    node: int
+    address: str  # this rank's own; loopback if the run has one node
+    interface: str  # the network interface that has that address
+    devices: list[torch.device]  # this process's; more than one only for torchgpipe
+    store: Any
+    _rounds: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank; so also a barrier. It is for small JSON values outside
+        the timed window, and goes through the store so as to need no framework."""
+        self._rounds += 1
+        key = f"gather/{self._rounds}"
+        self.store.set(f"{key}/{self.rank}", json.dumps(value))
+        if self.rank == 0:
+            values = [json.loads(self.store.get(f"{key}/{rank}")) for rank in range(self.size)]
+            self.store.set(key, json.dumps(values))
+        return json.loads(self.store.get(key))
+
+    def leave(self) -> None:
+        """Rank 0 holds the store, so it goes last."""
+        self.gather(None)
+        if self.rank:
+            self.store.set(f"left/{self.rank}", "")
+        elif self.size > 1:
+            self.store.wait([f"left/{rank}" for rank in range(1, self.size)])
+
+    def start_torch_distributed(self) -> None:
+        if not dist.is_initialized():
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
+            store = dist.PrefixStore("torch", self.store)
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE
+            )
+
+    def group(self, parts: list[list[int]]) -> Any:
+        """Of disjoint groups of ranks, the one that holds this rank. All ranks must call this."""
+        return dist.new_subgroups_by_enumeration(parts, timeout=PATIENCE)[0]

@@ -1,0 +1,1 @@
+"""Arithmetic on batches, schedules and stored profiles. No torch."""

@@ -1,0 +1,182 @@
+"""A fully resolved task: what planning writes to spec.json and the worker reads from it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ddlbench import records
+
+
+@dataclass(frozen=True)
+class Code:
+    """A user's factory function."""
+
+    reference: str  # /path/file.py:factory or package.module:factory
+    root: str | None  # the folder to import from, unless the module is installed
+    files: dict[str, str]  # path: digest, of its file and the neighbours that it imports
+
+    @property
+    def fingerprint(self) -> str:
+        return records.digest([self.reference.rpartition(":")[2], sorted(self.files.values())])
+
+
+@dataclass(frozen=True)
+class Data:
+    kind: str  # arrays, files, noise or factory
+    shape: list[int]
+    classes: int
+    train: int
+    held_out: int
+    fingerprint: str
+    recipe: str  # a key of workloads.catalog.RECIPES
+    augment: str = "none"  # none, crop or resized_crop
+    mean: list[float] | None = None  # of pixels in [0, 1]; None for data that is used as it is
+    std: list[float] | None = None
+    dtype: str = "float32"  # of the model's input
+    location: str | None = None  # of its prepared form, within the study folder
+    code: Code | None = None
+    metric: str = "accuracy"
+    higher_is_better: bool = True
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    code: Code | None = None
+    unused: list[str] = field(default_factory=list)  # parameters that the loss never reaches
+    dynamic: bool = False  # which parameters it reaches may depend on the data
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every setting that can change a result. None: the implementation or run has no use for it."""
+
+    implementation: str
+    dataset: str
+    model: str
+    data_fingerprint: str
+    model_fingerprint: str | None
+    workers: int
+    workers_per_node: int
+    device: str
+    threads: int
+    precision: str
+    compile: bool
+    scaling: str
+    batch_size: int
+    warmup_steps: int
+    lr: float
+    momentum: float
+    weight_decay: float
+    schedule: str
+    lr_batch: int | None = None  # the batch that `lr` is for, if it scales with the global batch
+    synthetic: str | None = None  # noise or jpeg
+    steps: int | None = None
+    epochs: int | None = None
+    evals_per_epoch: int | None = None
+    target: float | None = None
+    stop_at_target: bool | None = None
+    microbatches: int | None = None
+    layout: str | None = None
+    cuts: list[int] | None = None
+    memory_limit: int | None = None
+    checkpoint: str | None = None
+    deferred_batch_norm: bool | None = None
+
+    @cached_property
+    def id(self) -> str:
+        # Leaving out None keeps ids stable when a new optional setting appears.
+        return records.digest({k: v for k, v in plain(self).items() if v is not None})
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.workers // self.workers_per_node)
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * (self.workers if self.scaling == "weak" else 1)
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr * (self.global_batch / self.lr_batch if self.lr_batch else 1)
+
+    @property
+    def replicas(self) -> list[int] | None:
+        """The workers of each stage, or None if the partitioner is to choose."""
+        if self.layout == "auto":
+            return None
+        if self.layout == "straight":
+            return [1] * self.workers
+        return [int(r) for r in self.layout.split("-")] if self.layout else [self.workers]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One launch of the worker. Paths are within the study folder, so that it can be moved."""
+
+    kind: str  # run, trace, verify or profile
+    config: Config
+    data: Data
+    model: Model
+    site: str
+    processes: int
+    repeat: int = 0
+    seed: int = 0
+    timeout: float | None = None
+    save_weights: bool = False
+    verdict: str | None = None  # verify the implementation too, unless this record exists
+    partition: str | None = None  # the record that holds this configuration's cuts
+    profile: str | None = None  # the task that writes that record
+    requests: dict[str, Config] = field(default_factory=dict)  # a profile's partitions to write
+
+    @cached_property
+    def id(self) -> str:
+        config = self.config
+        if self.kind == "profile":
+            model = [config.model, config.model_fingerprint, self.data.shape, self.data.classes]
+            worker = [self.site, config.device, config.threads, config.precision]
+            return f"profile-{records.digest([model, worker])}"
+        unique = records.digest([config.id, self.seed, self.repeat])
+        return f"{config.implementation}-w{config.workers}-r{self.repeat}-{unique}"
+
+    @property
+    def path(self) -> str:
+        folder = {"run": "runs", "trace": "traces", "verify": "checks", "profile": "profiles"}
+        return f"{folder[self.kind]}/{self.id}"
+
+    def save(self, study: Path) -> None:
+        ids = {"run_id": self.id, "config_id": self.config.id}
+        records.write(study / self.path / "spec.json", ids | plain(self))
+
+    @classmethod
+    def load(cls, task: Path) -> "Spec":
+        record = records.read(task / "spec.json")
+        if record is None:
+            raise FileNotFoundError(f"{task / 'spec.json'} is missing or damaged")
+        values = {key: record[key] for key in cls.__dataclass_fields__ if key in record}
+        values.update(
+            config=Config(**record["config"]),
+            data=with_code(Data, record["data"]),
+            model=with_code(Model, record["model"]),
+            requests={path: Config(**config) for path, config in record["requests"].items()},
+        )
+        return cls(**values)
+
+
+def dataset_label(name: str, synthetic: str | None) -> str:
+    """Noise is never shown under the bare name of the dataset whose shape it has."""
+    return f"{name} ({synthetic})" if synthetic else name
+
+
+def with_code(cls: type, values: records.Record) -> Any:
+    """A `Data` or `Model` from its plain form."""
+    return cls(**{**values, "code": values["code"] and Code(**values["code"])})
+
+
+def plain(value: Any) -> Any:
+    """Like `dataclasses.asdict`, without its deep copies, which dominate planning a large study."""
+    if hasattr(value, "__dataclass_fields__"):
+        return {name: plain(getattr(value, name)) for name in value.__dataclass_fields__}
+    return {k: plain(v) for k, v in value.items()} if isinstance(value, dict) else value

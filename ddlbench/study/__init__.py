@@ -1,0 +1,1 @@
+"""A study: its parameters, the runs that they expand to, and the folder that holds the records."""

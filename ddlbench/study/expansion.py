@@ -1,0 +1,155 @@
+"""From a study's lists to configurations, each with every default settled."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice, product
+from typing import Any
+
+from ddlbench.errors import InputError
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS, OPTIONS
+from ddlbench.spec import Config, Data, Model
+from ddlbench.study.parameters import CONVERGENCE_KEYS, MAX_RUNS, RUN_KEYS, Study
+from ddlbench.study.sites import Site
+from ddlbench.workloads.catalog import RECIPES
+
+#: One value, or None, for each of RUN_KEYS.
+Choice = dict[str, Any]
+DEFAULT_STEPS = 20
+DEFAULT_WARMUP = 5
+
+
+def choices(study: Study) -> list[Choice]:
+    """Every combination that is not excluded. This needs no data and no models, so it is quick."""
+    grids = [_grid(study, name) for name in study.implementations]
+    size = sum(math.prod(map(len, grid.values())) for grid in grids)
+    every = (dict(zip(grid, row, strict=True)) for grid in grids for row in product(*grid.values()))
+    most = MAX_RUNS // study.repeats
+    is_hopeless = size > (20 * MAX_RUNS if study.exclude else most)
+    found = [] if is_hopeless else list(islice(filter(_wanted(study), every), most + 1))
+    if is_hopeless or len(found) > most:
+        runs = size * study.repeats
+        raise InputError(f"this study multiplies to {runs:,} runs; the limit is {MAX_RUNS:,}")
+    if not found:
+        raise InputError("exclude leaves no run")
+    return found
+
+
+def _grid(study: Study, name: str) -> dict[str, list[Any]]:
+    """A key that the implementation ignores has the single value None."""
+    description = IMPLEMENTATIONS[name]
+    ignored = set(OPTIONS) - set(description.options)
+    if description.one_worker or description.one_process:
+        ignored.add("workers_per_node")
+    grid = {key: (key not in ignored and getattr(study, key)) or [None] for key in RUN_KEYS}
+    return grid | {
+        "implementations": [name],
+        "workers": [1] if description.one_worker else study.workers,
+    }
+
+
+def _wanted(study: Study) -> Any:
+    return lambda choice: (
+        not any(
+            all(choice[key] in values for key, values in rule.items()) for rule in study.exclude
+        )
+    )
+
+
+def noise_kind(choice: Choice) -> str | None:
+    if choice["synthetic"] == "jpeg":
+        return "jpeg"
+    return "noise" if choice["synthetic"] or choice["datasets"] == "highres" else None
+
+
+def configure(choice: Choice, site: Site, dataset: str, data: Data, model: Model) -> Config:
+    description, recipe = IMPLEMENTATIONS[choice["implementations"]], RECIPES[data.recipe]
+
+    def chosen(key: str, default: Any) -> Any:
+        return default if choice[key] is None else choice[key]
+
+    workers, gpus, cores = choice["workers"], site.gpus_per_node or 0, site.cores_per_node or 1
+    device = choice["device"].replace("auto", "cuda" if gpus else "cpu")
+    threads = chosen("threads", max(1, min(cores // gpus, 8)) if device == "cuda" and gpus else 1)
+    room = gpus if device == "cuda" else cores // threads
+    per_node = workers if site.is_local or description.one_process else _even_share(workers, room)
+    batch_size = chosen("batch_size", recipe.batch_size)
+    batch = batch_size * (workers if choice["scaling"] == "weak" else 1)
+
+    options = {key: choice[key] for key in description.options}
+    layout = options.get("layout", "straight") if description.is_pipeline else None
+    stages = workers if layout in ("straight", "auto") else (layout or "").count("-") + 1
+    if "microbatches" in options:
+        options["microbatches"] = chosen(
+            "microbatches", description.default_microbatches(batch, stages)
+        )
+    if workers == 1:
+        options.update(cuts=None, memory_limit=None)
+
+    length: dict[str, Any] = {"steps": chosen("steps", DEFAULT_STEPS)}
+    warmup, schedule = max(DEFAULT_WARMUP, stages), "constant"
+    if any(choice[key] is not None for key in CONVERGENCE_KEYS):
+        length = {"epochs": chosen("epochs", recipe.epochs)}
+        if not noise_kind(choice):
+            length["target"] = chosen("target", recipe.target if _is_named(choice, data) else None)
+            length["evals_per_epoch"] = chosen("evals_per_epoch", 1)
+            length["stop_at_target"] = chosen("stop_at_target", False)
+        warmup = min(warmup, length["epochs"] * (data.train // batch) // 2)
+        schedule = recipe.schedule if choice["lr"] is None else schedule
+    if data.metric == "accuracy" and not 0 < (target := chosen("target", 1)) <= 1:
+        raise InputError(f"target: {target:g} is not an accuracy; write it as 0.93 or 93%")
+
+    return Config(
+        implementation=description.name,
+        dataset=dataset,
+        model=model.name,
+        data_fingerprint=data.fingerprint,
+        model_fingerprint=model.code.fingerprint if model.code else None,
+        workers=workers,
+        workers_per_node=min(chosen("workers_per_node", per_node), workers),
+        device=device,
+        threads=threads,
+        precision=choice["precision"],
+        compile=choice["compile"],
+        scaling=choice["scaling"],
+        batch_size=batch_size,
+        warmup_steps=chosen("warmup_steps", warmup),
+        lr=chosen("lr", recipe.lr),
+        lr_batch=recipe.lr_batch if choice["lr"] is None else None,
+        momentum=chosen("momentum", recipe.momentum),
+        weight_decay=chosen("weight_decay", recipe.weight_decay),
+        schedule=chosen("schedule", schedule),
+        synthetic=noise_kind(choice),
+        **length,
+        **options | {"layout": layout},
+    )
+
+
+def _is_named(choice: Choice, data: Data) -> bool:
+    """A user's own data borrows a recipe, but not its target."""
+    return choice["datasets"] == data.recipe
+
+
+def _even_share(workers: int, room: int) -> int:
+    """The fewest nodes that have room, filled as evenly as can be."""
+    return math.ceil(workers / math.ceil(workers / max(room, 1)))
+
+
+def refusals(config: Config, site: Site, data: Data) -> Iterator[str]:
+    """Why the implementation, the site or the data rules this configuration out."""
+    description = IMPLEMENTATIONS[config.implementation]
+    if reason := description.refusal(config):
+        yield reason
+    if data.train < config.global_batch:
+        yield f"{config.dataset} has {data.train} training samples, fewer than a batch of {config.global_batch}"
+    if config.epochs and config.warmup_steps >= config.epochs * (data.train // config.global_batch):
+        yield f"{config.warmup_steps} warm-up steps leave none to time"
+    if site.nodes and config.nodes > site.nodes:
+        yield f"it needs {config.nodes} nodes, and {site.name} has {site.nodes}"
+    count, why = (
+        config.workers_per_node,
+        "; torchgpipe cannot leave a node" * description.one_process,
+    )
+    if config.device == "cuda" and 0 < (site.gpus_per_node or 0) < count:
+        yield f"it needs {count} GPUs on a node, and {site.name} has {site.gpus_per_node}{why}"
+    if not site.is_local and count * config.threads > (site.cores_per_node or 1):
+        yield f"it needs {count * config.threads} cores on a node, and {site.name} has {site.cores_per_node}{why}"

@@ -1,0 +1,132 @@
+"""Reading study and site files, and the base of the two models that validate them."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import pydantic
+import yaml
+
+from ddlbench.errors import InputError, unknown
+from ddlbench.study import spelling
+
+MAX_FILE_BYTES = 2**20
+
+
+class Parameters(pydantic.BaseModel):
+    """Frozen values that raise `InputError`, with one line, when they are wrong."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+
+    def __init__(self, /, **values: Any) -> None:
+        given = {key: v for key, v in self.by_key(values).items() if not spelling.is_blank(v)}
+        try:
+            super().__init__(**given)
+        except pydantic.ValidationError as errors:
+            error = errors.errors()[0]
+            message = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+            if error["type"] != "value_error":
+                message += f", not {error['input']}"
+            is_clear = not error["loc"] or message.startswith("unknown")
+            raise InputError(message if is_clear else f"{error['loc'][0]}: {message}") from None
+
+    @classmethod
+    def by_key(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """With each key spelt as the model spells it."""
+        result: dict[str, Any] = {}
+        for spelt, value in values.items():
+            key = spelling.match(spelt, cls.model_fields)
+            if key is None:
+                raise InputError(unknown("key", spelt, cls.model_fields))
+            if key in result:
+                raise InputError(f'key "{key}" is given twice')
+            result[key] = value
+        return result
+
+    @classmethod
+    def from_values(cls, values: dict[str, Any], file: Path, base: Path | None) -> Self:
+        """Relative paths start from `base`, or from the working folder."""
+        token = spelling.BASE.set(base)
+        try:
+            with naming(file.name):
+                return cls(**values)
+        finally:
+            spelling.BASE.reset(token)
+
+
+@contextmanager
+def naming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every scalar a string, as typed: YAML 1.1 would read `no` as false and 010 as 8."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            line = key.start_mark.line + 1
+            if (name := str(key.value)) in lines:
+                raise InputError(f'key "{name}" is given twice, on lines {lines[name]} and {line}')
+            lines[name] = line
+        return super().construct_mapping(node, deep)
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias = self.check_event(yaml.AliasEvent)
+        node: Any = super().compose_node(parent, index)
+        # Aliases of aliases can make a small file stand for a vast one.
+        if (
+            is_alias
+            and node.id != "scalar"
+            and any(getattr(n, "id", "") != "scalar" for n in node.value)
+        ):
+            raise InputError("an alias may stand for a value or a list of values only")
+        return node
+
+
+def parse(text: str) -> Any:
+    """YAML or JSON, with the quotes and spaces that word processors put in."""
+    text = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{ZERO WIDTH SPACE}", "")
+    try:
+        json.loads(text)
+        text = text.replace("\t", " ")  # JSON allows tabs between tokens, and YAML does not
+    except (ValueError, RecursionError):
+        text = re.sub("[\u201c\u201d]", '"', re.sub("(?<!\\w)\u2018|\u2019(?!\\w)", "'", text))
+        text = text.expandtabs(4)
+    try:
+        documents = [d for d in yaml.load_all(text, _Loader) if d != ""]
+    except yaml.MarkedYAMLError as error:
+        mark = error.context_mark or error.problem_mark
+        raise InputError(f"line {mark.line + 1 if mark else 1}: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise InputError("is not YAML or JSON") from None
+    if len(documents) > 1:
+        raise InputError("holds several documents; remove the --- between them")
+    return documents[0] if documents else None
+
+
+def read(path: Path) -> dict[str, Any]:
+    with naming(path.name):
+        try:
+            with path.open("rb") as file:
+                content = file.read(MAX_FILE_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"cannot be read: {error.strerror}") from None
+        if len(content) > MAX_FILE_BYTES:
+            raise InputError("is over 1 MiB, so not a file of parameters")
+        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252", errors="replace")
+        values = parse(text)
+        if not isinstance(values, dict):
+            raise InputError("is empty" if values is None else "must hold lines of `key: value`")
+        return values

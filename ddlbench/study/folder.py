@@ -1,0 +1,100 @@
+"""The study folder: the only thing that the driver, the jobs and the analysis share."""
+
+import errno
+import fcntl
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ddlbench import records
+from ddlbench.errors import InputError
+from ddlbench.records import Record
+from ddlbench.resources import PACKAGE
+
+#: What of the package the worker imports.
+WORKER_PARTS = ("worker", "implementations", "workloads", "planning")
+WORKER_FILES = ("__init__.py", "errors.py", "records.py", "spec.py")
+
+
+def claim(out: str | Path) -> Path:
+    """Make `out` a study folder, unless it holds something else."""
+    folder = Path(out).expanduser().resolve()
+    if any(character in str(folder) for character in "\\\n\r"):
+        raise InputError(f"{out!r} has a backslash or a line break, which job scripts cannot carry")
+    try:
+        if not (folder / "plan.json").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            # papermill may have begun to write its output there already.
+            ours = ("notebooks", ".ipynb")
+            others = [
+                p.name for p in folder.glob("[!.]*") if p.name not in ours and p.suffix not in ours
+            ]
+            if others:
+                raise InputError(
+                    f"{out} is not a study folder, and holds {others[0]}; choose another"
+                )
+            records.write(folder / "plan.json", {"tasks": []})
+    except OSError as error:
+        raise InputError(f"{out} cannot be used as a study folder: {error.strerror}") from None
+    plan(folder)
+    return folder
+
+
+def plan(folder: Path) -> Record:
+    """The current study's tasks, and what else was settled when it was planned."""
+    record = records.read(folder / "plan.json")
+    if record is None or "tasks" not in record:
+        problem = "is not a study folder" if folder.exists() else "does not exist"
+        raise InputError(f"{folder} {problem}")
+    return record
+
+
+def outcome(task: Path) -> Record:
+    """A task's result, or else whether it has started."""
+    if result := records.read(task / "result.json"):
+        return result
+    # Read again: it may have been written a moment ago.
+    if (task / "result.json").exists():
+        damaged = {"status": "failed", "reason": "its result.json is damaged"}
+        return records.read(task / "result.json") or damaged
+    started = records.read(task / "started.json")
+    return {"status": "running", **started} if started else {"status": "pending"}
+
+
+@contextmanager
+def lock(folder: Path, name: str = "driver") -> Iterator[None]:
+    """Held by the one process that may plan and submit. The system frees it if that one dies."""
+    with (folder / f".{name}.lock").open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # any other error: this file system has no locks
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                raise InputError(f"another ddlbench is running the study in {folder}") from None
+        yield
+
+
+def worker_sources() -> list[Path]:
+    parts = [file for part in WORKER_PARTS for file in (PACKAGE / part).glob("*.py")]
+    return sorted([*parts, *(PACKAGE / name for name in WORKER_FILES)])
+
+
+def worker_path() -> str:
+    return f"code/{records.digest([records.file_digest(file) for file in worker_sources()])}"
+
+
+def snapshot_worker(folder: Path) -> None:
+    """Jobs run this copy, so they need no ddlbench installed and an upgrade cannot change them."""
+    target = folder / worker_path()
+    if target.exists():
+        return
+    target.parent.mkdir(exist_ok=True)
+    draft = Path(tempfile.mkdtemp(prefix=".", dir=target.parent)) / "worker"
+    for file in worker_sources():
+        copy = draft / "ddlbench" / file.relative_to(PACKAGE)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    (draft / "__main__.py").write_text("from ddlbench.worker.entry import main\n\nmain()\n")
+    draft.rename(target)
+    draft.parent.rmdir()

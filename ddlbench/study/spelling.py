@@ -1,0 +1,142 @@
+"""Values as people type them. Each function takes one spelling or raises ValueError."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from ddlbench.errors import unknown
+
+#: The folder that relative paths start from while a study file is being read.
+BASE: ContextVar[Path | None] = ContextVar("BASE", default=None)
+_NUMBER = re.compile(r"([-+]?[\d_]*\.?[\d_]*(?:e[-+]?\d+)?)\s*([a-z%]*)")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+_BYTES = {f"{p}{unit}": base**n for n, p in enumerate("kmgt", 1) for unit, base in
+          (("", 1024), ("ib", 1024), ("b", 1000))}  # fmt: skip
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("", "null", "~"))
+
+
+def text(value: Any) -> str:
+    if isinstance(value, dict | list | tuple):
+        raise ValueError(f"takes one value, not {value}")
+    return str(value).strip()
+
+
+def number(value: Any, units: dict[str, float] | None = None) -> float:
+    spelt = text(value).lower().replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(r"[1-9]\d{0,2}([,\s']\d{3})+", spelt):
+        spelt = re.sub(r"\D", "", spelt)
+    match, units = _NUMBER.fullmatch(spelt), {"": 1, **(units or {})}
+    try:
+        result = float(match[1]) * units[match[2]] if match else math.nan
+    except (ValueError, KeyError):
+        result = math.nan
+    if not math.isfinite(result):
+        hint = "; write decimals with a point" if re.fullmatch(r"\d+,\d+.*", spelt) else ""
+        raise ValueError(f'"{value}" is not a number{hint}')
+    return result
+
+
+def integer(value: Any) -> int:
+    if re.fullmatch(r"0\d+", text(value)):  # the tail of "1,024" in a list; octal to papermill
+        raise ValueError(f'"{value}" is ambiguous; write numbers without commas or leading zeros')
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d00", text(value)):
+        raise ValueError(f'"{value}" is ambiguous; write thousands without a point')
+    result = number(value, {"k": 1000})
+    if result != round(result):
+        raise ValueError(f'"{value}" is not a whole number')
+    return round(result)
+
+
+def decimal(value: Any) -> float:
+    if re.fullmatch(r"0\d+", text(value)):
+        raise ValueError(f'"{value}" is ambiguous; write decimals with a point, not a comma')
+    return round(number(value, {"%": 0.01}), 15)
+
+
+def seconds(value: Any) -> float:
+    """90, 90s, 10min, 2h, or as Slurm has it: 10:00 is ten minutes and 1-12:00:00 a day and a half."""
+    if match := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)", text(value)):
+        return sum(
+            int(n or 0) * unit for n, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True)
+        )
+    names = {1: "s sec seconds", 60: "m min minutes", 3600: "h hour hours", 86400: "d day days"}
+    return number(value, {name: unit for unit, spelt in names.items() for name in spelt.split()})
+
+
+def size(value: Any) -> int:
+    return round(number(value, {"b": 1, **_BYTES}))
+
+
+def boolean(value: Any) -> bool:
+    spelt = text(value).lower()
+    if spelt not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f'"{value}" is neither true nor false')
+    return spelt in ("true", "yes", "on", "1")
+
+
+def squash(name: str) -> str:
+    """ResNet-18, resnet_18 and resnet18 are one name."""
+    return re.sub(r"[-_\s]", "", name.lower())
+
+
+def match(spelt: str, names: Iterable[str]) -> str | None:
+    return next((name for name in names if squash(name) == squash(spelt)), None)
+
+
+def choice(kind: str, names: Iterable[str]) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if name := match(text(value), names):
+            return name
+        raise ValueError(unknown(kind, text(value), names))
+
+    return parse
+
+
+def path(value: Any) -> Path:
+    start, spelt = BASE.get() or Path.cwd(), Path(text(value)).expanduser()
+    if not os.path.exists(start / spelt):  # noqa: PTH110 (Path.exists raises on very long names)
+        spelt = Path(str(spelt).replace("\\", "/"))
+    return (start / spelt).resolve()
+
+
+def numbers(value: Any) -> list[Any]:
+    """The items of a list of whole numbers, which may be one string: "1,2,4" or "1 2 4"."""
+    if not isinstance(value, str):
+        return items(value)
+    spelt = value.strip().strip("[]()")
+    if _THOUSANDS.fullmatch(grouped := re.sub(r"\s", ",", spelt)):
+        parts = grouped.split(",")
+        if any(part.startswith("0") for part in parts):
+            return [spelt]
+        if any(int(part).bit_count() != 1 for part in parts):  # 64,128 can only mean two sizes
+            raise ValueError(
+                f'"{value}" is ambiguous; write {"".join(parts)} or [{", ".join(parts)}]'
+            )
+    return [part for part in re.split(r"[,;\s]+", spelt) if part]
+
+
+def decimals(value: Any) -> list[Any]:
+    if isinstance(value, str) and re.fullmatch(r"\d+,\d+(e-?\d+)?\s*%?", value.strip().lower()):
+        raise ValueError(f'"{value}" is ambiguous; write decimals with a point, and lists in [ ]')
+    return items(value)
+
+
+def items(value: Any) -> list[Any]:
+    """A list, one value, or a string of values with commas between them."""
+    if (
+        isinstance(value, str)
+        and re.search(r"[,;\[]", value)
+        and not path(value.split(":")[0]).exists()
+    ):
+        parts = re.split("[,;]", value.strip().removeprefix("[").removesuffix("]"))
+        return [part.strip().strip("'\"") for part in parts if part.strip()]
+    if isinstance(value, str | dict) or not isinstance(value, Iterable):
+        return [value]
+    return [item for item in value if not is_blank(item)]

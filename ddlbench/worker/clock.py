@@ -1,0 +1,43 @@
+"""The one clock. It runs while the model trains and stands still while it is evaluated."""
+
+import time
+
+import torch
+
+from ddlbench.implementations.world import World
+
+
+class Clock:
+    """Each rank keeps its own time; a stretch of training lasts as long as its slowest rank took."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.training_seconds = 0.0  # from the first step
+        self.timed_seconds = 0.0  # from the end of warm-up
+        self._started = 0.0
+        self._warm_since: float | None = None
+
+    def start(self) -> None:
+        self._now()
+        self.world.gather(None)
+        self._started = time.perf_counter()
+        if self._warm_since is not None:
+            self._warm_since = self._started
+
+    def end_warmup(self) -> None:
+        """With no barrier, so that a pipeline stays full."""
+        self._warm_since = self._now()
+
+    def stop(self) -> None:
+        now = self._now()
+        timed = 0.0 if self._warm_since is None else now - self._warm_since
+        stretches = self.world.gather([now - self._started, timed])
+        self.training_seconds += max(whole for whole, _ in stretches)
+        self.timed_seconds += max(timed for _, timed in stretches)
+
+    def _now(self) -> float:
+        # Only the compute stream: the whole device would also wait for receives posted ahead.
+        for device in self.world.devices:
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+        return time.perf_counter()

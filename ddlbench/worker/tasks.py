@@ -1,0 +1,122 @@
+"""What a rank does for each kind of task."""
+
+import gc
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ddlbench import records
+from ddlbench.errors import Unsupported
+from ddlbench.implementations.base import Setup, Trainer
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.implementations.meter import Meter
+from ddlbench.implementations.world import World
+from ddlbench.planning.layout import Layout
+from ddlbench.records import Record
+from ddlbench.spec import Spec
+from ddlbench.worker import placement, profiling, provenance, stages, verification
+from ddlbench.worker.supervisor import describe_check
+from ddlbench.worker.training import Training, trainer_class
+from ddlbench.workloads import models
+from ddlbench.workloads.samples import own_data
+
+
+def perform(task: Path, logs: Path) -> None:
+    spec, study = Spec.load(task), task.parents[1]
+    world = placement.join(spec, logs)
+    result: Record = {"status": "ok", "reason": None}
+    result["oversubscribed"] = placement.take_cores(world, spec)
+    result |= provenance.environment(spec, world)
+    if spec.kind == "profile":
+        profiling.profile(spec, world, task)
+    else:
+        trainer_class(spec.config.implementation)  # if it is unavailable, say so before any work
+        setup = _setup(spec, world, study)
+        result |= {"layout": "-".join(map(str, setup.layout.replicas)), "cuts": setup.layout.cuts}
+        if spec.kind == "verify":
+            _resume_collecting()
+            result |= verification.verify(setup, study)
+        else:
+            result |= _train(spec, setup, task)
+    world.gather(None)
+    if world.rank == 0:
+        started = records.read(task / "started.json") or {}
+        records.write(task / "result.json", started | result | {"ended_at": time.time()})
+    # After the record is safe, and so that it cannot disturb the timing or the memory figures.
+    if spec.verdict and not world.gather((study / spec.verdict).exists())[0]:
+        began = time.perf_counter()
+        verdict = verification.verify(verification.tiny(setup), study) | describe_check(spec)
+        if world.rank == 0:
+            records.write(study / spec.verdict, verdict | {"seconds": time.perf_counter() - began})
+    world.leave()
+
+
+def _resume_collecting() -> None:
+    gc.freeze()
+    gc.enable()
+
+
+def _setup(spec: Spec, world: World, study: Path) -> Setup:
+    config = spec.config
+    layout = Layout(config.replicas or [1], config.cuts or [])
+    if spec.partition:
+        chosen = records.read(study / spec.partition) or {"reason": "its partition is damaged"}
+        if "reason" in chosen:
+            raise Unsupported(chosen["reason"])
+        layout = Layout(chosen["replicas"], chosen["cuts"])
+    criterion = own_data(spec.data.code).loss
+    model = models.build(spec.model, spec.data, spec.seed)
+    # In NumPy, whose sums do not depend on the number of threads.
+    checksum = sum(float(p.detach().float().numpy().sum()) for p in model.parameters())
+    if len(set(map(str, world.gather(checksum)))) > 1:
+        raise RuntimeError("the ranks built different initial weights; draw them with torch's seed")
+    keep_spans = spec.kind == "trace"
+    return Setup(
+        config, spec.data, model, layout, world, criterion, spec.model.dynamic,
+        meter=Meter(keep_spans),
+    )  # fmt: skip
+
+
+def _train(spec: Spec, setup: Setup, task: Path) -> Record:
+    world, config = setup.world, setup.config
+    if spec.kind == "trace":
+        steps = max(3, 2 * setup.layout.stages // (config.microbatches or 1) + 2)
+        setup = replace(setup, config=replace(config, warmup_steps=2, steps=steps, epochs=None))
+    parameters = sum(parameter.numel() for parameter in setup.model.parameters())
+    trainer = trainer_class(config.implementation)(setup)
+    training = Training(trainer, task.parents[1], spec.seed, task / "metrics.jsonl")
+    torch.manual_seed(spec.seed * world.size + world.rank)  # replicas draw different dropout masks
+    _resume_collecting()
+    origins = stages.origins(world)
+    setup_seconds = time.time() - (records.read(task / "started.json") or {})["started_at"]
+    training.run()
+
+    figures = training.figures() | {"parameters": parameters, "setup_seconds": setup_seconds}
+    peaks = world.gather([provenance.peak_memory(device) for device in world.devices])
+    figures["peak_memory_bytes"] = max(map(max, peaks))
+    figures["memory_kind"] = "allocated" if config.device == "cuda" else "resident"
+    if IMPLEMENTATIONS[config.implementation].is_pipeline and "samples" in figures:
+        figures["stages"] = stages.figures(trainer, figures["timed_seconds"])
+    if spec.kind == "trace":
+        figures["timeline"] = stages.timeline(setup, origins)
+    elif spec.save_weights:
+        _save_weights(trainer, task)
+    return figures
+
+
+def _save_weights(trainer: Trainer, task: Path) -> None:
+    world, layout = trainer.setup.world, trainer.setup.layout
+    parts = [task / f".stage{stage}.pt" for stage in range(layout.stages)]
+    if layout.place(world.rank)[1] == 0:
+        for stage, state in trainer.states().items():
+            torch.save(state, parts[stage])
+    world.gather(None)
+    if world.rank == 0:
+        whole = trainer.setup.model.state_dict()  # for the order, and what no stage uses
+        for part in parts:
+            whole.update(torch.load(part, map_location="cpu"))
+            part.unlink()
+        torch.save({name: tensor.cpu() for name, tensor in whole.items()}, parts[0])
+        parts[0].replace(task / "weights.pt")

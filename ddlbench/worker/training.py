@@ -1,0 +1,180 @@
+"""Training one configuration: the batches, warm-up, evaluation and figures, for any trainer."""
+
+import importlib
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ddlbench import records
+from ddlbench.errors import Unavailable, one_line
+from ddlbench.implementations.base import Trainer
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.records import Record
+from ddlbench.spec import Config, Data
+from ddlbench.worker.clock import Clock
+from ddlbench.workloads.batches import Batch, Batches
+from ddlbench.workloads.catalog import learning_rate
+from ddlbench.workloads.samples import own_data
+
+
+def trainer_class(implementation: str) -> type[Trainer]:
+    description = IMPLEMENTATIONS[implementation]
+    module, _, name = description.trainer.partition(":")
+    try:
+        return getattr(importlib.import_module(f"ddlbench.implementations.{module}"), name)
+    except ImportError as error:
+        needed = description.package or implementation
+        raise Unavailable(f"{needed} is not installed there ({one_line(error)})") from None
+
+
+def drains(config: Config, data: Data) -> list[int]:
+    """The counts of updates at which training pauses, to evaluate or to end."""
+    if config.epochs is None:
+        return [config.warmup_steps + (config.steps or 0)]
+    per_epoch, parts = data.train // config.global_batch, config.evals_per_epoch or 1
+    points = {per_epoch * part // parts for part in range(1, config.epochs * parts + 1)}
+    return sorted(points - {0})
+
+
+class Training:
+    def __init__(self, trainer: Trainer, study: Path, seed: int, curve: Path | None = None) -> None:
+        self.trainer, self.setup, self.curve = trainer, trainer.setup, curve
+        config, data, share = self.setup.config, self.setup.data, trainer.share
+        self.clock, self.drains = Clock(self.setup.world), drains(config, data)
+        self.batches = Batches(data, study, True, config.global_batch, share, seed)
+        self.held_out: Batches | None = None
+        if config.epochs and not config.synthetic:
+            whole = replace(share, microbatches=1)
+            self.held_out = Batches(data, study, False, config.global_batch, whole, seed)
+        self.updates = 0
+        self.points: list[Record] = []
+        self.reached: Record | None = None
+        self.diverged = False
+        self._loss: Tensor | float = 0.0
+        self._loss_since = 0
+
+    def run(self) -> None:
+        if self.setup.config.warmup_steps == 0:
+            self.clock.end_warmup()
+        self.clock.start()
+        self.trainer.train(self.stream(), self._on_update)
+        if self.updates != (self.points[-1]["step"] if self.points else None):
+            raise RuntimeError(
+                f"the implementation stopped by itself, after {self.updates} updates"
+            )
+        self.trainer.share_buffers()
+
+    def stream(self) -> Iterator[Batch]:
+        config, total = self.setup.config, self.drains[-1]
+        for step, batch in enumerate(self._read(self.batches, total)):
+            lr = learning_rate(config, step, self.batches.per_epoch, total)
+            yield replace(batch, lr=lr, until_drain=self._next_drain(step) - step)
+
+    def figures(self) -> Record:
+        config, last = self.setup.config, self.points[-1]
+        if self.diverged:
+            return {
+                "status": "diverged",
+                "reason": f"the loss is not finite by step {last['step']}",
+            }
+        steps, seconds = self.updates - config.warmup_steps, self.clock.timed_seconds
+        rates = {
+            "samples": steps * config.global_batch,
+            "timed_seconds": seconds,
+            "samples_per_second": steps * config.global_batch / seconds if steps > 0 else None,
+            "step_seconds": seconds / steps if steps > 0 else None,
+        }
+        reached = self.reached or {}
+        return {
+            "status": "ok",
+            "reason": None,
+            **(rates if steps > 0 else {}),  # it can reach its target and stop within warm-up
+            "updates": self.updates,
+            "training_seconds": self.clock.training_seconds,
+            **{key: last.get(key) for key in ("train_loss", "eval_loss", "eval_samples", "score")},
+            "accuracy": last.get("accuracy"),
+            "seconds_to_target": reached.get("seconds"),
+            "samples_to_target": reached.get("samples"),
+        }
+
+    def _read(self, batches: Batches, steps: int) -> Iterator[Batch]:
+        devices = self.setup.world.devices
+        return batches.stream(
+            steps, devices, self.setup.config.threads * len(devices), self.setup.dtype
+        )
+
+    def _next_drain(self, updates: int) -> int:
+        return self.drains[bisect_right(self.drains, updates)]
+
+    def _on_update(self, loss: Tensor | None) -> bool:
+        config, is_drained = self.setup.config, self._next_drain(self.updates) == self.updates + 1
+        self.updates += 1
+        if loss is not None:
+            self._loss = self._loss + loss  # stays on the device until the clock has stopped
+        self.setup.meter.collect()
+        if self.updates == config.warmup_steps:
+            self.clock.end_warmup()
+            self.setup.meter.restart()
+        if not is_drained:
+            return True
+        self.clock.stop()
+        self.setup.meter.collect()
+        self._record(self._point())
+        is_done = self.reached and config.stop_at_target
+        if self.diverged or is_done or self.updates == self.drains[-1]:
+            return False
+        self.clock.start()
+        return True
+
+    def _point(self) -> Record:
+        losses = self.setup.world.gather(float(self._loss))
+        point = {
+            "step": self.updates,
+            "epoch": self.updates / self.batches.per_epoch,
+            "samples": self.updates * self.setup.config.global_batch,
+            "seconds": self.clock.training_seconds,
+            "train_loss": sum(losses) / (self.updates - self._loss_since),
+        }
+        self._loss, self._loss_since = 0.0, self.updates
+        if self.held_out and math.isfinite(point["train_loss"]):
+            point |= self._evaluate(self.held_out)
+        return point
+
+    def _record(self, point: Record) -> None:
+        self.points.append(point)
+        self.diverged = not math.isfinite(point["train_loss"] + point.get("eval_loss", 0))
+        target, score = self.setup.config.target, point.get("score")
+        if target is not None and score is not None and not (self.reached or self.diverged):
+            is_met = score >= target if self.setup.data.higher_is_better else score <= target
+            self.reached = point if is_met else None
+        if self.curve and self.setup.world.rank == 0:
+            with self.curve.open("a") as file:
+                file.write(records.dumps(point))
+
+    @torch.no_grad()
+    def _evaluate(self, held_out: Batches) -> Record:
+        trainer, setup = self.trainer, self.setup
+        metric = own_data(setup.data.code).metric
+        trainer.share_buffers()
+        trainer.module.eval()
+        count, loss, score = 0, 0.0, 0.0
+        for batch in self._read(held_out, held_out.per_epoch):
+            output = trainer.predict(batch)
+            if output is not None and batch.labels is not None:
+                values = torch.as_tensor(metric(output.to(setup.dtype), batch.labels)).double()
+                rows = len(batch.labels)
+                count += rows
+                loss += float(setup.loss(output, batch.labels, 1))
+                # A plain sum where there is one, so that 930 right of 1,000 is exactly 0.93.
+                score += float(values.sum() if values.shape == (rows,) else values.mean() * rows)
+        trainer.module.train()
+        count, loss, score = map(sum, zip(*setup.world.gather([count, loss, score]), strict=True))
+        if count != setup.data.held_out:
+            raise RuntimeError(f"evaluation saw {count} samples of {setup.data.held_out}")
+        point = {"eval_samples": count, "eval_loss": loss / count, "score": score / count}
+        return point | ({"accuracy": score / count} if setup.data.metric == "accuracy" else {})

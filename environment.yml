@@ -1,0 +1,36 @@
+# ddlbench from conda-forge, on the CPU. From the root of the checkout:
+#
+#   micromamba create -f environment.yml      (or conda env create)
+#   micromamba activate ddlbench
+#   python environments/build_horovod.py      (optional)
+name: ddlbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pytorch>=2.9=cpu*
+  - torchvision>=0.24=cpu*
+  - altair>=5.5
+  - ipykernel
+  - jinja2
+  - jupyterlab
+  - mistune>=3
+  - mlxtend
+  - numpy
+  - pandas>=2.2
+  - papermill>=2.6
+  - pillow
+  - psutil
+  - pydantic>=2.7
+  - pyyaml
+  - scipy
+  - torchinfo
+  - tqdm
+  - vl-convert-python>=1.7
+  # For building Horovod.
+  - cxx-compiler
+  - make
+  - pip
+  - pip:
+      - --editable .
