@@ -86,7 +86,7 @@ def _study(arguments: argparse.Namespace) -> "Study":
     from ddlbench.study import files
     from ddlbench.study.parameters import Study
 
-    changes = {}
+    changes: dict[str, Any] = {}
     for change in arguments.set:
         key, equals, value = change.partition("=")
         if not equals:

@@ -4,8 +4,8 @@ datasets: mnist-5k
 models: lenet
 workers: [1, 2]
 device: cpu
-epochs: 3
-evals_per_epoch: 3
+epochs: 4
+evals_per_epoch: 2
 target: 0.93
 repeats: 3
 trace: true

@@ -92,7 +92,7 @@ def curves(rows: list[Record], workload: Workload) -> Any:
     margin = (max(values) - min(values)) / 10 or 0.01
     top = min(max(values) + margin, 1) if metric == "accuracy" else max(values) + margin
     scale = alt.Scale(domain=[min(values) - margin, top], nice=False)
-    y = {"title": f"held-out {metric}", "scale": scale, "axis": alt.Axis(format=form)}
+    y: Record = {"title": f"held-out {metric}", "scale": scale, "axis": alt.Axis(format=form)}
 
     def panel(field: str, title: str) -> Any:
         def faded(strength: float) -> Any:

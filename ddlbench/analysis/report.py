@@ -27,7 +27,7 @@ def render(notebook: Path) -> str:
                 blocks.append({"chart": data[CHART]})
             elif "text/html" in data:
                 blocks.append({"html": "".join(data["text/html"])})
-    scripts = vl_convert.javascript_bundle() if any("chart" in b for b in blocks) else ""
+    scripts = vl_convert.javascript_bundle(None) if any("chart" in b for b in blocks) else ""
     page = jinja2.Environment(autoescape=True).from_string(
         Path(__file__).with_name("report.html.j2").read_text(encoding="utf-8")
     )

@@ -124,10 +124,9 @@ class Analysis:
         notes = {
             f"{s.config.dataset}: {n}." for _, s, _ in self._tasks.values() for n in s.data.notes
         }
-        keys = ("device", "threads", "precision", "scaling", "batch_size", "steps", "epochs", "lr")
-        keys += ("schedule", "momentum", "weight_decay", "parameters")
+        keys = "device threads precision scaling batch_size steps epochs lr schedule parameters"
         rows = [
-            {"workload": w.title} | {k.replace("_", " "): w[k] for k in keys}
+            {"workload": w.title} | {k.replace("_", " "): w[k] for k in keys.split()}
             for w in self.workloads
         ]
         return [*([Table(rows)] if rows else []), *map(Text, sorted(notes)), *parts]

@@ -50,7 +50,7 @@ class Partition(nn.Module):
 
     def _time_backward(self, x: Tensor, output: Tensor) -> None:
         """From the start of the last operation's backward pass to the end of the first one's."""
-        starts = []
+        starts: list[Any] = []
 
         def end(*_: Any) -> None:
             self.setup.meter.add(

@@ -73,7 +73,7 @@ class Queue:
         tasks = [task for task in tasks if not (task / "result.json").exists()]
         for task in tasks:  # first, so that a driver that is still running submits no more
             records.end(task, "cancelled", reason)
-        deadline, told = time.monotonic() + 60, set()
+        deadline, told = time.monotonic() + 60, set[str]()
         self.jobs = Queue(self.folder).jobs
         while self.jobs and time.monotonic() < deadline:
             self.refresh(is_driver=True)

@@ -3,7 +3,7 @@
 import importlib
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ddlbench import records
 from ddlbench.errors import Unavailable, one_line
-from ddlbench.implementations.base import Trainer
+from ddlbench.implementations.base import Setup, Trainer
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.records import Record
 from ddlbench.spec import Config, Data
@@ -22,7 +22,7 @@ from ddlbench.workloads.catalog import learning_rate
 from ddlbench.workloads.samples import own_data
 
 
-def trainer_class(implementation: str) -> type[Trainer]:
+def trainer_class(implementation: str) -> Callable[[Setup], Trainer]:
     description = IMPLEMENTATIONS[implementation]
     module, _, name = description.trainer.partition(":")
     try:

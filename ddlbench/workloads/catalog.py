@@ -22,11 +22,11 @@ class Recipe:
 
 RECIPES = {
     "plain": Recipe(64, 0.01, 0.9, 0.0, "constant", epochs=10),
-    "mnist-5k": Recipe(64, 0.02, 0.9, 0.0, "constant", epochs=4, target=0.93),
+    "mnist-5k": Recipe(64, 0.015, 0.9, 0.0, "cosine", epochs=4, target=0.93),
     "mnist": Recipe(128, 0.01, 0.5, 0.0, "constant", epochs=10, target=0.98),
-    "fashion-mnist": Recipe(64, 0.02, 0.9, 5e-4, "cosine", epochs=5, target=0.89),
+    "fashion-mnist": Recipe(64, 0.02, 0.9, 5e-4, "cosine", epochs=4, target=0.89),
     "cifar10": Recipe(64, 0.1, 0.9, 5e-4, "cosine", epochs=30, target=0.8),
-    "imagenet": Recipe(256, 0.1, 0.9, 1e-4, "step", epochs=90, target=0.7, lr_batch=256),
+    "imagenet": Recipe(32, 0.1, 0.9, 1e-4, "step", epochs=90, target=0.7, lr_batch=256),
     "highres": Recipe(32, 0.1, 0.9, 1e-4, "step", epochs=3, lr_batch=256),
 }
 

@@ -1,0 +1,12 @@
+# The five pipeline schedules beside data parallelism, on a model that is heavy in weights.
+implementations: [pytorch, ddp, gpipe, gpipe-dist, pipedream-flush, pipedream, pipedream-2bw]
+models: vgg11
+datasets: cifar10
+synthetic: true
+workers: 2
+batch_size: 32
+microbatches: 4
+steps: 10
+lr: 0.001
+trace: true
+repeats: 3
