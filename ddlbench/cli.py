@@ -155,7 +155,7 @@ def plan(arguments: argparse.Namespace) -> None:
     runs = planned.of_kind("run")
     unsupported = sum(spec.config.id in planned.unsupported for spec in runs)
     print(
-        f"{len(runs):,} runs ({unsupported:,} unsupported) in {len(jobs):,} jobs. Nothing was submitted."
+        f"{len(runs):,} runs ({unsupported:,} unsupported) in {len(jobs):,} jobs; none submitted."
     )
 
 

@@ -173,12 +173,15 @@ def along_the_model(layers: list[Record], title: str) -> Any:
         for row in layers
     ]
     order = list(kinds.values())
-    chart = _chart(rows).mark_bar().encode(
+    colours = alt.Scale(domain=order, range=["#332288", "#882255", "#44AA99"])
+    amounts = [alt.Tooltip("amount:Q", format=","), alt.Tooltip("share:Q", format=".1%")]
+    bars = _chart(rows).mark_bar()
+    chart = bars.encode(
         x=alt.X("layer:O", axis=alt.Axis(labelAngle=0, labelOverlap=True)),
         y=alt.Y("share:Q", title="share", axis=alt.Axis(format="%", tickCount=3)),
         row=alt.Row("what:N", title=None, sort=order),
-        color=alt.Color("what:N", legend=None, scale=alt.Scale(domain=order, range=["#332288", "#882255", "#44AA99"])),
-        tooltip=["name:N", alt.Tooltip("amount:Q", format=","), alt.Tooltip("share:Q", format=".1%")],
-    )  # fmt: skip
+        color=alt.Color("what:N", legend=None, scale=colours),
+        tooltip=["name:N", *amounts],
+    )
     heading = _title(f"Where the work lies: {title}")
     return chart.properties(width=WIDTH, height=70, title=heading).resolve_scale(y="independent")

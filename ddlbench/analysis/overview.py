@@ -26,6 +26,7 @@ def datasets(plan: "Plan") -> list[Any]:
 
 def _dataset(name: str, data: Data) -> Record:
     recipe = RECIPES[data.recipe]
+    sgd = f"batch {recipe.batch_size}, lr {recipe.lr}, momentum {recipe.momentum}"
     return {
         "dataset": name,
         "shape": "x".join(map(str, data.shape)),
@@ -33,7 +34,7 @@ def _dataset(name: str, data: Data) -> Record:
         "train": data.train,
         "held out": data.held_out,
         "augmentation": "its own" if data.code else _AUGMENTATION[data.augment],
-        "recipe": f"{data.recipe}: batch {recipe.batch_size}, lr {recipe.lr}, momentum {recipe.momentum}",
+        "recipe": f"{data.recipe} ({sgd})",
     }
 
 

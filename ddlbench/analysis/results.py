@@ -32,7 +32,7 @@ training_seconds setup_seconds eval_loss score target"""
 def tasks(
     study: str | Path, kind: str = "runs", earlier: bool = False
 ) -> Iterator[tuple[Path, Spec, Record]]:
-    """The study's tasks of one kind, with their outcomes. `earlier` adds those of its past plans."""
+    """The study's tasks of one kind, with their outcomes. `earlier` adds past plans' too."""
     folder = Path(study).expanduser()
     paths = [folder / path for path in folders.plan(folder)["tasks"] if path.startswith(kind)]
     if earlier:

@@ -94,7 +94,9 @@ class Analysis:
                 ]
                 if outcome.get("timeline") and pools:
                     title = f"Timeline: {pools[0][1].name}, {pools[0][0].title}"
-                    subtitle = f"Layout {outcome['layout']}. Measured in a separate run; numbers are batches."
+                    subtitle = (
+                        f"Layout {outcome['layout']}. From a separate run; numbers are batches."
+                    )
                     parts.append(charts.timeline(outcome["timeline"], title, subtitle))
         return parts
 
@@ -239,8 +241,9 @@ def _finding(workload: Workload) -> str:
     rate = f"{figure(statistics.geometric_mean(best.rates).value)} samples a second"
     if not others:
         return f"{best.name} trains at {rate}. There is nothing to rank it against."
+    highest = f"The highest rate is {rate}, by {best.name}"
     if len(best.rates) < 2:
-        return f"The highest rate is {rate}, by {best.name}; one repeat cannot name a winner."
+        return f"{highest}; one repeat cannot name a winner."
     tied = workload.tied_with_fastest()
     if not tied:
         lead = with_interval(statistics.ratio(best.rates, others[0].rates))
@@ -248,4 +251,4 @@ def _finding(workload: Workload) -> str:
     names = (
         "any of the others" if len(tied) == len(others) > 1 else " or ".join(p.name for p in tied)
     )
-    return f"The highest rate is {rate}, by {best.name}, but the repeats cannot separate it from {names}."
+    return f"{highest}, but the repeats cannot separate it from {names}."

@@ -1,1 +1,1 @@
-"""The ways of parallelising: a torch-free description of each, and a trainer that the worker loads."""
+"""The ways of parallelising: for each, a torch-free description and a trainer."""

@@ -57,6 +57,7 @@ class PipeDream(Staged):
         super().__init__(setup)
         self.depth = setup.layout.stages - self.stage
         self.delay = IMPLEMENTATIONS[setup.config.implementation].rule.delay(self.depth)
+        self.strict = self.device.type == "cuda"  # NCCL's transfers can block the whole device
         self.stash = Stash(self.parameters, self.delay)
         batch = setup.config.global_batch
         self.rows = [len(piece) for piece in split(range(batch), self.share.microbatches)]
@@ -76,9 +77,9 @@ class PipeDream(Staged):
         passes: deque[tuple[Tensor, Tensor]] = deque()  # input and output, awaiting their backward
         sent: dict[int, deque[Transfer]] = {stage - 1: deque(), stage + 1: deque()}
         losses: list[Tensor] = []
-        going, strict = True, self.device.type == "cuda"
+        going = True
 
-        for op, index in one_f_one_b(stage, setup.layout.stages, count, pieces, strict):
+        for op, index in one_f_one_b(stage, setup.layout.stages, count, pieces, self.strict):
             number, piece = divmod(index, pieces)
             version = start + max(number - self.delay, 0)
             rows, own = self.rows[piece], slice(*self.edges[piece : piece + 2])

@@ -44,7 +44,7 @@ class Pipelining(Staged):
         super().__init__(setup)
         config, world, share = setup.config, setup.world, self.share
         rows = len(share.pieces(config.global_batch)[0])
-        # Given examples, the library need not run the stage to find shapes, which BatchNorm would see.
+        # Without examples, the library would run the stage to find shapes, and BatchNorm see that.
         x, y = (
             torch.empty(rows, *shape, dtype=self.wire, device=self.device, requires_grad=True)
             for shape in self.shapes.values()

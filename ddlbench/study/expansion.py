@@ -1,7 +1,7 @@
 """From a study's lists to configurations, each with every default settled."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice, product
 from typing import Any
 
@@ -47,7 +47,7 @@ def _grid(study: Study, name: str) -> dict[str, list[Any]]:
     }
 
 
-def _wanted(study: Study) -> Any:
+def _wanted(study: Study) -> Callable[[Choice], bool]:
     return lambda choice: (
         not any(
             all(choice[key] in values for key, values in rule.items()) for rule in study.exclude
@@ -134,13 +134,17 @@ def _even_share(workers: int, room: int) -> int:
     return math.ceil(workers / math.ceil(workers / max(room, 1)))
 
 
+def too_few(dataset: str, data: Data, batch: int) -> str:
+    return f"{dataset} has {data.train} training samples, fewer than a batch of {batch}"
+
+
 def refusals(config: Config, site: Site, data: Data) -> Iterator[str]:
     """Why the implementation, the site or the data rules this configuration out."""
     description = IMPLEMENTATIONS[config.implementation]
     if reason := description.refusal(config):
         yield reason
     if data.train < config.global_batch:
-        yield f"{config.dataset} has {data.train} training samples, fewer than a batch of {config.global_batch}"
+        yield too_few(config.dataset, data, config.global_batch)
     if config.epochs and config.warmup_steps >= config.epochs * (data.train // config.global_batch):
         yield f"{config.warmup_steps} warm-up steps leave none to time"
     if site.nodes and config.nodes > site.nodes:
@@ -151,5 +155,5 @@ def refusals(config: Config, site: Site, data: Data) -> Iterator[str]:
     )
     if config.device == "cuda" and 0 < (site.gpus_per_node or 0) < count:
         yield f"it needs {count} GPUs on a node, and {site.name} has {site.gpus_per_node}{why}"
-    if not site.is_local and count * config.threads > (site.cores_per_node or 1):
-        yield f"it needs {count * config.threads} cores on a node, and {site.name} has {site.cores_per_node}{why}"
+    if not site.is_local and (cores := count * config.threads) > (site.cores_per_node or 1):
+        yield f"it needs {cores} cores on a node, and {site.name} has {site.cores_per_node}{why}"

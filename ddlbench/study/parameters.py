@@ -249,6 +249,16 @@ class Study(files.Parameters):
         )
 
 
-_STUDY_WIDE = ("site", "data_dir", "repeats", "seed", "exclude", "timeout", "save_weights", "verify", "trace")  # fmt: skip
+_STUDY_WIDE = (
+    "site",
+    "data_dir",
+    "repeats",
+    "seed",
+    "exclude",
+    "timeout",
+    "save_weights",
+    "verify",
+    "trace",
+)
 #: The keys that describe a run, and so multiply.
 RUN_KEYS = tuple(key for key in Study.model_fields if key not in _STUDY_WIDE)

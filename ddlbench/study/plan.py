@@ -32,7 +32,7 @@ class Plan:
         return [spec for spec in self.specs if spec.kind == kind]
 
     def save(self, folder: Path) -> None:
-        """Write the specs, and the outcome of what cannot be done. Finished runs stay as they are."""
+        """Write the specs, and the outcome of what cannot be done. Finished runs stay."""
         folders.snapshot_worker(folder)
         for spec in self.specs:
             task = folder / spec.path
@@ -82,9 +82,7 @@ def make_plan(study: Study, folder: Path | None = None, only_verify: bool = Fals
     for label, data in plan.data.items():
         batches = [spec.config.global_batch for spec in found.values() if spec.data is data]
         if data.train < min(batches):
-            raise InputError(
-                f"{label} has {data.train} training samples, fewer than a batch of {min(batches)}; lower batch_size"
-            )
+            raise InputError(f"{expansion.too_few(label, data, min(batches))}; lower batch_size")
     plan.specs = list(
         _checks(plan, list(found.values())) if only_verify else _runs(plan, list(found.values()))
     )
@@ -177,7 +175,7 @@ def _checks(plan: Plan, specs: list[Spec]) -> Iterator[Spec]:
 
 
 def _add_profiles(plan: Plan) -> None:
-    """One profile for each workload and kind of worker, shared by every pipeline that needs cuts."""
+    """One profile for each workload and kind of worker, shared by the pipelines that need cuts."""
     profiles: dict[str, Spec] = {}
     for index, spec in enumerate(plan.specs):
         config = spec.config

@@ -1,4 +1,4 @@
-"""Where a study runs: this machine, the Slurm cluster at hand, or a cluster that a file describes."""
+"""Where a study runs: this machine, the Slurm cluster at hand, or one that a file describes."""
 
 import re
 import shutil
@@ -19,6 +19,12 @@ def _word(value: Any) -> str:
     return spelt
 
 
+def _duration(value: Any) -> float:
+    if spelling.text(value).isdigit():  # minutes to Slurm, but seconds everywhere else here
+        raise ValueError(f'"{value}" needs a unit, as in {value}min')
+    return spelling.seconds(value)
+
+
 Word = Annotated[str, BeforeValidator(_word)]
 Count = Annotated[int, BeforeValidator(spelling.integer), Field(ge=0)]
 Lines = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
@@ -27,10 +33,16 @@ Lines = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str)
 class Site(files.Parameters):
     """docs/sites.md explains each key."""
 
-    name: Word = "slurm"
+    name: def _duration(value: Any) -> float:
+    if spelling.text(value).isdigit():  # minutes to Slurm, but seconds everywhere else here
+        raise ValueError(f'"{value}" needs a unit, as in {value}min')
+    return spelling.seconds(value)
+
+
+Word = "slurm"
     account: Word | None = None
     partition: Word | None = None
-    time_limit: Annotated[float, BeforeValidator(spelling.seconds), Field(ge=60)] | None = None
+    time_limit: Annotated[float, BeforeValidator(_duration), Field(ge=60)] | None = None
     nodes: Count | None = None
     cores_per_node: Count | None = None
     gpus_per_node: Count | None = None

@@ -61,7 +61,7 @@ def decimal(value: Any) -> float:
 
 
 def seconds(value: Any) -> float:
-    """90, 90s, 10min, 2h, or as Slurm has it: 10:00 is ten minutes and 1-12:00:00 a day and a half."""
+    """90s, 10min, 2h, or with colons as Slurm has it. A bare number is seconds."""
     if match := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)", text(value)):
         return sum(
             int(n or 0) * unit for n, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True)

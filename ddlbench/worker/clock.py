@@ -8,7 +8,7 @@ from ddlbench.implementations.world import World
 
 
 class Clock:
-    """Each rank keeps its own time; a stretch of training lasts as long as its slowest rank took."""
+    """Each rank keeps its own time; a stretch of training lasts as long as its slowest rank's."""
 
     def __init__(self, world: World) -> None:
         self.world = world

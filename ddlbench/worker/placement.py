@@ -1,4 +1,4 @@
-"""A rank finds its peers, its devices and its cores, and checks that they are what was asked for."""
+"""A rank finds its peers, devices and cores, and checks that they are what was asked for."""
 
 import fcntl
 import os

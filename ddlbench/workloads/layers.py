@@ -121,7 +121,7 @@ class _Probe(nn.Module):
 
 
 def _probe(module: fx.GraphModule, data: Data, rows: int) -> dict[fx.Node, tuple[Any, int]]:
-    """On meta tensors where the model allows. Its buffers and the random state stay as they were."""
+    """On meta tensors where the model allows. Its buffers and the random state do not change."""
     probe = _Probe(module)
 
     def run(state: dict[str, Tensor], device: str) -> dict[fx.Node, tuple[Any, int]]:

@@ -94,17 +94,19 @@ def _torchvision(name: str, classes: int) -> Any:
 
 
 def _lenet(shape: tuple[int, ...], classes: int) -> nn.Module:
-    channels, height, width = shape
+    channels, *sides = shape
+    padding = 0 if min(sides) >= 28 else 2  # or little would be left of a smaller image
+    height, width = (((side + 2 * padding - 4) // 2 + 2 * padding - 4) // 2 for side in sides)
     return nn.Sequential(
         OrderedDict(
-            conv1=nn.Conv2d(channels, 16, 5, padding=2),
-            relu1=nn.ReLU(),
+            conv1=nn.Conv2d(channels, 16, 5, padding=padding),
             pool1=nn.MaxPool2d(2),
-            conv2=nn.Conv2d(16, 32, 5, padding=2),
-            relu2=nn.ReLU(),
+            relu1=nn.ReLU(),
+            conv2=nn.Conv2d(16, 32, 5, padding=padding),
             pool2=nn.MaxPool2d(2),
+            relu2=nn.ReLU(),
             flatten=nn.Flatten(),
-            fc1=nn.Linear(32 * (height // 4) * (width // 4), 128),
+            fc1=nn.Linear(32 * height * width, 128),
             relu3=nn.ReLU(),
             fc2=nn.Linear(128, classes),
         )

@@ -21,7 +21,12 @@ from ddlbench.spec import Data
 from ddlbench.workloads.sources.tree import Folder
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
-IDX_NAMES = (r"train.images.idx3", r"train.labels.idx1", r"(t10k|test).images.idx3", r"(t10k|test).labels.idx1")  # fmt: skip
+IDX_NAMES = (
+    r"train.images.idx3",
+    r"train.labels.idx1",
+    r"(t10k|test).images.idx3",
+    r"(t10k|test).labels.idx1",
+)
 CIFAR_NAMES = (*(f"data_batch_{i}" for i in range(1, 6)), "test_batch")
 
 

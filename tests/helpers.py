@@ -1,0 +1,86 @@
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import yaml
+
+from ddlbench import Study, notebook
+from ddlbench.analysis.results import rows
+
+ROOT = Path(__file__).parents[1]
+DDLBENCH = [sys.executable, "-m", "ddlbench"]
+TRAIN, HELD_OUT = 53, 37  # both prime
+
+MODELS = """
+import os, signal, time
+import torch
+from torch import nn
+
+def mlp(shape, classes):
+    return nn.Sequential(
+        nn.Linear(shape[0], 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, classes)
+    )
+
+class Fault(nn.Module):
+    '''At its third step, the last rank does what the file FAULT beside this one says.'''
+    calls = 0
+
+    def forward(self, x):
+        order = os.path.join(os.path.dirname(__file__), "FAULT")
+        self.calls = self.calls + 1
+        is_last = os.environ.get("RANK") == str(int(os.environ.get("WORLD_SIZE", 0)) - 1)
+        if is_last and self.calls == 3 and os.path.exists(order):
+            with open(order + ".time", "w") as file:
+                file.write(str(time.time()))
+            exec(open(order).read())
+        return x
+
+def faulty(shape, classes):
+    model = mlp(shape, classes).append(Fault())
+    model[-1].calls = 0
+    return model
+"""
+
+
+def write_workload(folder, factory="mlp"):
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(TRAIN + HELD_OUT, 6)).astype(np.float32)
+    y = x[:, :3].argmax(axis=1)
+    arrays = {"x_train": x[:TRAIN], "y_train": y[:TRAIN], "x_test": x[TRAIN:], "y_test": y[TRAIN:]}
+    np.savez(folder / "points.npz", **arrays)
+    (folder / "net.py").write_text(MODELS)
+    keys = {"models": f"{folder}/net.py:{factory}", "datasets": f"{folder}/points.npz"}
+    return keys | {"device": "cpu", "batch_size": 10, "repeats": 1}
+
+
+def benchmark(out, **keys):
+    """Run a study through the real launcher and worker, without the notebooks around it."""
+    notebook.benchmark(Study(**keys), out)
+    return rows(out)
+
+
+def write_study(path, **keys):
+    path.write_text(yaml.safe_dump(keys))
+    return path
+
+
+def ddlbench(*arguments, **options):
+    return subprocess.run(
+        [*DDLBENCH, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+
+
+def processes_in(folder):
+    """Every job's script, supervisor, rank and loader works in the study folder."""
+    everyone = psutil.process_iter(["cwd", "cmdline"])
+    return [p.info["cmdline"] for p in everyone if p.info["cwd"] == str(folder)]

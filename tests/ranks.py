@@ -1,0 +1,76 @@
+"""One rank of test_verification.py, which checks many cases in a single group of processes."""
+
+import json
+import os
+import sys
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ddlbench.implementations import pipedream
+from ddlbench.implementations.base import Setup
+from ddlbench.implementations.world import World
+from ddlbench.planning.layout import Layout
+from ddlbench.spec import Config
+from ddlbench.worker import verification
+from ddlbench.worker.training import Training, trainer_class
+
+
+def summed():
+    """The loss is scaled as if the framework averaged twice, which equals summing."""
+    loss = Setup.loss
+    return mock.patch.object(Setup, "loss", lambda s, *a: loss(s, *a) * s.world.size)
+
+
+def dropped_microbatch():
+    loss, calls = Setup.loss, iter(range(10**6))
+    return mock.patch.object(Setup, "loss", lambda *a: loss(*a) * (next(calls) % 4 != 3))
+
+
+def no_stashing():
+    """One copy of the weights: a backward pass meets newer ones than its forward pass did."""
+    start = pipedream.Stash.__init__
+    return mock.patch.object(pipedream.Stash, "__init__", lambda s, p, delay: start(s, p, 0))
+
+
+def nccl_order():
+    schedule = pipedream.one_f_one_b
+    return mock.patch.object(pipedream, "one_f_one_b", lambda *a: schedule(*a[:-1], True))
+
+
+def check(world, implementation, layout, patch=None, model=None, drains=None, **options):
+    replicas = [int(r) for r in layout.split("-")]
+    config = Config(
+        implementation, "d", "m", "", None, world.size, world.size, "cpu", 1, "fp32", False,
+        "strong", 1, 0, 0.1, 0.9, 0.0, "constant", **options,
+    )  # fmt: skip
+    setup = verification.tiny(Setup(config, None, None, Layout(replicas, []), world, None))
+    if model == "bare stages":  # the first and third have nothing to train
+        blocks = nn.Tanh(), nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(36, 5)
+        setup = replace(setup, model=nn.Sequential(*blocks), layout=Layout(replicas, [1, 2, 3]))
+    if drains:  # evaluate one or two samples, so fewer than there are replicas, every few steps
+        data = replace(setup.data, train=setup.config.batch_size * drains, held_out=drains % 2 + 1)
+        setup = replace(setup, data=data, config=replace(setup.config, epochs=3))
+        training = Training(trainer_class(implementation)(setup), Path(), seed=0)
+        training.run()
+        return training.figures()
+    with globals()[patch]() if patch else nullcontext():
+        return verification.verify(setup, Path())
+
+
+if __name__ == "__main__":
+    rank, size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), size)
+    world = World(rank, size, 0, "127.0.0.1", "lo", [torch.device("cpu")], store)
+    cases = json.loads((folder / "cases.json").read_text())
+    found = {name: check(world, **case) for name, case in cases.items()}
+    (folder / f"rank{rank}.json").write_text(json.dumps(found))
+    world.leave()
+    os._exit(0)

@@ -1,0 +1,53 @@
+"""The rules of timing, against a clock that only moves when the test says so."""
+
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from test_analysis import BASE
+from torch import nn
+
+from ddlbench.implementations.base import Setup
+from ddlbench.implementations.pytorch import PyTorch
+from ddlbench.implementations.world import World
+from ddlbench.planning.layout import Layout
+from ddlbench.spec import Data
+from ddlbench.worker import clock
+from ddlbench.worker.training import Training
+from ddlbench.workloads.samples import Noise
+
+CPU = [torch.device("cpu")]
+
+
+def test_data_counts_evaluation_does_not_and_warm_up_counts_only_towards_the_target(monkeypatch):
+    now = [0]
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+
+    def spend(seconds):
+        now[0] += seconds
+
+    read = Noise.read
+    monkeypatch.setattr(Noise, "read", lambda *arguments: spend(1) or read(*arguments))
+    model = nn.Linear(2, 2)
+    model.register_forward_hook(lambda module, *_: spend(10 if module.training else 1000))
+    config = replace(BASE, batch_size=8, epochs=3, warmup_steps=2, target=0.01)
+    world = World(0, 1, 0, "127.0.0.1", "lo", CPU, dist.HashStore())
+    data = Data("noise", [2], 2, 43, 29, "", "plain")
+    setup = Setup(config, data, model, Layout([1], []), world, nn.functional.cross_entropy)
+    training = Training(PyTorch(setup), Path(), seed=0)
+    training.run()
+    figures = training.figures()
+    assert (figures["samples"], figures["timed_seconds"]) == (13 * 8, 13 * 11)
+    assert (figures["seconds_to_target"], figures["training_seconds"]) == (5 * 11, 15 * 11)
+
+
+def test_the_longest_window_of_any_rank_is_the_one_that_counts(monkeypatch):
+    times = iter([0, 0, 1, 5])
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: next(times)))
+    watch = clock.Clock(SimpleNamespace(devices=CPU, gather=lambda own: [own, [4.5, 4.25]]))
+    watch.start()
+    watch.end_warmup()
+    watch.stop()
+    assert (watch.training_seconds, watch.timed_seconds) == (5, 4.25)

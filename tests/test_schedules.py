@@ -1,0 +1,128 @@
+"""The 1F1B schedule and the routing of rows, with no tensors."""
+
+from collections import defaultdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddlbench.planning.layout import Layout, Share, split
+from ddlbench.planning.schedules import Op, one_f_one_b
+
+layouts = st.lists(st.integers(1, 3), min_size=1, max_size=5).map(lambda r: Layout(r, []))
+TOWARDS = {
+    Op.RECEIVE_ACTIVATION: (-1, "activation"),
+    Op.SEND_ACTIVATION: (1, "activation"),
+    Op.RECEIVE_GRADIENT: (1, "gradient"),
+    Op.SEND_GRADIENT: (-1, "gradient"),
+}
+
+
+def programs(layout, batches, microbatches, rows, strict):
+    """For each rank, its steps: (op, the ranks that take part, what is carried)."""
+    found = []
+    for rank in range(sum(layout.replicas)):
+        stage, steps = layout.place(rank)[0], []
+        for op, index in one_f_one_b(stage, layout.stages, batches, microbatches, strict):
+            if op in TOWARDS:
+                direction, kind = TOWARDS[op]
+                for peer, part in layout.routes(rank, stage + direction, rows):
+                    steps.append(
+                        (op, frozenset([rank, peer]), (kind, index, part.stop - part.start))
+                    )
+            else:
+                together = layout.ranks(stage) if op is Op.UPDATE else [rank]
+                steps.append((op, frozenset(together), (op.name, index)))
+        found.append(steps)
+    return found
+
+
+def finishes_when_every_transfer_blocks(steps):
+    """The worst case: one stream, no buffering and no tags. Ranks meet only at their next steps."""
+    while ready := [
+        s[0][1] for s in steps if s and all(steps[r] and steps[r][0][1] == s[0][1] for r in s[0][1])
+    ]:
+        if len({steps[rank].pop(0)[2] for rank in ready[0]}) > 1:
+            return False  # each is waiting for a different message
+    return not any(steps)
+
+
+@given(layouts, st.integers(1, 7), st.integers(1, 3), st.integers(3, 10))
+def test_the_strict_order_is_safe_under_nccl(layout, batches, microbatches, rows):
+    assert finishes_when_every_transfer_blocks(programs(layout, batches, microbatches, rows, True))
+
+
+def test_that_simulation_can_find_a_deadlock():
+    assert not finishes_when_every_transfer_blocks(programs(Layout([1, 1], []), 4, 1, 4, False))
+
+
+@given(layouts, st.integers(1, 7), st.integers(1, 3), st.integers(3, 10), st.booleans())
+def test_either_order_is_safe_with_a_queue_for_each_direction(
+    layout, batches, pieces, rows, strict
+):
+    steps = programs(layout, batches, pieces, rows, strict)
+    posted, awaited = defaultdict(list), defaultdict(list)
+    moved = True
+    while moved:
+        moved = False
+        for rank, own in enumerate(steps):
+            if not own:
+                continue
+            op, ranks, what = own[0]
+            kind = {Op.FORWARD: "activation", Op.BACKWARD: "gradient"}.get(op)
+            if op in TOWARDS:
+                posted[rank, ranks, what[0]].append(what)
+                if "RECEIVE" in op.name:
+                    (peer,) = ranks - {rank}
+                    awaited[rank, *what[:2]].append(((peer, ranks, what[0]), what))
+            elif any(
+                message not in posted[queue] for queue, message in awaited[rank, kind, what[1]]
+            ):
+                continue
+            elif op is Op.UPDATE:
+                if not all(steps[other] and steps[other][0] == own[0] for other in ranks):
+                    continue
+                for other in ranks - {rank}:
+                    steps[other].pop(0)
+            own.pop(0)
+            moved = True
+    assert not any(steps)
+    for (rank, ranks, kind), messages in list(posted.items()):
+        assert (
+            messages == posted[next(iter(ranks - {rank})), ranks, kind]
+        )  # order alone matches them
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_timetable_in_the_docstring(strict):
+    def passes(stage):
+        ops = one_f_one_b(stage, 3, 4, 1, strict)
+        return " ".join(f"{op.name[0]}{i}" for op, i in ops if op in (Op.FORWARD, Op.BACKWARD))
+
+    assert passes(0) == "F0 F1 F2 B0 F3 B1 B2 B3"
+    assert passes(1) == "F0 F1 B0 F2 B1 F3 B2 B3"
+    assert passes(2) == "F0 B0 F1 B1 F2 B2 F3 B3"
+
+
+def test_receives_are_posted_a_pass_before_they_are_needed():
+    ops = list(one_f_one_b(1, 3, 6, 1, strict=False))
+    assert (
+        ops.index((Op.RECEIVE_ACTIVATION, 3))
+        < ops.index((Op.BACKWARD, 1))
+        < ops.index((Op.FORWARD, 3))
+    )
+    assert (
+        ops.index((Op.RECEIVE_GRADIENT, 2))
+        < ops.index((Op.FORWARD, 3))
+        < ops.index((Op.BACKWARD, 2))
+    )
+
+
+@given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 5))
+def test_shares_cover_a_batch_exactly_once(batch, replicas, microbatches):
+    shares = [Share(replica, replicas, microbatches) for replica in range(replicas)]
+    assert sorted(row for s in shares for piece in s.pieces(batch) for row in piece) == [
+        *range(batch)
+    ]
+    sizes = [len(piece) for piece in split(range(batch), replicas)]
+    assert max(sizes) - min(sizes) <= 1
