@@ -27,7 +27,9 @@ def file_digest(path: Path) -> str:
 
 
 def dumps(record: Record, indent: int | None = None) -> str:
-    return json.dumps(_finite({"format_version": FORMAT_VERSION, **record}), indent=indent) + "\n"
+    return (
+        json.dumps(without_nan({"format_version": FORMAT_VERSION, **record}), indent=indent) + "\n"
+    )
 
 
 def write_text(path: Path, text: str, replace: bool = True) -> None:
@@ -87,10 +89,10 @@ def reset(task: Path) -> None:
         (task / name).unlink(missing_ok=True)
 
 
-def _finite(value: Any) -> Any:
+def without_nan(value: Any) -> Any:
     """JSON has no NaN or infinity; they become null."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: without_nan(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,6 +1,5 @@
 """The Altair charts. An implementation has one colour everywhere."""
 
-import math
 from typing import Any
 
 import altair as alt
@@ -8,22 +7,19 @@ import altair as alt
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.analysis.summary import Pool, Workload
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.records import Record
+from ddlbench.records import Record, without_nan
 
 # Okabe and Ito's palette for colour-blind readers, with a darker stand-in for its yellow.
 _PALETTE = ["#333333", "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#999933"]
 COLOURS = dict(zip(IMPLEMENTATIONS, _PALETTE, strict=True))
+_SHAPES = ["circle", "square", "triangle-up", "cross", "diamond", "triangle-down"]
+_SHAPES += ["triangle-left", "triangle-right"]
 WIDTH, HEIGHT = 620, 280
 
 
-def _data(rows: list[Record]) -> Any:
-    """Inline values have no row limit. JSON has no NaN."""
-    is_nan = lambda value: isinstance(value, float) and not math.isfinite(value)  # noqa: E731
-    return {"values": [{k: None if is_nan(v) else v for k, v in row.items()} for row in rows]}
-
-
 def _chart(rows: list[Record]) -> Any:
-    return alt.Chart(alt.Data(**_data(rows)))
+    """Inline values have no row limit."""
+    return alt.Chart(alt.Data(values=without_nan(rows)))
 
 
 def _title(text: str, *subtitle: str) -> Any:
@@ -38,12 +34,16 @@ def point(pool: Pool, estimate: Estimate, **more: Any) -> Record:
 
 def _by_series(rows: list[Record]) -> tuple[Any, Any]:
     """A colour and a shape for each series, and a legend that picks series out when clicked."""
-    series = {row["series"]: COLOURS.get(row["implementation"], "#888888") for row in rows}
-    legend = alt.Legend(title=None, labelLimit=300, symbolOpacity=1)
-    colour = alt.Color(
-        "series:N", scale=alt.Scale(domain=list(series), range=list(series.values())), legend=legend
+    series = {row["series"]: row["implementation"] for row in rows}
+    names, legend = list(series.values()), alt.Legend(title=None, labelLimit=300, symbolOpacity=1)
+    # Variants of one implementation share its colour, so each takes the next shape.
+    places = [list(COLOURS).index(name) + names[:i].count(name) for i, name in enumerate(names)]
+    colours = alt.Scale(domain=list(series), range=[COLOURS[name] for name in names])
+    shapes = alt.Scale(domain=list(series), range=[_SHAPES[p % len(_SHAPES)] for p in places])
+    return (
+        alt.Color("series:N", scale=colours, legend=legend),
+        alt.Shape("series:N", scale=shapes, legend=legend),
     )
-    return colour, alt.Shape("series:N", scale=alt.Scale(domain=list(series)), legend=legend)
 
 
 def _tooltip(title: str, form: str) -> list[Any]:
@@ -147,11 +147,10 @@ def timeline(spans: list[Record], title: str, subtitle: str) -> Any:
             scale=alt.Scale(domain=list(colours), range=list(colours.values())),
         ),
     )
+    is_wide = f"datum.kind != 'update' && datum.to - datum.from > {whole * 1000 * 12 / WIDTH}"
+    text = {"middle": "(datum.from + datum.to) / 2", "label": f"{is_wide} ? datum.batch : ''"}
     labels = (
-        base.transform_filter(f"datum.kind != 'update' && datum.to - datum.from > {whole * 18}")
-        .transform_calculate(middle="(datum.from + datum.to) / 2")
-        .mark_text(fontSize=9)
-        .encode(x="middle:Q", text="batch:Q")
+        base.transform_calculate(**text).mark_text(fontSize=9).encode(x="middle:Q", text="label:N")
     )
     chart = alt.layer(bars, labels, title=_title(title, subtitle))
     return chart.properties(width=WIDTH, height=alt.Step(30))

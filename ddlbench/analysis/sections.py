@@ -251,4 +251,5 @@ def _finding(workload: Workload) -> str:
     names = (
         "any of the others" if len(tied) == len(others) > 1 else " or ".join(p.name for p in tied)
     )
-    return f"{highest}, but the repeats cannot separate it from {names}."
+    test = f" (Welch's test, corrected for {len(others)} comparisons)" * (len(others) > 1)
+    return f"{highest}, but the repeats cannot separate it from {names}{test}."

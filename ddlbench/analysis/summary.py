@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import combinations
 from typing import Any, TypeVar
 
 from ddlbench.analysis import statistics
@@ -105,10 +104,9 @@ class Workload:
         return self.pools[0][key]
 
     def tied_with_fastest(self) -> list[Pool]:
-        """The fastest is picked after the fact, so every pair counts towards the correction."""
-        pairs = list(combinations(self.ranked, 2))
-        differ = statistics.holm([statistics.p_value(a.rates, b.rates) for a, b in pairs])
-        return [b for (a, b), d in zip(pairs, differ, strict=True) if a is self.ranked[0] and not d]
+        best, *others = self.ranked
+        differ = statistics.holm([statistics.p_value(best.rates, other.rates) for other in others])
+        return [other for other, is_slower in zip(others, differ, strict=True) if not is_slower]
 
 
 def workloads(runs: list[Record]) -> list[Workload]:

@@ -44,7 +44,12 @@ def _escaped(text: str) -> str:
 
 
 def _html_row(tag: str, cells: list[str]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{_escaped(cell)}</{tag}>' for cell in cells)}</tr>"
+    """Short cells, which are figures and names, stay on one line."""
+    styles = ["text-align:left" + ";white-space:nowrap" * (len(cell) < 32) for cell in cells]
+    parts = [
+        f'<{tag} style="{s}">{_escaped(c)}</{tag}>' for s, c in zip(styles, cells, strict=True)
+    ]
+    return f"<tr>{''.join(parts)}</tr>"
 
 
 def _text(value: Any) -> str:

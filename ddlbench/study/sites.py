@@ -33,13 +33,7 @@ Lines = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str)
 class Site(files.Parameters):
     """docs/sites.md explains each key."""
 
-    name: def _duration(value: Any) -> float:
-    if spelling.text(value).isdigit():  # minutes to Slurm, but seconds everywhere else here
-        raise ValueError(f'"{value}" needs a unit, as in {value}min')
-    return spelling.seconds(value)
-
-
-Word = "slurm"
+    name: Word = "slurm"
     account: Word | None = None
     partition: Word | None = None
     time_limit: Annotated[float, BeforeValidator(_duration), Field(ge=60)] | None = None
