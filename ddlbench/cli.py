@@ -7,6 +7,8 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
             )
         return command
 
-    add(run, "study").add_argument("--out", required=True, metavar="DIR", help="the study folder")
+    command = add(run, "study")
+    command.add_argument("--out", required=True, metavar="DIR", help="the study folder")
+    command.add_argument("--detach", action="store_true", help="submit everything, and return")
     add(plan, "study").add_argument(
         "--all-scripts", action="store_true", help="not only the first of each shape"
     )
@@ -79,6 +83,10 @@ def _parser() -> argparse.ArgumentParser:
     command = add(summary)
     command.add_argument("model", metavar="MODEL", help="a name, or file.py:factory")
     command.add_argument("--dataset", default="cifar10", help="for its shape (default: cifar10)")
+    command = add(doctor)
+    command.add_argument("--site", default="local", help="as in a study (default: local)")
+    command.add_argument("--data-dir", metavar="DIR", help="default: the site's")
+    command.add_argument("--out", metavar="DIR", help="where studies will be (default: here)")
     return parser
 
 
@@ -106,8 +114,12 @@ def run(arguments: argparse.Namespace) -> int:
     """run a study's notebooks and write its report; only what is missing or failed is run"""
     from ddlbench.analysis.sections import Analysis
     from ddlbench.driver import run_notebooks
+    from ddlbench.launch.queue import Queue
 
-    folder = run_notebooks(_study(arguments), arguments.out)
+    folder = run_notebooks(_study(arguments), arguments.out, detach=arguments.detach)
+    if Queue(folder).is_detached:
+        print(f"Follow it with `ddlbench status`. The last job writes {folder / 'report.html'}")
+        return 0
     analysis = Analysis(folder)
     print()
     _print(analysis.findings())
@@ -132,26 +144,23 @@ def plan(arguments: argparse.Namespace) -> None:
 
     choices(study)  # too large a study is refused before torch is loaded
     from ddlbench.analysis import overview
-    from ddlbench.analysis.tables import Table
-    from ddlbench.launch.execution import to_do
-    from ddlbench.launch.jobs import group
+    from ddlbench.launch.execution import jobs_of, to_do
+    from ddlbench.launch.scripts import job_script
     from ddlbench.study.folder import worker_path
     from ddlbench.study.plan import make_plan
 
     planned = make_plan(study)
-    jobs, worker = group(to_do(planned, None), study.seed), worker_path()
+    jobs, worker = jobs_of(planned, to_do(planned, None)), worker_path()
     _print(overview.datasets(planned))
     _print(overview.runs(planned))
-    _print([Table([{"job": job.name, "launches": len(job.specs)} for job in jobs])])
+    _print(overview.jobs(jobs))
     shapes = set()
     for job in jobs:
-        spec = job.specs[0]
-        shape = spec.processes, spec.config.workers, spec.config.nodes, spec.config.threads
+        spec, own = job.specs[0], job.specs[0].config.implementation
+        shape = job.shape, own in planned.site.environments and own
         if arguments.all_scripts or not (shape in shapes or spec.kind == "profile"):
             shapes.add(shape)
-            _print(
-                [f"--- DIR/jobs/{job.name}.sbatch", job.script(planned.site, Path("DIR"), worker)]
-            )
+            _print([f"--- DIR/jobs/{job.name}.sbatch", job_script(job, Path("DIR"), worker)])
     runs = planned.of_kind("run")
     unsupported = sum(spec.config.id in planned.unsupported for spec in runs)
     print(
@@ -161,18 +170,16 @@ def plan(arguments: argparse.Namespace) -> None:
 
 def status(arguments: argparse.Namespace) -> None:
     """show how far a study has come"""
-    from ddlbench.analysis import results, sections
-    from ddlbench.analysis.tables import Table
+    from ddlbench.analysis import outcomes
     from ddlbench.launch.queue import Queue
 
     queue = Queue(arguments.folder.expanduser().resolve())
     queue.refresh()
-    runs = results.rows(queue.folder)
-    print(sections.tally(runs))
+    runs = outcomes.brief(queue.folder)
+    print(outcomes.tally(runs))
     if queue.trouble:
         print(f"Slurm does not answer: {queue.trouble}", file=sys.stderr)
-    jobs = [{"job": job["name"], "id": job["job_id"], "state": job["detail"]} for job in queue.jobs]
-    for table in (Table(jobs), sections.problems([r for r in runs if r["status"] != "pending"])):
+    for table in (outcomes.jobs(queue.jobs), outcomes.problems([r for r in runs if "model" in r])):
         if table.rows:
             print(f"\n{table}")
 
@@ -209,19 +216,58 @@ def verify(arguments: argparse.Namespace) -> int:
     from ddlbench.notebook import check
 
     study = _study(arguments)
-    # Not in /tmp: the compute nodes have to see it.
-    out = arguments.out or tempfile.mkdtemp(prefix="ddlbench-verify-", dir=Path.cwd())
-    has_failed = False
-    try:
+    with _folder(arguments.out, "verify") as (out, keep):
         verdicts = check(study, out)
-        has_failed = any(verdict["verified"] is False for verdict in verdicts)
-    finally:
-        if not (arguments.out or has_failed):
-            shutil.rmtree(out)
-    print(f"\n{Table([verdict_row(verdict) for verdict in verdicts])}")
-    if has_failed:
-        print(f"The records and logs are in {out}")
+        print(f"\n{Table([verdict_row(verdict) for verdict in verdicts])}")
+        if has_failed := any(verdict["verified"] is False for verdict in verdicts):
+            keep()
     return int(has_failed or not any(verdict["verified"] for verdict in verdicts))
+
+
+def doctor(arguments: argparse.Namespace) -> int:
+    """check a site by a tiny job: software, devices, folders and the link between nodes"""
+    from ddlbench.analysis.tables import Table
+    from ddlbench.launch.doctor import examine, plan_for
+    from ddlbench.progress import Progress
+    from ddlbench.study import folder as folders
+
+    planned = plan_for(arguments.site, arguments.data_dir)
+    with _folder(None, "doctor", within=arguments.out) as (out, keep):
+        folder = folders.claim(out)
+        checks = examine(planned, folder, Progress(planned, folder))
+        words = ["ok" if c.is_ok else "warning" if c.is_optional else "FAILED" for c in checks]
+        rows = zip(checks, words, strict=True)
+        print(f"\n{Table([{'check': c.what, 'result': w, 'found': c.found} for c, w in rows])}\n")
+        for check in (check for check in checks if not check.is_ok):
+            print(f"To mend {check.what}: {check.mend}.")
+        if "FAILED" in words:
+            keep()
+    return int("FAILED" in words)
+
+
+@contextmanager
+def _folder(
+    named: str | None, command: str, within: str | None = None
+) -> Iterator[tuple[str, Callable[[], None]]]:
+    """A folder for a check's records, and a function that keeps it. One with a name is kept anyway.
+
+    It is not in /tmp, since the compute nodes have to see it.
+    """
+    parent, is_kept = Path(within or ".").expanduser().resolve(), bool(named)
+    if not parent.is_dir():
+        raise InputError(f"{parent} is not a folder")
+    out = named or tempfile.mkdtemp(prefix=f"ddlbench-{command}-", dir=parent)
+
+    def keep() -> None:
+        nonlocal is_kept
+        is_kept = True
+        print(f"The records and logs are in {out}")
+
+    try:
+        yield out, keep
+    finally:
+        if not is_kept:
+            shutil.rmtree(out, ignore_errors=True)
 
 
 def summary(arguments: argparse.Namespace) -> None:

@@ -28,12 +28,14 @@ def run(study: Study | str | Path, out: str | Path, /, **changes: Any) -> "pd.Da
     """Run a study's four notebooks, leave its report in `out`, and give its results.
 
     `study` is a `Study`, a study file or the name of a shipped study. Only what is missing or
-    failed is run.
+    failed is run. With `detach=True` it returns once the jobs are submitted.
     """
     return results.load_results(run_notebooks(study, out, **changes))
 
 
-def run_notebooks(study: Study | str | Path, out: str | Path, /, **changes: Any) -> Path:
+def run_notebooks(
+    study: Study | str | Path, out: str | Path, /, detach: bool = False, **changes: Any
+) -> Path:
     from ddlbench.study.expansion import choices
 
     if isinstance(study, Study):
@@ -54,11 +56,12 @@ def run_notebooks(study: Study | str | Path, out: str | Path, /, **changes: Any)
             raise
         kernel.execute("2_models", parameters, folder / "notebooks")
         try:
-            kernel.execute("3_benchmark", parameters, folder / "notebooks")
+            kernel.execute("3_benchmark", parameters | {"detach": detach}, folder / "notebooks")
         except KeyboardInterrupt:
-            Queue(folder).cancel("interrupted")
+            Queue(folder).interrupt()
             raise
-        _report(kernel, [folder], folder / "notebooks", folder / "report.html")
+        if not Queue(folder).is_detached:
+            _report(kernel, [folder], folder / "notebooks", folder / "report.html")
     return folder
 
 
@@ -121,6 +124,8 @@ class _Kernel:
         except papermill.PapermillExecutionError as error:
             if error.ename == "InputError":
                 raise InputError(error.evalue) from None
+            if error.ename in ("Trouble", "Busy"):
+                raise Trouble(error.evalue) from None
             records.write_text(target, draft.read_text(encoding="utf-8"))
             raise Trouble(f"{error.ename}: {error.evalue}\nSee {target}") from None
         except KeyboardInterrupt:

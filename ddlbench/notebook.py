@@ -2,27 +2,27 @@
 
 import ast
 import base64
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from ddlbench import records
 from ddlbench.analysis import overview, results
+from ddlbench.analysis.outcomes import brief, tally
 from ddlbench.analysis.report import CHART
-from ddlbench.analysis.sections import Analysis, tally
-from ddlbench.analysis.tables import Table, Text, figure
+from ddlbench.analysis.sections import Analysis
+from ddlbench.analysis.tables import Table, Text
 from ddlbench.errors import InputError, one_line, unknown
+from ddlbench.progress import Progress
 from ddlbench.records import Record
-from ddlbench.spec import Spec, dataset_label
+from ddlbench.spec import dataset_label
 from ddlbench.study import folder as folders
+from ddlbench.study import spelling
 from ddlbench.study.parameters import Study
 
 if TYPE_CHECKING:
-    from ddlbench.launch.queue import Queue
     from ddlbench.study.plan import Plan
 
 
@@ -31,7 +31,7 @@ def parameters(namespace: dict[str, Any]) -> dict[str, Any]:
     cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters")]
     statements = ast.parse(cells[-1]).body if cells else []
     names = [ast.unparse(s.targets[0]) for s in statements if isinstance(s, ast.Assign)]
-    own = ("out", "study_file", "more_folders")
+    own = ("out", "study_file", "more_folders", "detach")
     given = {name: namespace.get(name) for name in [*Study.model_fields, *names] if name not in own}
     given = {name: value for name, value in given.items() if value is not None}
     try:
@@ -90,14 +90,18 @@ def models(study: Study, out: str | Path) -> list[Any]:
     return parts
 
 
-def benchmark(study: Study, out: str | Path) -> Table:
-    """Submit what is missing or failed, and follow it."""
-    from ddlbench.launch.execution import execute
+def benchmark(study: Study, out: str | Path, detach: bool | str = False) -> Table:
+    """Submit what is missing or failed, and follow it unless told to detach."""
+    from ddlbench.launch import execution
 
     plan, folder = prepare(study, out), folders.claim(str(out))
     with folders.lock(folder):
-        execute(plan, folder, Progress(plan, folder))
-    return Table([{"outcome": tally(results.rows(folder))}])
+        progress = Progress(plan, folder)
+        if spelling.boolean(detach):
+            print(f"{execution.detach(plan, folder)} jobs are in the queue.", flush=True)
+        else:
+            execution.execute(plan, folder, progress)
+    return Table([{"outcome": tally(brief(folder))}])
 
 
 def check(study: Study, out: str | Path) -> list[Record]:
@@ -112,6 +116,7 @@ def check(study: Study, out: str | Path) -> list[Record]:
         plan = make_plan(study, folder, only_verify=True)
         for spec in plan.of_kind("verify"):
             records.reset(folder / spec.path)
+        plan.save(folder)
         execute(plan, folder, Progress(plan, folder))
     verdicts = []
     for _, spec, outcome in results.tasks(folder, "checks"):
@@ -136,67 +141,3 @@ def show(parts: Iterable[Any], if_empty: str = "") -> None:
             display({CHART: chart, "image/png": picture, "text/plain": "A chart"}, raw=True)
         else:
             display(part)
-
-
-class Progress:
-    """Prints a line for each task that ends, and in a notebook keeps a live table of the jobs."""
-
-    def __init__(self, plan: "Plan", folder: Path) -> None:
-        from ddlbench.launch.execution import to_do
-
-        self.folder, self.waiting = folder, {spec.path: spec for spec in to_do(plan, folder)}
-        self.total, self.seen = len(self.waiting), set[str]()
-        self.live: Any = None
-        self.shown, self.waits = "", set[str]()
-        runs = [spec for spec in plan.of_kind("run") if spec.path not in self.waiting]
-        outcomes = [folders.outcome(folder / spec.path) for spec in runs]
-        if ended := [o["ended_at"] for o in outcomes if o["status"] in records.FINISHED]:
-            first, last = (
-                time.strftime("%Y-%m-%d %H:%M", time.localtime(f(ended))) for f in (min, max)
-            )
-            print(
-                f"Reusing {len(ended)} results from {first}" + f" to {last}" * (first != last) + "."
-            )
-        print(
-            f"Launching {self.total} on {plan.site.name}." if self.total else "Nothing to run.",
-            flush=True,
-        )
-
-    def __call__(self, queue: "Queue") -> None:
-        in_jobs = {path for job in queue.jobs for path in job["tasks"]}
-        # While jobs are open, only their tasks can have news.
-        watched = self.seen | in_jobs if queue.jobs else set(self.waiting)
-        self.seen = in_jobs
-        for path in sorted(watched & self.waiting.keys()):
-            if result := records.read(self.folder / path / "result.json"):
-                line = _line(self.waiting.pop(path), result)
-                print(f"[{self.total - len(self.waiting)}/{self.total}] {line}", flush=True)
-        waits = {job["detail"] for job in queue.jobs if "(" in job["detail"]} | {
-            queue.trouble or ""
-        }
-        for wait in sorted(waits - self.waits - {""}):
-            print(f"Waiting: {wait}", flush=True)
-        self.waits |= waits
-        table = Table(
-            [{"job": j["name"], "id": j["job_id"], "state": j["detail"]} for j in queue.jobs]
-        )
-        if repr(table) != self.shown and get_ipython():
-            self.shown = repr(table)
-            self.live = self.live or display(table, display_id=True)
-            self.live.update(table)
-
-
-def _line(spec: Spec, result: Record) -> str:
-    config = spec.config
-    what = f"{config.model} on {dataset_label(config.dataset, config.synthetic)}"
-    if spec.kind == "profile":
-        what = f"profile of {what}"
-    else:
-        turn = f"repeat {spec.repeat}" if spec.kind == "run" else spec.kind
-        what = f"{config.implementation} x{config.workers}, {what}, {turn}"
-    facts = [result["status"].upper() if result["status"] != "ok" else "ok", result["reason"]]
-    if spec.kind == "run" and result.get("samples_per_second"):
-        facts.append(f"{figure(result['samples_per_second'])} samples/s")
-    if result.get("accuracy") is not None:
-        facts.append(f"{result['accuracy']:.1%} accuracy")
-    return f"{what}: {', '.join(filter(None, facts))}"

@@ -1,5 +1,7 @@
 """Records: the JSON files that are all the driver and the worker share."""
 
+import contextlib
+import errno
 import hashlib
 import json
 import math
@@ -9,13 +11,14 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from ddlbench.errors import InputError
+from ddlbench.errors import InputError, Trouble
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
 
 #: Outcomes that another attempt would only repeat.
 FINISHED = ("ok", "diverged")
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def digest(value: Any) -> str:
@@ -69,8 +72,11 @@ def read(path: Path) -> Record | None:
 
 def read_lines(path: Path) -> list[Record]:
     """The complete lines of a JSON Lines file; its writer may have been cut off."""
-    text = path.read_text(encoding="utf-8") if path.exists() else ""
-    return [json.loads(line) for line in text.split("\n")[:-1]]
+    found = []
+    for line in (path.read_bytes() if path.exists() else b"").split(b"\n")[:-1]:
+        with contextlib.suppress(ValueError):
+            found.append(json.loads(line))
+    return found
 
 
 def is_finished(task: Path) -> bool:
@@ -78,15 +84,43 @@ def is_finished(task: Path) -> bool:
 
 
 def end(task: Path, status: str, reason: str, **more: Any) -> None:
-    """Give a task its outcome, unless it already has one."""
-    record = {"status": status, "reason": reason, "ended_at": time.time(), **more}
-    write(task / "result.json", record, replace=False)
+    """Give a task its outcome, unless it already has one, with all that is known of its start."""
+    record = (read(task / "started.json") or {}) | more | {"ended_at": time.time()}
+    try:
+        write(task / "result.json", record | {"status": status, "reason": reason}, replace=False)
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise
+        free_reserve(task.parents[1])
+        reason = f"the study folder's disk is full ({error.strerror})"
+        write(task / "result.json", record | {"status": "failed", "reason": reason}, replace=False)
 
 
 def reset(task: Path) -> None:
-    """Forget an unfinished attempt. Its logs stay."""
+    """Forget an unfinished attempt. Its logs stay, and its curve joins them."""
+    if (task / "metrics.jsonl").exists() and (attempt := attempts(task)):
+        (task / "metrics.jsonl").replace(task / "logs" / f"attempt{attempt}" / "metrics.jsonl")
     for name in ("result.json", "started.json", "metrics.jsonl"):
         (task / name).unlink(missing_ok=True)
+
+
+def attempts(task: Path) -> int:
+    return len(list(task.glob("logs/attempt*")))
+
+
+def keep_reserve(study: Path) -> None:
+    """Space set aside, so that there is room to record that the disk is full."""
+    if not (study / ".reserve").exists():
+        try:
+            write_text(study / ".reserve", os.urandom(2**17).hex())
+        except OSError as error:
+            if error.errno not in _DISK_FULL:
+                raise
+            raise Trouble(f"the disk of {study} is full; make room and run again") from None
+
+
+def free_reserve(study: Path) -> None:
+    (study / ".reserve").unlink(missing_ok=True)
 
 
 def without_nan(value: Any) -> Any:

@@ -35,6 +35,7 @@ class Data:
     std: list[float] | None = None
     dtype: str = "float32"  # of the model's input
     location: str | None = None  # of its prepared form, within the study folder
+    source: str | None = None  # the folder or archive that it streams from, relative to that
     code: Code | None = None
     metric: str = "accuracy"
     higher_is_better: bool = True
@@ -84,6 +85,7 @@ class Config:
     memory_limit: int | None = None
     checkpoint: str | None = None
     deferred_batch_norm: bool | None = None
+    stage_data: bool | None = None
 
     @cached_property
     def id(self) -> str:
@@ -116,7 +118,7 @@ class Config:
 class Spec:
     """One launch of the worker. Paths are within the study folder, so that it can be moved."""
 
-    kind: str  # run, trace, verify or profile
+    kind: str  # run, trace, verify, profile or doctor
     config: Config
     data: Data
     model: Model
@@ -125,11 +127,16 @@ class Spec:
     repeat: int = 0
     seed: int = 0
     timeout: float | None = None
+    stall_timeout: float | None = None
+    node: str | None = None  # the one that it must run on
+    scratch: str | None = None  # where each node stages the data; it may hold $VARIABLES
+    commit: str | None = None  # of the ddlbench that planned it
     save_weights: bool = False
     verdict: str | None = None  # verify the implementation too, unless this record exists
     partition: str | None = None  # the record that holds this configuration's cuts
     profile: str | None = None  # the task that writes that record
     requests: dict[str, Config] = field(default_factory=dict)  # a profile's partitions to write
+    probe: dict[str, Any] = field(default_factory=dict)  # what the doctor is to look for
 
     @cached_property
     def id(self) -> str:
@@ -138,13 +145,12 @@ class Spec:
             model = [config.model, config.model_fingerprint, self.data.shape, self.data.classes]
             worker = [self.site, config.device, config.threads, config.precision]
             return f"profile-{records.digest([model, worker])}"
-        unique = records.digest([config.id, self.seed, self.repeat])
+        unique = records.digest([config.id, self.seed, self.repeat, *filter(None, [self.node])])
         return f"{config.implementation}-w{config.workers}-r{self.repeat}-{unique}"
 
     @property
     def path(self) -> str:
-        folder = {"run": "runs", "trace": "traces", "verify": "checks", "profile": "profiles"}
-        return f"{folder[self.kind]}/{self.id}"
+        return f"{'check' if self.kind == 'verify' else self.kind}s/{self.id}"
 
     def save(self, study: Path) -> None:
         ids = {"run_id": self.id, "config_id": self.config.id}

@@ -1,12 +1,12 @@
-"""A private, real Slurm cluster on this machine's loopback, for tests and for trying Slurm out.
+"""A private, real Slurm cluster on this machine, for tests and for trying Slurm out.
 
-    python slurm/lab.py start DIR [--nodes 2] [--cores 2]
+    python slurm/lab.py start DIR [OPTIONS]         prints the lines that make a shell use it
     python slurm/lab.py stop DIR
-    python slurm/lab.py run DIR -- COMMAND ...      start, run the command, stop
+    python slurm/lab.py run DIR [OPTIONS] -- COMMAND ...      start, run the command, stop
 
-It needs Slurm and munge installed, but not root, and it writes only inside DIR. To use it, set
-SLURM_CONF to DIR/slurm.conf. DIR/site.yaml is a ddlbench site that queues one job at a time,
-because the nodes share this machine's cores.
+It needs Slurm and munge installed, and it writes only inside DIR. By default it is on loopback and
+needs no root. DIR/site.yaml is a ddlbench site that runs one job at a time, because the nodes share
+this machine's cores.
 """
 
 import argparse
@@ -21,19 +21,22 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import labdb
+import labnet
 
 PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/usr/local/sbin"])
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sinfo", "squeue", "scancel")
 CONFIGURATION = """\
 ClusterName=lab
-SlurmctldHost=localhost(127.0.0.1)
+SlurmctldHost=localhost({address})
 SlurmctldPort={port}
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/munge
 AuthInfo=socket={folder}/state/munge.socket
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation={folder}/state/controller
 SlurmctldPidFile={folder}/state/slurmctld.pid
 SlurmctldLogFile={folder}/state/slurmctld.log
@@ -50,7 +53,8 @@ SelectTypeParameters=CR_Core
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 KillWait=5
-{nodes}
+ReturnToService=2
+{more}
 PartitionName=lab Nodes=ALL Default=YES MaxTime=1-0 State=UP
 """
 
@@ -59,19 +63,56 @@ class LabError(Exception):
     pass
 
 
+@dataclass
+class Options:
+    nodes: int = 2
+    cores: int = 2
+    gpus: int = 0
+    namespaces: bool = False
+    rate: str | None = None
+    accounting: bool = False
+    conf: list[str] = field(default_factory=list)
+
+
 def environment(folder: Path) -> dict[str, str]:
     """For commands that should talk to this cluster and to no other."""
     own = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "SBATCH_"))}
-    return own | {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": PATH}
+    return own | {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": f"{folder}/bin:{PATH}"}
 
 
-def missing_programs() -> list[str]:
-    return [program for program in PROGRAMS if not shutil.which(program, path=PATH)]
+def start(folder: Path, options: Options) -> None:
+    _check(folder, options)
+    state, names = folder / "state", [f"lab{number + 1}" for number in range(options.nodes)]
+    for earlier in (state, folder / "bin"):
+        shutil.rmtree(earlier, ignore_errors=True)
+    state.mkdir(parents=True, mode=0o700)
+    _configure(folder, options, names)
+    try:
+        if options.namespaces:
+            labnet.build(folder, names, options.rate, PATH)
+            found = {name: shutil.which(name, path=PATH) for name in labnet.CLIENTS}
+            labnet.write_clients(folder, {name: path for name, path in found.items() if path})
+        _start_daemons(folder, options, names)
+    except BaseException as error:
+        _end_daemons(folder)
+        if isinstance(error, subprocess.CalledProcessError):
+            raise LabError(f"setting the cluster up failed: {error.stderr.strip()}") from None
+        raise
 
 
-def start(folder: Path, nodes: int, cores: int) -> None:
-    if missing := missing_programs():
-        raise LabError(f"{missing[0]} is not installed; on Debian: apt install slurm-wlm munge")
+def _check(folder: Path, options: Options) -> None:
+    needed = PROGRAMS + labnet.PROGRAMS * options.namespaces + labdb.PROGRAMS * options.accounting
+    if missing := [program for program in needed if not shutil.which(program, path=PATH)]:
+        more = " iproute2" * options.namespaces + " slurmdbd mariadb-server" * options.accounting
+        raise LabError(
+            f"{missing[0]} is not installed; on Debian: apt install slurm-wlm munge{more}"
+        )
+    if (options.rate or options.accounting) and not options.namespaces:
+        raise LabError("--rate and --accounting need --namespaces")
+    if options.namespaces and os.geteuid():
+        raise LabError("--namespaces needs root")
+    if options.rate and not re.fullmatch(r"[1-9]\d*[kmg]bit", options.rate):
+        raise LabError(f'--rate takes a form such as 200mbit or 1gbit, not "{options.rate}"')
     # slurm.conf has no quoting, and the sockets under this folder need paths of under 108 bytes.
     if not re.fullmatch(r"[\w./+@-]{1,70}", str(folder)):
         raise LabError(f"{folder} is too long or has unusual characters; try /tmp/ddlbench-lab")
@@ -79,26 +120,47 @@ def start(folder: Path, nodes: int, cores: int) -> None:
         raise LabError(f"{folder} holds something else; name a new folder")
     if _daemons(folder):
         raise LabError(f"a cluster is already running in {folder}")
+
+
+def _configure(folder: Path, options: Options, names: list[str]) -> None:
     state = folder / "state"
-    shutil.rmtree(state, ignore_errors=True)
-    state.mkdir(parents=True, mode=0o700)
-    names = [f"lab{number}" for number in range(1, nodes + 1)]
-    port, *ports = _free_ports(nodes + 1)
+    port, *ports = _free_ports(options.nodes + 1)
+    hub, *addresses = (
+        labnet.address(number) if options.namespaces else "127.0.0.1"
+        for number in range(options.nodes + 1)
+    )
+    has = f"CPUs={options.cores} RealMemory=64000" + f" Gres=gpu:{options.gpus}" * bool(
+        options.gpus
+    )
     lines = [
-        f"NodeName={name} NodeHostname={name} NodeAddr=127.0.0.1 Port={own} CPUs={cores}"
-        for name, own in zip(names, ports, strict=True)
+        f"NodeName={name} NodeHostname={name} NodeAddr={address} Port={own} {has}"
+        for name, address, own in zip(names, addresses, ports, strict=True)
     ]
-    values = {"folder": folder, "port": port, "user": getpass.getuser(), "nodes": "\n".join(lines)}
-    (folder / "slurm.conf").write_text(CONFIGURATION.format(**values))
+    if not options.namespaces:
+        lines.append("CommunicationParameters=NoCtldInAddrAny,NoInAddrAny")
+    if options.accounting:
+        lines.append(labdb.SLURM_CONF.format(address=hub, folder=folder))
+    devices = [state / f"gpu{index}" for index in range(options.gpus)]
+    for device in devices:  # Slurm hands out only what it takes for a device
+        device.symlink_to("/dev/null")
+    lines += ["GresTypes=gpu"] * bool(devices) + options.conf
+    values = {"folder": folder, "address": hub, "port": port, "user": getpass.getuser()}
+    (folder / "slurm.conf").write_text(CONFIGURATION.format(**values, more="\n".join(lines)))
+    (folder / "gres.conf").write_text("".join(f"Name=gpu File={device}\n" for device in devices))
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-    (folder / "site.yaml").write_text("name: lab\nmax_jobs: 1\n")
+    name = "-".join(filter(None, ["lab", options.rate]))
+    (folder / "site.yaml").write_text(f"name: {name}\none_at_a_time: true\n")
     (state / "munge.key").touch(mode=0o600)
     (state / "munge.key").write_bytes(os.urandom(128))
 
-    def daemon(*command: str) -> None:
+
+def _start_daemons(folder: Path, options: Options, names: list[str]) -> None:
+    state = folder / "state"
+
+    def daemon(*command: str, on: str = labnet.HUB) -> subprocess.Popen:
         with (state / "daemons.log").open("a") as log:
-            subprocess.Popen(
-                command,
+            return subprocess.Popen(
+                [*(labnet.inside(folder, on) if options.namespaces else []), *command],
                 env=environment(folder),
                 cwd=state,
                 stdin=subprocess.DEVNULL,
@@ -107,17 +169,27 @@ def start(folder: Path, nodes: int, cores: int) -> None:
                 start_new_session=True,
             )
 
+    def expect(is_up: Callable[[], bool]) -> None:
+        if not _wait(is_up, 30):
+            raise LabError(f"the cluster did not come up; see {state}/daemons.log")
+
     files = [f"--{kind}-file={state}/munge.{kind}" for kind in ("key", "pid", "log", "seed")]
-    conf = ["-D", "-f", str(folder / "slurm.conf")]
     daemon("munged", "--foreground", "--force", f"--socket={state}/munge.socket", *files)
-    is_up = _wait((state / "munge.socket").exists, 10)
+    expect((state / "munge.socket").exists)
+    if options.accounting:
+        make, serve, slurmdbd = labdb.commands(folder)
+        daemon(*make).wait()
+        daemon(*serve)
+        expect((state / "db.socket").exists)
+        daemon(*slurmdbd)
+        expect(lambda: "normal" in _ask(folder, "sacctmgr", "show", "qos"))
+        _ask(folder, "sacctmgr", "--immediate", "add", "cluster", "lab")
+    conf = ["-D", "-f", str(folder / "slurm.conf")]
     daemon("slurmctld", *conf)
     for name in names:
-        daemon("slurmd", "-N", name, *conf)
+        daemon("slurmd", "-N", name, *conf, on=name)
     idle = ("sinfo", "--noheader", "--Node", "--format=%t")
-    if not (is_up and _wait(lambda: _ask(folder, *idle).split() == ["idle"] * nodes, 30)):
-        _end_daemons(folder)
-        raise LabError(f"the cluster did not come up; see {state}/daemons.log")
+    expect(lambda: _ask(folder, *idle).split() == ["idle"] * options.nodes)
 
 
 def stop(folder: Path) -> None:
@@ -158,7 +230,12 @@ def _daemons(folder: Path) -> list[int]:
     for file in folder.glob("state/*.pid"):
         with contextlib.suppress(OSError, ValueError):
             pid = int(file.read_text())
-            if f"{folder}/".encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
+            # slurmdbd takes no arguments, so it is known by the folder that it works in.
+            names = (
+                Path(f"/proc/{pid}/cmdline").read_text(),
+                f"{Path(f'/proc/{pid}/cwd').readlink()}/",
+            )
+            if f"{folder}/" in names[0] or names[1] == f"{folder}/state/":
                 pids.append(pid)
     return pids
 
@@ -179,6 +256,11 @@ def main() -> int:
     parser.add_argument("folder", metavar="DIR", type=lambda name: Path(name).resolve())
     parser.add_argument("--nodes", type=int, choices=[2, 3, 4], default=2)
     parser.add_argument("--cores", type=int, default=2, help="declared for each node")
+    parser.add_argument("--gpus", type=int, default=0, help="declared only, to try scheduling")
+    parser.add_argument("--namespaces", action="store_true", help="a network of its own; as root")
+    parser.add_argument("--rate", type=str.lower, help="of each node's link, as in 200mbit")
+    parser.add_argument("--accounting", action="store_true", help="with slurmdbd and MariaDB")
+    parser.add_argument("--conf", action="append", default=[], help="one more line of slurm.conf")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args, command = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
     if (args.action == "run") != bool(command):
@@ -187,12 +269,14 @@ def main() -> int:
         if args.action == "stop":
             stop(args.folder)
             return 0
-        start(args.folder, args.nodes, args.cores)
+        start(args.folder, Options(**{k: vars(args)[k] for k in Options.__annotations__}))
     except LabError as error:
         print(f"lab: {error}", file=sys.stderr)
         return 2
     if args.action == "start":
         print(f"export SLURM_CONF={args.folder}/slurm.conf")
+        if args.namespaces:
+            print(f'export PATH={args.folder}/bin:"$PATH"')
         return 0
     # Ctrl-C reaches the command too; it must finish tidying up before its cluster goes.
     signal.signal(signal.SIGINT, lambda *_: None)

@@ -1,13 +1,10 @@
 import os
 import shutil
 import subprocess
-import sys
-import tempfile
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
-from helpers import ROOT, write_workload
+from helpers import lab_cluster, write_workload
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -18,13 +15,18 @@ PRESENT = {
     "slurm": all(shutil.which(name, path=SBIN) for name in ("slurmctld", "slurmd", "munged")),
     "chromium": shutil.which("chromium") or shutil.which("chromium-browser"),
     "horovod": find_spec("horovod"),
+    "lmod": os.path.exists("/usr/share/lmod/lmod/init/bash"),  # noqa: PTH110
+    "accounting": all(shutil.which(name, path=SBIN) for name in ("slurmdbd", "mariadbd")),
+    "namespaces": shutil.which("tc", path=SBIN)
+    and os.geteuid() == 0
+    and subprocess.run(["unshare", "--net", "--mount", "true"], check=False).returncode == 0,
 }
 
 
 def pytest_runtest_setup(item):
     for name in (mark.args[0] for mark in item.iter_markers("needs")):
         if not PRESENT[name]:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this machine has no {name}")
 
 
 @pytest.fixture(scope="session")
@@ -41,9 +43,5 @@ def workload(tmp_path_factory):
 @pytest.fixture(scope="module")
 def lab():
     """A real three-node Slurm cluster, which this process and its children talk to."""
-    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        command = [sys.executable, ROOT / "slurm" / "lab.py"]
-        subprocess.run([*command, "start", name, "--nodes", "3"], check=True)
-        patch.setenv("SLURM_CONF", f"{name}/slurm.conf")
-        yield Path(name)
-        subprocess.run([*command, "stop", name], check=True)
+    with lab_cluster("--nodes=3") as folder:
+        yield folder

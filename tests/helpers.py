@@ -1,10 +1,15 @@
+import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import yaml
 
 from ddlbench import Study, notebook
@@ -71,6 +76,35 @@ def ddlbench(*arguments, **options):
     return subprocess.run(
         [*DDLBENCH, *map(str, arguments)], capture_output=True, text=True, **options
     )
+
+
+def start_ddlbench(*arguments, **options):
+    """In a session of its own, and open to Ctrl-C even if the tests run in the background."""
+    return subprocess.Popen(
+        [*DDLBENCH, *map(str, arguments)],
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **options,
+    )
+
+
+@contextmanager
+def lab_cluster(*options):
+    """A real Slurm cluster, which this process and its children talk to."""
+    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
+        command = [sys.executable, ROOT / "slurm" / "lab.py"]
+        subprocess.run([*command, "start", name, *options], check=True)
+        patch.setenv("SLURM_CONF", f"{name}/slurm.conf")
+        patch.setenv("PATH", f"{name}/bin:{os.environ['PATH']}:/usr/sbin")
+        try:
+            yield Path(name)
+        finally:
+            subprocess.run([*command, "stop", name], check=True)
+        assert processes_in(Path(name, "state")) == []
+
+
+def ask(*command):
+    return subprocess.check_output(list(map(str, command)), text=True).strip()
 
 
 def wait_for(condition, seconds=120):

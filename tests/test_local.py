@@ -10,10 +10,10 @@ import psutil
 import pytest
 import torch
 from helpers import (
-    DDLBENCH,
     benchmark,
     ddlbench,
     processes_in,
+    start_ddlbench,
     wait_for,
     write_study,
     write_workload,
@@ -42,6 +42,7 @@ def keys(tmp_path):
             "rank 1 exited with status 3",
             marks=pytest.mark.needs("horovod"),
         ),
+        ("ddp", "os.kill(os.getpid(), signal.SIGSTOP)", "timeout", "no progress for 6 s"),
         ("pytorch", "torch.empty(2**60, dtype=torch.uint8)", "out_of_memory", "allocate memory"),
     ],
 )
@@ -50,9 +51,8 @@ def test_a_rank_that_dies_ends_its_run_with_the_cause(
 ):
     (tmp_path / "FAULT").write_text(fault)
     # Left waiting for the dead rank, the run would end as a timeout instead.
-    (run,) = benchmark(
-        tmp_path / "out", **keys | {"implementations": implementation}, cuts=2, timeout=100
-    )
+    keys |= {"implementations": implementation, "stall_timeout": 6 if status == "timeout" else 100}
+    (run,) = benchmark(tmp_path / "out", **keys, cuts=2)
     assert run["status"] == status and reason in run["reason"]
     assert run["samples_per_second"] is None
     assert processes_in(tmp_path / "out") == []
@@ -90,9 +90,7 @@ def test_what_is_not_there_is_unavailable_and_nothing_stands_in(tmp_path, keys, 
 def start_and_stall(tmp_path, keys):
     (tmp_path / "FAULT").write_text("while os.path.exists(order): time.sleep(0.05)")
     study = write_study(tmp_path / "s.yaml", **keys)
-    driver = subprocess.Popen(
-        [*DDLBENCH, "run", study, "--out", tmp_path / "out"], start_new_session=True
-    )
+    driver = start_ddlbench("run", study, "--out", tmp_path / "out")
     wait_for(lambda: (tmp_path / "FAULT.time").exists() or driver.poll() is not None)
     assert driver.poll() is None
     return driver, psutil.Process(driver.pid).children(recursive=True)

@@ -1,19 +1,22 @@
 """Real sbatch and srun, on the lab cluster."""
 
 import json
+import re
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from helpers import benchmark, ddlbench, processes_in, wait_for, write_workload
+from helpers import ask, benchmark, ddlbench, processes_in, wait_for, write_study, write_workload
 
-from ddlbench import InputError, Study
+from ddlbench import InputError, Study, notebook
+from ddlbench.analysis.results import rows
+from ddlbench.analysis.sections import Analysis
 from ddlbench.launch import slurm
-from ddlbench.launch.execution import to_do
-from ddlbench.launch.jobs import group
+from ddlbench.launch.execution import execute
+from ddlbench.resources import commit
 from ddlbench.study.plan import make_plan
 
 
@@ -31,10 +34,6 @@ def keys(tmp_path):
         "steps": 5,
     }
     return write_workload(tmp_path, "faulty") | own
-
-
-def ask(*command):
-    return subprocess.check_output(command, text=True).strip()
 
 
 @pytest.fixture(scope="module")
@@ -100,16 +99,13 @@ def test_a_killed_rank_is_named_and_the_script_can_be_submitted_again(tmp_path, 
 
 
 @real
-@pytest.mark.parametrize("how", ["scancel", "ddlbench cancel"])
-def test_a_cancelled_job(tmp_path, keys, how):
+def test_ddlbench_cancel(tmp_path, keys):
     (tmp_path / "FAULT").write_text("time.sleep(100)")
     with ThreadPoolExecutor() as pool:
         driver = pool.submit(benchmark, tmp_path / "out", **keys)
         wait_for((tmp_path / "FAULT.time").exists)
         assert "RUNNING" in ddlbench("status", tmp_path / "out").stdout
-        ask("scancel", ask("squeue", "-h", "-o", "%i")) if how == "scancel" else ddlbench(
-            "cancel", tmp_path / "out"
-        )
+        ddlbench("cancel", tmp_path / "out")
     assert [run["status"] for run in driver.result()] == ["cancelled"]
     assert processes_in(tmp_path / "out") == []
 
@@ -118,8 +114,9 @@ def test_a_cancelled_job(tmp_path, keys, how):
 @pytest.mark.parametrize(
     ("site", "reason"),
     [
-        ("time_limit: 3 days", "can never start: PENDING (PartitionTimeLimit)"),
+        ("sbatch_options: --time=3-0", "can never start: PENDING (Partition"),
         ("sbatch_options: --constraint=none", "sbatch refused"),
+        ("setup: no-such-command", "no-such-command: command not found"),
     ],
 )
 def test_a_job_that_can_never_start(tmp_path, keys, site, reason):
@@ -136,6 +133,9 @@ def test_planning_knows_the_cluster(tmp_path, keys):
     assert "needs 4 nodes, and slurm has 3" in nodes and "cannot leave a node" in cores
     (tmp_path / "site.yaml").write_text("partition: gpu")
     with pytest.raises(InputError, match='no partition "gpu"; name one of lab'):
+        make_plan(Study(**keys | {"site": tmp_path / "site.yaml"}))
+    (tmp_path / "site.yaml").write_text("time_limit: 3 days")
+    with pytest.raises(InputError, match="over the partition's limit of 1,440 minutes"):
         make_plan(Study(**keys | {"site": tmp_path / "site.yaml"}))
 
 
@@ -167,24 +167,93 @@ def test_slurms_states(name, ended):
     assert slurm.state("1", name).ended == ended
 
 
-def test_jobs_for_a_gpu_cluster(tmp_path, workload):
-    (tmp_path / "big.yaml").write_text("{account: p1, gpus_per_node: 4, cores_per_node: 72}")
-    keys = {
-        "implementations": "ddp, gpipe",
-        "workers": [4, 8],
-        "lr": [1, 2],
-        "repeats": 3,
-        "cuts": [1, 2, 3],
-    }
-    plan = make_plan(Study(**workload | keys | {"device": "auto", "site": tmp_path / "big.yaml"}))
-    jobs = group(to_do(plan, None), seed=0)
-    assert [(len(job.specs), job.specs[0].repeat) for job in jobs] == [
-        (2, n // 3) for n in range(9)
-    ]
-    assert len({tuple(job.name.split("-r")[0] for job in jobs[n : n + 3]) for n in (0, 3, 6)}) > 1
-    scripts = {
-        job.name.split("-r")[0]: job.script(plan.site, Path("/s"), "w").split() for job in jobs
-    }
-    shared = {"--gpus-per-node=4", "--account=p1"}
-    assert shared | {"--nodes=2", "--ntasks=8", "--cpus-per-task=8"} <= set(scripts["ddp-w8"])
-    assert shared | {"--nodes=1", "--ntasks=1", "--cpus-per-task=32"} <= set(scripts["gpipe-w4"])
+@real
+def test_pack_shares_one_allocation_and_stages_the_data_once_a_node(tmp_path, keys):
+    (scratch := tmp_path / "local $disk").mkdir()
+    site = {"scratch": "$NODE_DISK", "env": {"NODE_DISK": str(scratch), "NCCL_ALGO": "it's $HOME"}}
+    site["env"] |= {"NCCL_SECRET_KEY": "hunter2", "MY_TOKEN": "hunter2"}
+    # Were the data read from the study folder, the runs after the first would not find it.
+    (tmp_path / "FAULT").write_text(
+        "import glob, shutil\n"
+        "shutil.rmtree('data', ignore_errors=True)\n"
+        "assert len(glob.glob(glob.escape(os.environ['NODE_DISK']) + '/*/*/x_train.npy')) == 1"
+    )
+    keys |= {"site": write_study(tmp_path / "site.yaml", **site), "workers_per_node": 2}
+    keys |= {"implementations": "ddp, gpipe", "cuts": 2, "pack": True, "stage_data": True}
+    runs = benchmark(tmp_path / "out", **keys)
+    assert [run["reason"] for run in runs] == [None, None]
+    assert len({(run["job_id"], run["hosts"]) for run in runs}) == 1
+    assert list(scratch.iterdir()) == []
+    text = (tmp_path / "out" / "runs" / runs[0]["run_id"] / "result.json").read_text()
+    record = json.loads(text)
+    assert record["environment"]["NCCL_ALGO"] == "it's $HOME" and "hunter2" not in text
+    assert record["resources"]["partition"] == "lab" and record["commit"] == commit()
+
+
+@real
+def test_inside_an_allocation_nothing_is_submitted(tmp_path, keys):
+    study = write_study(tmp_path / "s.yaml", **keys)
+    code = (
+        "import ddlbench, ddlbench.notebook as n; n.benchmark(ddlbench.Study.load('s.yaml'), 'out')"
+    )
+    # As from an interactive shell: a step that holds the job's cores.
+    inside = ["salloc", "--nodes=2", "--ntasks-per-node=2", "srun", "-N1", "-n1", "-c2"]
+    done = subprocess.run(
+        [*inside, sys.executable, "-c", code], cwd=study.parent, capture_output=True, text=True
+    )
+    (run,) = rows(tmp_path / "out")
+    assert (run["status"], run["hosts"]) == ("ok", "lab1 lab2"), done.stderr
+    assert f"Granted job allocation {run['job_id']}" in done.stderr
+
+
+@real
+def test_each_node_names_the_slow_one(tmp_path, keys):
+    (tmp_path / "FAULT").write_text(
+        "time.sleep(1.5 if os.environ['SLURMD_NODENAME'] == 'lab2' else 0.5)"
+    )
+    keys |= {"implementations": "pytorch", "each_node": True, "warmup_steps": 1, "verify": False}
+    ask("scontrol", "update", "nodename=lab3", "state=drain", "reason=test")
+    try:
+        runs = benchmark(tmp_path / "out", **keys | {"repeats": 2}, pack=True)
+    finally:
+        ask("scontrol", "update", "nodename=lab3", "state=resume")
+    assert (
+        sorted((r["node"], r["hosts"]) for r in runs) == [("lab1",) * 2] * 2 + [("lab2",) * 2] * 2
+    )
+    assert len({run["seed"] for run in runs}) == 4
+    assert re.search(r"slow: lab2|repeats: lab2", repr(Analysis(tmp_path / "out").findings()), re.I)
+
+
+@real
+def test_a_detached_study_builds_its_own_report_and_can_be_attached(tmp_path, keys, lab):
+    (tmp_path / "FAULT").write_text("while os.path.exists(order): time.sleep(0.05)")
+    keys |= {"site": str(lab / "site.yaml"), "implementations": "pytorch", "repeats": 2}
+    study, out = write_study(tmp_path / "s.yaml", **keys), tmp_path / "out"
+    done = ddlbench("run", study, "--out", out, "--detach", cwd=tmp_path)
+    assert done.returncode == 0 and "3 jobs are in the queue" in done.stdout, done.stderr
+    assert processes_in(tmp_path) == [] and not (out / "report.html").exists()
+    assert ddlbench("status", out).stdout.count("PENDING (Dependency)") == 2
+
+    def ctrl_c(queue):
+        raise KeyboardInterrupt
+
+    queued = ask("squeue", "-h", "-o", "%i")
+    with pytest.raises(KeyboardInterrupt):
+        execute(notebook.prepare(Study(**keys), out), out, ctrl_c)
+    assert ask("squeue", "-h", "-o", "%i") == queued
+    (tmp_path / "FAULT").unlink()
+    wait_for(lambda: not ask("squeue", "-h"))
+    assert "2 runs: 2 ok" in (out / "report.html").read_text()
+
+
+@real
+def test_the_doctor_passes_a_sound_site_and_mends_a_broken_environment(tmp_path):
+    ask(sys.executable, "-m", "venv", "--without-pip", tmp_path / "empty")
+    site = write_study(
+        tmp_path / "site.yaml", environments={"gpipe": {"python": "empty/bin/python"}}
+    )
+    done = ddlbench("doctor", "--site", site, cwd=tmp_path)
+    assert re.search(r"all-reduce on 2 nodes +ok +gloo", done.stdout), done.stdout + done.stderr
+    assert re.findall(r"(?m)^(.*?) +FAILED .*has no torch", done.stdout) == ["python for gpipe"]
+    assert "To mend python for gpipe: name a Python" in done.stdout and done.returncode == 1
+    assert re.search(r"data on lab2 +warning", done.stdout)

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ddlbench.analysis.summary import group
-from ddlbench.analysis.tables import Table, Text, figure
+from ddlbench.analysis.tables import Table, Text, figure, group
 from ddlbench.records import Record
 from ddlbench.spec import Data, dataset_label, plain
 from ddlbench.workloads.catalog import RECIPES
 
 if TYPE_CHECKING:
+    from ddlbench.launch.jobs import Job
     from ddlbench.study.plan import Plan
 
 _AUGMENTATION = {"none": "none", "crop": "pad, crop, flip", "resized_crop": "resized crop, flip"}
@@ -16,6 +16,7 @@ _SETTINGS = (
     *("device", "threads", "precision", "compile", "steps", "epochs", "target", "lr", "momentum"),
     *("weight_decay", "schedule", "layout", "cuts", "microbatches", "checkpoint"),
     *("deferred_batch_norm", "memory_limit", "scaling", "evals_per_epoch", "stop_at_target"),
+    "stage_data",
 )
 
 
@@ -63,7 +64,11 @@ def runs(plan: "Plan") -> list[Any]:
         }
         for config, specs in zip(configs, repeats, strict=True)
     ]
-    return [Text(f"Site {plan.site.name}; {', '.join(shared)}."), Table(rows)]
+    return [
+        Text(f"Site {plan.site.name}; {', '.join(shared)}."),
+        *map(Text, plan.notes),
+        Table(rows),
+    ]
 
 
 def model(title: str, layers: list[Record]) -> list[Any]:
@@ -77,3 +82,31 @@ def model(title: str, layers: list[Record]) -> list[Any]:
     )
     rows = [{key.replace("_", " "): value for key, value in row.items()} for row in layers]
     return [Text(title, "h3"), Text(text), Table(rows)]
+
+
+def jobs(planned: list["Job"]) -> list[Any]:
+    """What each job asks for, and the most that all of them can cost."""
+    rows = [
+        {
+            "job": job.name,
+            "launches": len(job.specs),
+            "nodes": job.shape.nodes,
+            "devices": job.devices,
+            "partition": job.partition and job.partition.name,
+            "minutes": job.minutes,
+        }
+        for job in planned
+    ]
+    hours = [job.device_hours for job in planned]
+    if not planned or None in hours:
+        return [
+            Table(rows),
+            Text("Device-hours have no bound: set timeout, or a site's time_limit."),
+        ]
+    total, site = sum(filter(None, hours)), planned[0].site
+    costs = [
+        f"{figure(total)} device-hours",
+        site.billing_units and f"{figure(total * site.billing_units)} billing units",
+        site.price and f"{total * site.price:,.2f} {site.currency or 'in money'}",
+    ]
+    return [Table(rows), Text(f"At most {', '.join(cost for cost in costs if cost)}.")]

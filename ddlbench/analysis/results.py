@@ -20,7 +20,7 @@ repeat status reason samples timed_seconds samples_per_second step_seconds train
 eval_samples seconds_to_target parameters peak_memory_bytes job_id memory_kind oversubscribed
 verified samples_to_target training_seconds setup_seconds updates eval_loss metric score
 layout cuts stage_busy_seconds stage_idle_seconds stage_peak_memory_bytes stage_sent_bytes
-site seed platform_id ended_at"""
+site node hosts seed platform_id commit ended_at"""
 COLUMNS = list(
     dict.fromkeys([*_FIRST.split(), "asked_layout", "asked_cuts", *Config.__annotations__])
 )
@@ -75,6 +75,8 @@ def _row(spec: Spec, outcome: Record, verified: dict[str, bool]) -> Record:
         repeat=spec.repeat,
         seed=spec.seed,
         site=spec.site,
+        node=spec.node,
+        hosts=_spaced(outcome.get("hosts")),
         metric=spec.data.metric if config.evals_per_epoch else None,
         verified=verified.get(config.implementation),
         layout=config.layout and values["layout"],

@@ -1,15 +1,14 @@
 """The parts of the analysis. Each is a list of things to show, and is empty if it has nothing."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from ddlbench import records
-from ddlbench.analysis import results, statistics
-from ddlbench.analysis.summary import Pool, Workload, clipped, group, workloads
+from ddlbench.analysis import nodes, results, statistics
+from ddlbench.analysis.outcomes import problems, tally
+from ddlbench.analysis.summary import Pool, Workload, clipped, workloads
 from ddlbench.analysis.tables import Table, Text, figure, mebibytes, with_interval
 from ddlbench.records import Record
-from ddlbench.spec import dataset_label
 
 Section = list[Any]
 _INTERVALS = "Geometric means of the repeats, with 95% intervals."
@@ -28,6 +27,8 @@ class Analysis:
 
     def findings(self) -> Section:
         parts: Section = [Text(tally(self.runs) + ".")]
+        if rates := nodes.node_rates(self.runs):
+            parts.append(Text(nodes.finding(rates)))
         for workload in self.workloads:
             parts += [Text(workload.title, "h3"), Text(_finding(workload)), _figures(workload)]
         return parts
@@ -179,24 +180,6 @@ class Analysis:
                 }
             )
         return rows if pool["workers"] > 1 else []
-
-
-def tally(runs: list[Record]) -> str:
-    counts = Counter(run["status"] for run in runs)
-    parts = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
-    return f"{len(runs):,} run{'s' * (len(runs) != 1)}" + (f": {parts}" if runs else "")
-
-
-def problems(runs: list[Record]) -> Table:
-    """The runs that are not ok, with the repeats that ended alike on one line."""
-    keys = ("implementation", "model", "workers", "status", "reason")
-    others = [run for run in runs if run["status"] != "ok"]
-    rows = []
-    for same in group(others, lambda run: (run["config_id"], run["status"], run["reason"])):
-        dataset = dataset_label(same[0]["dataset"], same[0]["synthetic"])
-        first = {key: same[0][key] for key in keys[:2]} | {"dataset": dataset, "runs": len(same)}
-        rows.append(first | {key: same[0][key] for key in keys[2:]})
-    return Table(rows)
 
 
 def verdict_row(verdict: Record) -> Record:

@@ -1,20 +1,29 @@
 """Repeats pooled into configurations, and configurations grouped into comparable workloads."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from ddlbench.analysis import statistics
 from ddlbench.analysis.statistics import Estimate
+from ddlbench.analysis.tables import group
 from ddlbench.records import FINISHED, Record
 from ddlbench.spec import dataset_label
 
-T = TypeVar("T")
 #: Configurations are compared only if they agree on all of these.
 WORKLOAD_KEYS = (
     *("model", "dataset", "synthetic", "model_fingerprint", "data_fingerprint", "scaling"),
-    *("batch_size", "device", "threads", "precision", "compile", "steps", "epochs", "target"),
+    *(
+        "batch_size",
+        "device",
+        "threads",
+        "precision",
+        "compile",
+        "stage_data",
+        "steps",
+        "epochs",
+        "target",
+    ),
     *("evals_per_epoch", "stop_at_target", "lr", "momentum", "weight_decay", "schedule"),
     *("site", "platform_id"),
 )
@@ -23,13 +32,6 @@ VARIANT_KEYS = (
     *("asked_layout", "asked_cuts", "microbatches", "checkpoint", "deferred_batch_norm"),
     *("memory_limit", "workers_per_node", "warmup_steps", "environment_id"),
 )
-
-
-def group(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
 
 
 @dataclass

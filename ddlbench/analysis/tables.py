@@ -1,9 +1,20 @@
 """Figures as text, for the terminal and for notebooks. Users' text is always escaped."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from html import escape
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def group(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
 
 
 @dataclass

@@ -23,9 +23,14 @@ class Horovod(PyTorch):
         hvd.broadcast_parameters(dict(self.module.named_buffers()), root_rank=0)
 
 
-def _start(world: World) -> None:
-    if world.device.type == "cuda" and not hvd.nccl_built():
+def require_nccl() -> None:
+    if not hvd.nccl_built():
         raise Unavailable("this Horovod has no NCCL; build it with build_horovod.py --nccl")
+
+
+def _start(world: World) -> None:
+    if world.device.type == "cuda":
+        require_nccl()
     port = None
     if world.rank == 0:
         # Horovod's own RendezvousServer would listen on every address.
@@ -49,7 +54,7 @@ def _start(world: World) -> None:
         "GLOO_RENDEZVOUS_ADDR": addresses[0],
         "GLOO_RENDEZVOUS_PORT": ports[0],
         "GLOO_IFACE": world.interface,
-        "GLOO_TIMEOUT_SECONDS": PATIENCE.seconds,
+        "GLOO_TIMEOUT_SECONDS": round(PATIENCE.total_seconds()),
     }
     os.environ.update({f"HOROVOD_{name}": str(value) for name, value in settings.items()})
     hvd.init()

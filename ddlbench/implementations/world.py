@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-#: How long a rank waits in a transfer before it gives its peer up.
-PATIENCE = timedelta(minutes=30)
+#: How long a rank waits for its peers. It is the supervisor that notices a dead or stuck one.
+PATIENCE = timedelta(days=1)
 
 
 @dataclass

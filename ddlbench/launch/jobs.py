@@ -1,102 +1,121 @@
-"""Grouping tasks into jobs, and writing each job's script."""
+"""Grouping tasks into jobs, and what each job asks of the scheduler."""
 
 import math
 import random
-import shlex
-import sys
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache, cached_property
-from pathlib import Path
-
-import jinja2
+from functools import cached_property
 
 from ddlbench.records import digest
-from ddlbench.resources import SHIPPED
 from ddlbench.spec import Spec
-from ddlbench.study.sites import Site
+from ddlbench.study.sites import Partition, Site
 
 #: Allowed for each task on top of its timeout, for starting and stopping it.
 MARGIN_SECONDS = 60
 
 
 @dataclass(frozen=True)
+class Shape:
+    nodes: int
+    tasks: int
+    tasks_per_node: int
+    cores: int  # a task
+    gpus: int  # a node
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Shape":
+        config = spec.config
+        each = config.workers // spec.processes
+        gpus = config.workers_per_node if config.device == "cuda" else 0
+        per_node = config.workers_per_node // each
+        return cls(config.nodes, spec.processes, per_node, config.threads * each, gpus)
+
+
+@dataclass(frozen=True)
 class Job:
     """Tasks that need the same allocation, run one after another."""
 
+    site: Site
     specs: list[Spec]
 
     @cached_property
     def name(self) -> str:
         spec, unique = self.specs[0], digest([spec.path for spec in self.specs])[:6]
-        if spec.kind == "profile":
-            return f"profile-{unique}"
+        if spec.kind in ("profile", "doctor"):
+            return f"{spec.kind}-{unique}"
+        if len({(spec.config.implementation, spec.repeat) for spec in self.specs}) > 1:
+            return f"pack-w{spec.config.workers}-{unique}"
         return f"{spec.config.implementation}-w{spec.config.workers}-r{spec.repeat}-{unique}"
 
-    def script(self, site: Site, folder: Path, worker: str) -> str:
-        spec, config = self.specs[0], self.specs[0].config
-        workers_per_task = config.workers // spec.processes
-        tasks_per_node = config.workers_per_node // workers_per_task
-        # srun gets these again, since some releases of Slurm do not hand --cpus-per-task on.
-        shape = [
-            f"--nodes={config.nodes}",
-            f"--ntasks={spec.processes}",
-            f"--cpus-per-task={config.threads * workers_per_task}",
-        ]
-        seconds = spec.timeout and (spec.timeout + MARGIN_SECONDS) * len(self.specs)
-        seconds = min(filter(None, (seconds, site.time_limit)), default=None)
-        optional = {
-            # For the node, not the task: NCCL has to see its peers' devices.
-            "gpus-per-node": config.device == "cuda" and config.workers_per_node,
-            "time": seconds and math.ceil(seconds / 60),
-            "account": site.account,
-            "partition": site.partition,
-        }
-        log = str(folder / "jobs" / self.name).replace("%", "%%").replace('"', '\\"')
-        sbatch = [
-            f"--job-name=ddlbench-{self.name}",
-            *shape,
-            f"--ntasks-per-node={tasks_per_node}",
-            *(f"--{name}={value}" for name, value in optional.items() if value),
-            f'--output="{log}.log"',
-            "--open-mode=append",
-            "--no-requeue",
-            *site.sbatch_options,
-        ]
-        srun = [
-            *shape,
-            f"--distribution=plane={tasks_per_node}",
-            "--export=ALL",
-            "--kill-on-bad-exit",
-        ]
-        return _template().render(
-            sbatch=[] if site.is_local else sbatch,
-            srun=[] if site.is_local else srun,
-            setup=site.setup,
-            folder=str(folder),
-            python=sys.executable,
-            worker=worker,
-            tasks=[spec.path for spec in self.specs],
-        )
+    @cached_property
+    def shape(self) -> Shape:
+        return Shape.of(max(self.specs, key=lambda spec: spec.processes))
+
+    @cached_property
+    def partition(self) -> Partition | None:
+        """The first that holds it for long enough, or else the one that holds it longest."""
+        gpus, wanted = self.shape.gpus * self.shape.nodes, self._wanted_seconds() or math.inf
+        fitting = [p for p in self.site.partition if p.holds(self.shape.nodes, gpus)]
+        return max(fitting, key=lambda p: min(p.max_time or math.inf, wanted), default=None)
+
+    @cached_property
+    def minutes(self) -> int | None:
+        """Its time limit, if anything sets one."""
+        seconds = self._wanted_seconds()
+        if self.partition:
+            limits = (seconds or self.partition.default_time, self.partition.max_time)
+            seconds = min(filter(None, limits), default=None)
+        return math.ceil(seconds / 60) if seconds else None
+
+    @property
+    def is_exclusive(self) -> bool:
+        return self.site.exclusive or self.core_masks(self.shape) is not None
+
+    @property
+    def devices(self) -> int:
+        """The workers' worth of hardware that it holds, used or not."""
+        site, config = self.site, self.specs[0].config
+        if self.is_exclusive:
+            room = (
+                site.gpus_per_node
+                if self.shape.gpus
+                else (site.cores_per_node or 0) // config.threads
+            )
+            return max(config.nodes * (room or 0), config.workers)
+        return config.nodes * config.workers_per_node
+
+    @property
+    def device_hours(self) -> float | None:
+        return self.minutes and self.devices * self.minutes / 60
+
+    def core_masks(self, shape: Shape) -> list[int] | None:
+        """A site's own cores for each local rank. Slurm honours them on a whole node only."""
+        ranks = self.site.core_binding
+        if not isinstance(ranks, list) or shape.tasks_per_node != len(ranks):
+            return None
+        if shape.cores > min(map(len, ranks)):
+            return None
+        return [sum(1 << core for core in cores) for cores in ranks]
+
+    def _wanted_seconds(self) -> float | None:
+        timeout = self.specs[0].timeout
+        needed = timeout and (timeout + MARGIN_SECONDS) * len(self.specs)
+        limits = (needed, None if self.site.is_local else self.site.time_limit)
+        return min(filter(None, limits), default=None)
 
 
-def group(specs: list[Spec], seed: int) -> list[Job]:
-    """A job for each implementation, allocation and repeat; profiles first, then repeat by repeat.
+def group(specs: list[Spec], site: Site, seed: int, pack: bool = False) -> list[Job]:
+    """A job for each implementation, allocation and repeat, or if packed, for each allocation.
 
-    Within a repeat the order is random, so that drift in the machine favours no implementation.
+    Profiles come first, then repeat by repeat. Within a repeat the order is random, so that drift
+    in the machine favours no implementation.
     """
     shuffled = sorted(specs, key=lambda spec: spec.path)
     random.Random(seed).shuffle(shuffled)
     groups = defaultdict(list)
-    for spec in shuffled:
-        config, turn = spec.config, -1 if spec.kind == "profile" else spec.repeat
-        allocation = config.workers, config.workers_per_node, config.threads, config.device
-        groups[turn, config.implementation, allocation].append(spec)
-    return [Job(groups[key]) for key in sorted(groups, key=lambda key: key[0])]
-
-
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
-    environment.filters["quote"] = shlex.quote
-    return environment.from_string((SHIPPED / "slurm" / "job.sbatch.j2").read_text())
+    for spec in sorted(shuffled, key=lambda spec: -1 if spec.kind == "profile" else spec.repeat):
+        config = spec.config
+        size = config.workers, config.workers_per_node, config.threads, config.device, spec.node
+        turn = None if pack else (config.implementation, spec.repeat)
+        groups[spec.kind == "profile", size, turn].append(spec)
+    return [Job(site, members) for members in groups.values()]

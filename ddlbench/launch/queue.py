@@ -1,16 +1,22 @@
 """A study folder's jobs that are not known to have ended. Any process can pick them up."""
 
+import re
 import socket
 import time
 import uuid
 from pathlib import Path
 
 from ddlbench import records
+from ddlbench.errors import Trouble
 from ddlbench.launch.local import Local
 from ddlbench.launch.scheduler import Busy, Refused, Scheduler
 from ddlbench.launch.slurm import Slurm
 from ddlbench.records import Record
 from ddlbench.study import folder as folders
+from ddlbench.worker.supervisor import OUT_OF_MEMORY
+
+#: The name of the job that builds a detached study's report.
+REPORT = "report"
 
 
 class Queue:
@@ -23,21 +29,35 @@ class Queue:
         self.jobs: list[Record] = [job for job in found if job and job["folder"] == str(folder)]
         self.trouble: str | None = None  # why the scheduler is not answering, if it is not
 
+    @property
+    def is_detached(self) -> bool:
+        return any(job["name"] == REPORT for job in self.jobs)
+
     def submit(
-        self, scheduler: str, name: str, script: str, tasks: list[str], after: list[str]
+        self,
+        scheduler: str,
+        name: str,
+        script: str,
+        tasks: list[str],
+        after: list[str],
+        **more: object,
     ) -> None:
         """The record is written first, so a driver that is killed cannot lose track of a job."""
         path = self.folder / "jobs" / f"{name}.sbatch"
         records.write_text(path, script)
+        log = path.with_suffix(".log")
         job: Record = {"name": name, "token": f"ddlbench-{uuid.uuid4().hex}", "job_id": None}
         job |= {"scheduler": scheduler, "host": socket.gethostname(), "folder": str(self.folder)}
-        job |= {"tasks": tasks, "detail": "submitted"}
+        job |= {"tasks": tasks, "detail": "submitted", **more}
+        job["log_from"] = log.stat().st_size if log.exists() else 0  # earlier attempts share it
         records.write(self._path(job), job)
         self.jobs.append(job)
         try:
             job["job_id"] = self.schedulers[scheduler].submit(path, job["token"], after)
         except Refused as error:
             self._close(job, "failed", f"sbatch refused the job: {error}")
+            if not tasks:
+                raise Trouble(f"sbatch refused the {name} job: {error}") from None
         else:
             records.write(self._path(job), job)
 
@@ -63,9 +83,18 @@ class Queue:
                     )
                     scheduler.cancel([state.job_id])
                 elif state.ended and (is_driver or not is_unsure):
-                    where = f"see jobs/{job['name']}.log"
-                    reason = f"job {state.job_id} stopped first ({state.detail}); {where}"
-                    self._close(job, state.ended if state.job_id else None, reason)
+                    status, reason = self._ending(job, state.ended)
+                    self._close(job, status if state.job_id else None, reason)
+
+    def drop_report_job(self) -> None:
+        for job in [job for job in self.jobs if job["name"] == REPORT]:
+            self.schedulers[job["scheduler"]].cancel([job["job_id"]] if job["job_id"] else [])
+            self._close(job, None, "")
+
+    def interrupt(self) -> None:
+        """Ctrl-C cancels the jobs, unless they were detached: then it only stops following them."""
+        if not self.is_detached:
+            self.cancel("interrupted")
 
     def cancel(self, reason: str) -> int:
         """Stop every job, and mark what has not finished. Gives the number of tasks marked."""
@@ -87,6 +116,21 @@ class Queue:
                 self._end_tasks(job, "cancelled", reason)
             time.sleep(0.2)
         return sum(task.parent.name == "runs" for task in tasks)
+
+    def _ending(self, job: Record, status: str) -> tuple[str, str]:
+        """The status and reason for whatever a job left unfinished."""
+        name, stopped = f"jobs/{job['name']}.log", f"job {job['job_id']} stopped first"
+        if not (self.folder / name).exists():
+            hint = "; it left no log, so its node may not see this folder" * (status == "failed")
+            return status, f"{stopped} ({job['detail']}){hint}"
+        text = (self.folder / name).read_bytes()[job["log_from"] :].decode(errors="replace")
+        # The supervisor's own lines are about tasks that have their outcome.
+        said = [line.strip() for line in text.splitlines() if not line.startswith("ddlbench: ")]
+        if any(map(OUT_OF_MEMORY.search, said[-10:])) and status != "timeout":
+            return "out_of_memory", f"Slurm ended job {job['job_id']} for its memory; see {name}"
+        errors = [line for line in said if re.search("error|not found|no such", line, re.I)]
+        last = f": {(errors or said)[-1][:300]}" if any(said) and status == "failed" else ""
+        return status, f"{stopped} ({job['detail']}){last}; see {name}"
 
     def _path(self, job: Record) -> Path:
         return self.folder / "jobs" / "open" / f"{job['token']}.json"

@@ -69,7 +69,8 @@ def configure(choice: Choice, site: Site, dataset: str, data: Data, model: Model
 
     workers, gpus, cores = choice["workers"], site.gpus_per_node or 0, site.cores_per_node or 1
     device = choice["device"].replace("auto", "cuda" if gpus else "cpu")
-    threads = chosen("threads", max(1, min(cores // gpus, 8)) if device == "cuda" and gpus else 1)
+    share = site.cores_per_gpu or max(1, min(cores // max(gpus, 1), 8))
+    threads = chosen("threads", share if device == "cuda" and gpus else 1)
     room = gpus if device == "cuda" else cores // threads
     per_node = workers if site.is_local or description.one_process else _even_share(workers, room)
     batch_size = chosen("batch_size", recipe.batch_size)
@@ -119,6 +120,7 @@ def configure(choice: Choice, site: Site, dataset: str, data: Data, model: Model
         weight_decay=chosen("weight_decay", recipe.weight_decay),
         schedule=chosen("schedule", schedule),
         synthetic=noise_kind(choice),
+        stage_data=(choice["stage_data"] and data.kind in ("arrays", "files")) or None,
         **length,
         **options | {"layout": layout},
     )
@@ -149,10 +151,11 @@ def refusals(config: Config, site: Site, data: Data) -> Iterator[str]:
         yield f"{config.warmup_steps} warm-up steps leave none to time"
     if site.nodes and config.nodes > site.nodes:
         yield f"it needs {config.nodes} nodes, and {site.name} has {site.nodes}"
-    count, why = (
-        config.workers_per_node,
-        "; torchgpipe cannot leave a node" * description.one_process,
-    )
+    count = config.workers_per_node
+    why = "; torchgpipe cannot leave a node" * description.one_process
+    gpus = count * config.nodes * (config.device == "cuda")
+    if site.partition and not any(p.holds(config.nodes, gpus) for p in site.partition):
+        yield f"no partition of {site.name} takes {config.nodes} nodes and {gpus} GPUs"
     if config.device == "cuda" and 0 < (site.gpus_per_node or 0) < count:
         yield f"it needs {count} GPUs on a node, and {site.name} has {site.gpus_per_node}{why}"
     if not site.is_local and (cores := count * config.threads) > (site.cores_per_node or 1):

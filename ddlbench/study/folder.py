@@ -4,8 +4,10 @@ import errno
 import fcntl
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from ddlbench import records
@@ -24,7 +26,10 @@ def claim(out: str | Path) -> Path:
     if any(character in str(folder) for character in "\\\n\r"):
         raise InputError(f"{out!r} has a backslash or a line break, which job scripts cannot carry")
     try:
-        if not (folder / "plan.json").exists():
+        if (folder / "code").is_dir() and any(folder.glob("runs/*/spec.json")):
+            if not records.read(folder / "plan.json"):  # damaged; planning writes it anew
+                records.write(folder / "plan.json", {"tasks": []})
+        elif not (folder / "plan.json").exists():
             folder.mkdir(parents=True, exist_ok=True)
             # papermill may have begun to write its output there already.
             ours = ("notebooks", ".ipynb")
@@ -67,12 +72,20 @@ def outcome(task: Path) -> Record:
 def lock(folder: Path, name: str = "driver") -> Iterator[None]:
     """Held by the one process that may plan and submit. The system frees it if that one dies."""
     with (folder / f".{name}.lock").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # any other error: this file system has no locks
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                raise InputError(f"another ddlbench is running the study in {folder}") from None
+        deadline = time.monotonic() + 3  # a killed driver's kernel takes a moment to follow it
+        while _is_taken(file.fileno()):
+            if time.monotonic() > deadline:
+                raise InputError(f"another ddlbench is running the study in {folder}")
+            time.sleep(0.1)
         yield
+
+
+def _is_taken(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # any other error: this file system has no locks
+        return error.errno in (errno.EAGAIN, errno.EACCES)
+    return False
 
 
 def worker_sources() -> list[Path]:
@@ -80,6 +93,7 @@ def worker_sources() -> list[Path]:
     return sorted([*parts, *(PACKAGE / name for name in WORKER_FILES)])
 
 
+@cache
 def worker_path() -> str:
     return f"code/{records.digest([records.file_digest(file) for file in worker_sources()])}"
 

@@ -142,6 +142,7 @@ Counts = Annotated[list[Annotated[int, Field(ge=1, le=10**9)]], _whole]
 Sizes = Annotated[list[Annotated[int, Field(ge=1, le=2**16)]], _whole]
 Switches = Annotated[list[bool], many(spelling.boolean)]
 Switch = Annotated[bool, BeforeValidator(spelling.boolean)]
+Seconds = Annotated[float, BeforeValidator(spelling.seconds), Field(gt=0)]
 _implementation = spelling.choice("implementation", IMPLEMENTATIONS)
 
 
@@ -185,11 +186,15 @@ class Study(files.Parameters):
         "never"
     ]
     deferred_batch_norm: Switches = [False]
+    stage_data: Switches = [False]
 
     repeats: Annotated[int, BeforeValidator(spelling.integer), Field(ge=1)] = 3
     seed: Annotated[int, BeforeValidator(spelling.integer), Field(ge=0, le=2**32)] = 0
     exclude: Annotated[list[dict[str, list[Any]]], BeforeValidator(_exclusions)] = []
-    timeout: Annotated[float, BeforeValidator(spelling.seconds), Field(gt=0)] | None = None
+    timeout: Seconds | None = None
+    stall_timeout: Seconds = 1800.0
+    pack: Switch | None = None
+    each_node: Switch = False
     save_weights: Switch = False
     verify: Switch = True
     trace: Switch = False
@@ -250,15 +255,8 @@ class Study(files.Parameters):
 
 
 _STUDY_WIDE = (
-    "site",
-    "data_dir",
-    "repeats",
-    "seed",
-    "exclude",
-    "timeout",
-    "save_weights",
-    "verify",
-    "trace",
+    *("site", "data_dir", "repeats", "seed", "exclude", "timeout", "stall_timeout", "pack"),
+    *("each_node", "save_weights", "verify", "trace"),
 )
 #: The keys that describe a run, and so multiply.
 RUN_KEYS = tuple(key for key in Study.model_fields if key not in _STUDY_WIDE)

@@ -9,8 +9,9 @@ from ddlbench import records
 from ddlbench.errors import InputError, Unsupported, one_line
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.records import Record
+from ddlbench.resources import commit
 from ddlbench.spec import Config, Data, Model, Spec, dataset_label
-from ddlbench.study import expansion, sites
+from ddlbench.study import cluster, expansion, sites
 from ddlbench.study import folder as folders
 from ddlbench.study.parameters import MAX_RUNS, Study
 from ddlbench.workloads import usercode
@@ -27,6 +28,7 @@ class Plan:
     workloads: dict[tuple[str, str], Inspection | str] = field(default_factory=dict)  # or why not
     specs: list[Spec] = field(default_factory=list)
     unsupported: dict[str, str] = field(default_factory=dict)  # the reason, by config id
+    notes: list[str] = field(default_factory=list)
 
     def of_kind(self, kind: str) -> list[Spec]:
         return [spec for spec in self.specs if spec.kind == kind]
@@ -36,20 +38,27 @@ class Plan:
         folders.snapshot_worker(folder)
         for spec in self.specs:
             task = folder / spec.path
-            if spec.kind == "profile" or not records.is_finished(task):
+            is_finished = records.is_finished(task)
+            if spec.kind == "profile" or not is_finished or not records.read(task / "spec.json"):
                 spec.save(folder)
-                if reason := self.unsupported.get(spec.config.id):
-                    records.reset(task)
-                    records.end(task, "unsupported", reason)
+            if (reason := self.unsupported.get(spec.config.id)) and not is_finished:
+                records.reset(task)
+                records.end(task, "unsupported", reason)
         records.write_text(folder / "study.yaml", self.study.to_yaml())
-        tasks = [spec.path for spec in self.specs]
-        records.write(folder / "plan.json", {"site": self.site.name, "tasks": tasks})
+        site, tasks = self.site, [spec.path for spec in self.specs]
+        prices = folders.plan(folder).get("prices", {})  # results may be from an earlier site
+        prices[site.name] = site.model_dump(include={"price", "currency", "billing_units"})
+        records.write(folder / "plan.json", {"site": site.name, "prices": prices, "tasks": tasks})
 
 
 def make_plan(study: Study, folder: Path | None = None, only_verify: bool = False) -> Plan:
     """With a folder, data is downloaded and prepared in it. Without, nothing is written."""
     choices = expansion.choices(study)
     plan = Plan(study, sites.load(study.site))
+    if folder:
+        plan.site.check_account()
+    if any(study.stage_data) and not plan.site.scratch:
+        raise InputError(f"stage_data needs `scratch` in the site file; {plan.site.name} has none")
     data_dir = Path(study.data_dir or plan.site.data_dir or "data").resolve()
     dataset_names, model_names = _short_names(study.datasets), _short_names(study.models)
     codes = {entry: usercode.locate(entry) for entry in study.models if ":" in entry}
@@ -75,8 +84,10 @@ def make_plan(study: Study, folder: Path | None = None, only_verify: bool = Fals
         processes = IMPLEMENTATIONS[config.implementation].processes(config.workers)
         model = model if isinstance(workload, str) else workload.model
         found[config.id] = Spec(
-            "run", config, data, model, plan.site.name, processes, timeout=study.timeout
-        )
+            "run", config, data, model, plan.site.name, processes, timeout=study.timeout,
+            stall_timeout=study.stall_timeout, commit=commit(),
+            scratch=plan.site.scratch if config.stage_data else None,
+        )  # fmt: skip
         if refusal := next(_refusals(config, plan.site, data, workload), None):
             plan.unsupported[config.id] = refusal
     for label, data in plan.data.items():
@@ -145,17 +156,20 @@ def _largest(plan: Plan, specs: list[Spec]) -> list[Spec]:
 def _runs(plan: Plan, specs: list[Spec]) -> Iterator[Spec]:
     study, code = plan.study, folders.worker_path()
     to_verify = {spec.config.id for spec in _largest(plan, specs)} if study.verify else set()
+    nodes = _each_node(plan, specs)
     for spec in specs:
         config, verdict = spec.config, None
         if config.id in to_verify:  # whichever of these runs comes first does it
             keys = ("workers", "nodes", "device", "layout", "checkpoint", "deferred_batch_norm")
             unique = records.digest([code, spec.site, *(getattr(config, key) for key in keys)])
             verdict = f"verdicts/{config.implementation}-{unique}.json"
-        for repeat in range(study.repeats):
-            seed = study.seed * MAX_RUNS + repeat
-            yield replace(
-                spec, repeat=repeat, seed=seed, save_weights=study.save_weights, verdict=verdict
-            )
+        run = replace(spec, save_weights=study.save_weights, verdict=verdict)
+        for node in nodes if config.nodes == 1 else [None]:
+            for repeat in range(study.repeats):
+                seed = study.seed * MAX_RUNS + repeat
+                if node:  # the nodes' runs are pooled, so each is a repeat with a seed of its own
+                    seed = int(records.digest([seed, node]), 16) % 2**32
+                yield replace(run, repeat=repeat, seed=seed, node=node)
         if (
             study.trace
             and config.layout
@@ -163,6 +177,21 @@ def _runs(plan: Plan, specs: list[Spec]) -> Iterator[Spec]:
             and config.id not in plan.unsupported
         ):
             yield replace(spec, kind="trace")
+
+
+def _each_node(plan: Plan, specs: list[Spec]) -> list[str | None]:
+    """The nodes that each single-node run is repeated on. None is whichever Slurm picks."""
+    if not plan.study.each_node or plan.site.is_local:
+        return [None]
+    nodes = cluster.nodes(plan.site.partition_names[:1])[1]
+    if not (usable := [node.name for node in nodes if node.is_up]):
+        raise InputError("each_node: no node of the partition is in service")
+    if left_out := [node.name for node in nodes if not node.is_up]:
+        plan.notes.append(f"Not in service, and left out: {', '.join(left_out)}.")
+    runs = plan.study.repeats * sum(len(usable) if s.config.nodes == 1 else 1 for s in specs)
+    if runs > MAX_RUNS:
+        raise InputError(f"on {len(usable)} nodes this is {runs:,} runs; the limit is {MAX_RUNS:,}")
+    return [*usable]
 
 
 def _checks(plan: Plan, specs: list[Spec]) -> Iterator[Spec]:
@@ -182,7 +211,7 @@ def _add_profiles(plan: Plan) -> None:
         is_settled = config.cuts or config.workers == 1 or len(config.replicas or []) == 1
         if not config.layout or is_settled or config.id in plan.unsupported:
             continue
-        profile = Spec("profile", config, spec.data, spec.model, spec.site, 1, timeout=spec.timeout)
+        profile = replace(spec, kind="profile", verdict=None, node=None, scratch=None, requests={})
         profile = profiles.setdefault(profile.id, profile)
         partition = f"partitions/{records.digest([config.id, spec.site])}.json"
         profile.requests[partition] = config

@@ -1,100 +1,215 @@
 """Where a study runs: this machine, the Slurm cluster at hand, or one that a file describes."""
 
+import os
 import re
-import shutil
-import subprocess
+import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ddlbench.errors import InputError
+from ddlbench.errors import InputError, unknown
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.resources import shipped_yaml
-from ddlbench.study import files, spelling
-
-
-def _word(value: Any) -> str:
-    if not re.fullmatch(r"[\w.,:+@/-]+", spelt := spelling.text(value)):
-        raise ValueError(f'"{value}" must be one word, with no spaces or quotes')
-    return spelt
+from ddlbench.study import cluster, files, spelling
+from ddlbench.study.environments import INTERPRETER_KEYS, Environment, Word, lines, program, word
 
 
 def _duration(value: Any) -> float:
-    if spelling.text(value).isdigit():  # minutes to Slurm, but seconds everywhere else here
+    if isinstance(value, str) and value.strip().isdigit():  # minutes to Slurm, seconds elsewhere
         raise ValueError(f'"{value}" needs a unit, as in {value}min')
     return spelling.seconds(value)
 
 
-Word = Annotated[str, BeforeValidator(_word)]
-Count = Annotated[int, BeforeValidator(spelling.integer), Field(ge=0)]
-Lines = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+def _memory(value: Any) -> int:
+    if (size := spelling.size(value)) < 2**24:
+        raise ValueError(f'"{value}" is under 16 MiB; give it a unit, as in 80G')
+    return size
 
 
-class Site(files.Parameters):
+def _options(value: Any) -> list[str]:
+    options = [line.removeprefix("#SBATCH").strip() for v in lines(value) for line in v.split("\n")]
+    for option in filter(None, options):
+        if not shlex.split(option)[0].startswith("-"):
+            raise ValueError(f'"{option}" is not an option; write it as --name=value')
+    return list(filter(None, options))
+
+
+def _gpu_request(value: Any) -> str:
+    if not re.fullmatch(r"-[^\n]*\{gpus\}[^\n]*", spelt := spelling.text(value)):
+        raise ValueError(f'"{value}" must be an option with {{gpus}} in it: --gres=gpu:{{gpus}}')
+    return spelt
+
+
+def _binding(value: Any) -> str | list[list[int]]:
+    """A value of srun's --cpu-bind, or the cores of each local rank."""
+    if not isinstance(value, list):
+        return word(value)
+    ranks = []
+    for cores in value:
+        spelt = ",".join(map(str, cores)) if isinstance(cores, list) else spelling.text(cores)
+        if not re.fullmatch(r"\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*", spelt):
+            raise ValueError(f'"{cores}" is not a range of cores, such as 49-55')
+        ends = [[*map(int, part.split("-"))] for part in spelt.split(",")]
+        ranks.append([core for end in ends for core in range(min(end), max(end) + 1)])
+    return ranks
+
+
+Count = Annotated[int, BeforeValidator(spelling.integer), Field(ge=1)]
+Duration = Annotated[float, BeforeValidator(_duration), Field(ge=60)]
+Amount = Annotated[float, BeforeValidator(spelling.decimal), Field(ge=0)]
+Switch = Annotated[bool, BeforeValidator(spelling.boolean)]
+Text = Annotated[str, BeforeValidator(spelling.text)]
+Options = Annotated[list[str], BeforeValidator(_options)]
+
+
+class Partition(files.Parameters):
+    name: Word
+    max_nodes: Count | None = None
+    max_gpus: Count | None = None
+    max_time: Duration | None = None
+    default_time: Duration | None = None
+
+    def holds(self, nodes: int, gpus: int) -> bool:
+        return nodes <= (self.max_nodes or nodes) and gpus <= (self.max_gpus or gpus)
+
+
+def _partitions(value: Any) -> list[Partition]:
+    entries = value if isinstance(value, list) else [value]
+    return [Partition(**(e if isinstance(e, dict) else {"name": e})) for e in entries]
+
+
+def _environments(value: Any) -> dict[str, Environment]:
+    if not isinstance(value, dict) or not all(isinstance(keys, dict) for keys in value.values()):
+        raise ValueError("must be like {horovod: {python: /path/bin/python}}")
+    implementation = spelling.choice("implementation", IMPLEMENTATIONS)
+    return {implementation(name): Environment(**keys) for name, keys in value.items()}
+
+
+class Site(Environment):
     """docs/sites.md explains each key."""
 
     name: Word = "slurm"
+    extends: Text | None = None
+    scheduler: Literal["slurm", "local"] = "slurm"
     account: Word | None = None
-    partition: Word | None = None
-    time_limit: Annotated[float, BeforeValidator(_duration), Field(ge=60)] | None = None
+    needs_account: Switch = False
+    partition: Annotated[list[Partition], BeforeValidator(_partitions)] = []
+    doctor_partition: Word | None = None
+    report_partition: Word | None = None
+    qos: Word | None = None
+    time_limit: Duration | None = None
+    max_jobs: Count | None = None
+    one_at_a_time: Switch = False
+
     nodes: Count | None = None
     cores_per_node: Count | None = None
-    gpus_per_node: Count | None = None
-    max_jobs: Annotated[Count, Field(ge=1)] | None = None
-    setup: Lines = []
-    sbatch_options: Lines = []
+    gpus_per_node: Annotated[int, BeforeValidator(spelling.integer), Field(ge=0)] | None = None
+    gpu_request: Annotated[str, BeforeValidator(_gpu_request)] = "--gpus-per-node={gpus}"
+    cores_per_gpu: Count | None = None
+    memory_per_gpu: Annotated[int, BeforeValidator(_memory)] | None = None
+    exclusive: Switch = False
+    core_binding: Annotated[str | list[list[int]], BeforeValidator(_binding)] | None = None
+    interface: Word | None = None
+    sbatch_options: Options = []
+    srun_options: Options = []
+
+    module_path: Text | None = None
+    container_command: Annotated[
+        str, BeforeValidator(lambda v: shlex.join(shlex.split(str(v))))
+    ] = "apptainer exec"
+    environments: Annotated[dict[str, Environment], BeforeValidator(_environments)] = {}
+    launcher_python: Annotated[str, BeforeValidator(program)] | None = None
+
     data_dir: Annotated[str, BeforeValidator(lambda value: str(spelling.path(value)))] | None = None
+    scratch: Text | None = None
+    price: Amount | None = None
+    currency: Text | None = None
+    billing_units: Amount | None = None
 
     @property
     def is_local(self) -> bool:
-        return self.name == "local"
+        return self.scheduler == "local"
+
+    @property
+    def partition_names(self) -> list[str]:
+        return [name for partition in self.partition for name in partition.name.split(",")]
+
+    def check_account(self) -> None:
+        if self.needs_account and not self.account:
+            mend = (
+                f"write `extends: {self.extends or self.name}` and `account: NAME` in a site file"
+            )
+            raise InputError(f"site {self.name} needs an account; {mend}")
 
 
 def load(name: str) -> Site:
-    if name == "local":
+    site = _read(name, ())
+    if site.is_local:
         import torch
 
         from ddlbench.worker.placement import usable_cores
 
-        cores, gpus = len(usable_cores()), torch.cuda.device_count()
-        return Site(name=name, nodes=1, cores_per_node=cores, gpus_per_node=gpus, max_jobs=1)
-    site = Site()
-    if name != "slurm":
-        path = shipped_yaml("slurm/sites").get(name, Path(name))
-        own_name = re.sub(r"[^\w.-]", "-", path.stem)
-        site = Site.from_values({"name": own_name} | files.read(path), path, path.parent)
-        if site.is_local:
-            raise InputError(f'{path.name}: "local" means no Slurm; give the site another name')
-    if site.cores_per_node and site.gpus_per_node is not None:
-        return site
-    return site.model_copy(update=_ask_slurm(site.partition) | site.model_dump(exclude_none=True))
-
-
-def _ask_slurm(partition: str | None) -> dict[str, Any]:
-    """The size of the partition, and what its smallest node has."""
-    if not shutil.which("sinfo"):
-        raise InputError("this site needs Slurm, and sinfo is not on PATH; use site: local")
-    query = ["sinfo", "--all", "--noheader", "--Node", "--format=%P|%N|%c|%G"]
-    answer = subprocess.run(query, capture_output=True, text=True, check=False)
-    if answer.returncode:
-        raise InputError(f"Slurm does not answer: {answer.stderr.strip().splitlines()[-1]}")
-    rows = [line.split("|") for line in answer.stdout.splitlines() if line.count("|") == 3]
-    wanted = partition.split(",") if partition else [p[:-1] for p, *_ in rows if p.endswith("*")]
-    nodes = {node: (cores, gres) for p, node, cores, gres in rows if p.rstrip("*") in wanted}
-    if not nodes:
-        known = ", ".join(sorted({row[0].rstrip("*") for row in rows}))
-        lacking = f'partition "{partition}"' if partition else "default partition"
-        raise InputError(f"Slurm has no {lacking}; name one of {known} in a site file")
-    return {
-        "nodes": len(nodes),
-        "cores_per_node": min(int(cores.rstrip("+")) for cores, _ in nodes.values()),
-        "gpus_per_node": min(count_gpus(gres) for _, gres in nodes.values()),
+        here = {"cores_per_node": len(usable_cores()), "gpus_per_node": torch.cuda.device_count()}
+        return _filled(site, here).model_copy(update={"nodes": 1, "max_jobs": 1})
+    usual: dict[str, Any] = {
+        key: os.environ.get(f"SBATCH_{key.upper()}") for key in ("account", "qos", "partition")
     }
+    site = _filled(site, dict(Site(**usual)))
+    if site.cores_per_gpu and site.gpus_per_node:
+        site = _filled(site, {"cores_per_node": site.cores_per_gpu * site.gpus_per_node})
+    if not site.cores_per_node or site.gpus_per_node is None:
+        site = _ask_slurm(site)
+    longest = [partition.max_time or float("inf") for partition in site.partition]
+    if site.time_limit and longest and site.time_limit > max(longest):
+        most = f"{max(longest) / 60:,.0f} minutes"
+        raise InputError(f"site {site.name}: time_limit is over the partition's limit of {most}")
+    return site
 
 
-def count_gpus(gres: str) -> int:
-    """Of a GRES string such as `gpu:a100:4(S:0-1),nvme:3500`."""
-    entries = re.sub(r"\(.*?\)", "", gres).split(",")
-    return sum(
-        int(entry.split(":")[-1]) for entry in entries if re.fullmatch(r"gpu:(.*:)?\d+", entry)
-    )
+def _filled(site: Site, values: dict[str, Any]) -> Site:
+    """With these values wherever it has none."""
+    blank = [key for key in values if getattr(site, key) in (None, [])]
+    return site.model_copy(update={key: values[key] for key in blank})
+
+
+def _read(name: str, children: tuple[Path, ...]) -> Site:
+    if name in ("local", "slurm"):
+        return Site(name=name, scheduler="local" if name == "local" else "slurm")
+    shipped = shipped_yaml("slurm/sites")
+    path = shipped.get(name, Path(name))
+    if path in children:
+        raise InputError(f"{path.name} extends itself")
+    site = Site.from_values(files.read(path), path, path.parent)
+    own = {key: getattr(site, key) for key in site.model_fields_set}
+    own.setdefault("name", re.sub(r"[^\w.-]", "-", path.stem))
+    if not site.extends:
+        return site.model_copy(update=own)
+    names, file = ["local", "slurm", *shipped], path.parent / Path(site.extends).expanduser()
+    if not (base := spelling.match(site.extends, names)) and not file.is_file():
+        raise InputError(f"{path.name}: extends: {unknown('site', site.extends, names)}")
+    parent = _read(base or str(file.resolve()), (*children, path))
+    if site.names_a_python:
+        own |= {key: getattr(site, key) for key in INTERPRETER_KEYS}
+    own |= {key: getattr(parent, key) | getattr(site, key) for key in ("env", "environments")}
+    return parent.model_copy(update=own)
+
+
+def _ask_slurm(site: Site) -> Site:
+    """The partitions' sizes and limits, and what their smallest node has."""
+    names, nodes = cluster.nodes(site.partition_names)
+    known = {found["PartitionName"]: found for found in cluster.show("partition")}
+    partitions = []
+    for partition in site.partition or [Partition(name=names[0])]:
+        found = known.get(partition.name, {})
+        fields = {"max_nodes": "MaxNodes", "max_time": "MaxTime", "default_time": "DefaultTime"}
+        limits = {
+            k: getattr(partition, k) or cluster.limit(found.get(v)) for k, v in fields.items()
+        }
+        partitions.append(partition.model_copy(update=limits))
+    sizes = {
+        "nodes": len(nodes),
+        "cores_per_node": min(node.cores for node in nodes),
+        "gpus_per_node": min(node.gpus for node in nodes),
+    }
+    return _filled(site, sizes).model_copy(update={"partition": partitions})

@@ -1,10 +1,13 @@
 """The worker's command line.
 
-python WORKER launch TASK [srun ...]    start a task's ranks and see that it gets an outcome
-python WORKER rank TASK ATTEMPT         be one of those ranks
+python WORKER launch TASK [srun ...] PYTHON    start a task's ranks and see that it gets an outcome
+python WORKER rank TASK ATTEMPT                be one of those ranks
+python WORKER unstage SCRATCH                  remove this job's copy of the data from this node
 """
 
+import faulthandler
 import gc
+import importlib
 import os
 import re
 import signal
@@ -16,7 +19,8 @@ from pathlib import Path
 
 from ddlbench import records
 from ddlbench.errors import Unavailable, Unsupported, one_line
-from ddlbench.worker import supervisor
+from ddlbench.spec import Spec
+from ddlbench.worker import heartbeat, staging, supervisor
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|(can't|cannot) allocate memory", re.I)
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|Horovod.*(Internal|shut down)")
@@ -26,6 +30,8 @@ def main() -> None:
     command, task, *rest = sys.argv[1:]
     if command == "launch":
         sys.exit(supervisor.launch(Path(task).absolute(), rest))
+    if command == "unstage":
+        return staging.remove(task)
     status = _rank(Path(task), Path(task, "logs", rest[0]))
     sys.stdout.flush()
     sys.stderr.flush()
@@ -39,11 +45,21 @@ def _rank(task: Path, logs: Path) -> int:
         os.dup2(log.fileno(), 2)
     if "DDLBENCH_RANK" in os.environ:
         threading.Thread(target=_follow_supervisor, args=(os.dup(0),), daemon=True).start()
+    faulthandler.register(signal.SIGUSR1)
     try:
+        spec = Spec.load(task)
+        heartbeat.start(logs, spec.stall_timeout)
         gc.disable()  # collecting during torch's imports finds nothing and costs a second
-        from ddlbench.worker import tasks
+        try:
+            importlib.import_module("torch")
+        except ImportError as error:
+            raise Unavailable(f"{sys.executable} has no torch ({one_line(error)})") from None
+        heartbeat.beat()
+        from ddlbench.worker import checkup, tasks
 
-        tasks.perform(task, logs)
+        if spec.kind == "doctor":
+            checkup.examine(spec, rank, logs)
+        tasks.perform(spec, task, logs)
     except BaseException as error:
         traceback.print_exc()
         sys.stderr.flush()

@@ -133,26 +133,23 @@ def _interface(address: str) -> str:
                 return name
     if chosen := os.environ.get("GLOO_SOCKET_IFNAME"):
         return chosen
-    raise RuntimeError(f"no network interface has {address}; set GLOO_SOCKET_IFNAME")
+    raise RuntimeError(f"no network interface has {address}; set `interface` in the site file")
 
 
 def _store(rank: int, size: int, address: str, logs: Path) -> Any:
     """Rank 0 listens on a port that the system picks, so jobs that share a node cannot collide."""
     if size == 1:
         return dist.HashStore()
-    note, wait = logs / "rendezvous.json", timedelta(days=1)  # the supervisor notices dead ranks
+    note = logs / "rendezvous.json"
     if rank == 0:
         listener = socket.create_server((address, 0), backlog=max(size, 128))
         port = listener.getsockname()[1]
         records.write(note, {"address": address, "port": port})
         fd = listener.detach()
-        return dist.TCPStore(address, port, size, True, wait, master_listen_fd=fd)
-    deadline = time.monotonic() + PATIENCE.seconds
+        return dist.TCPStore(address, port, size, True, PATIENCE, master_listen_fd=fd)
     # Listing the folder makes a network file system look again, which asking for the file may not.
     while note not in logs.iterdir() or not (where := records.read(note)):
-        if time.monotonic() > deadline:
-            raise RuntimeError(f"rank 0 never wrote {note}; do all nodes share the study folder?")
         time.sleep(0.02)
     store = dist.TCPStore(where["address"], where["port"], size, False, timedelta(minutes=2))
-    store.set_timeout(wait)
+    store.set_timeout(PATIENCE)
     return store

@@ -21,6 +21,7 @@ from ddlbench.implementations.world import World
 from ddlbench.planning.partition import LayerCost, Link, Problem, partition
 from ddlbench.records import Record
 from ddlbench.spec import Config, Spec
+from ddlbench.worker import heartbeat
 from ddlbench.worker.provenance import memory_of_node
 from ddlbench.workloads import models
 from ddlbench.workloads.layers import Layers, forward_keeping
@@ -84,6 +85,7 @@ def _seconds(device: torch.device, work: Callable[[], object]) -> float:
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
+    heartbeat.beat()
     start = now()
     work()
     return now() - start

@@ -17,29 +17,65 @@ from ddlbench.implementations.world import World
 from ddlbench.records import Record, digest
 from ddlbench.spec import Spec
 
+#: Only variables that affect speed are recorded, so no secret can be.
+_VARIABLES = re.compile(
+    r"(OMP|KMP|GOMP|MKL|OPENBLAS|DNNL|ONEDNN|MALLOC|NCCL|RCCL|TORCH_NCCL|GLOO|HOROVOD|UCX|FI|MIOPEN"
+    r"|HSA|CUBLAS|CUDNN|TORCH_CUDNN)_\w+|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|LD_PRELOAD"
+    r"|CUDA_(LAUNCH_BLOCKING|DEVICE_MAX_CONNECTIONS|MODULE_LOADING)|NVIDIA_TF32_OVERRIDE"
+)
+_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|COOKIE")
+#: These follow from `threads`, or differ from job to job with no effect on speed.
+_INCIDENTAL = re.compile(r"(OMP|MKL)_NUM_THREADS|.*(PATH|DIR|FILE|HOME|ROOT|_ID)")
 
-def environment(spec: Spec, world: World) -> Record:
-    """Runs are pooled within an environment, and compared within a platform. The two differ in the
-    version of the framework under test, which the baseline does not have."""
+
+def variables() -> dict[str, str]:
+    found = sorted(os.environ.items())
+    return {k: v for k, v in found if _VARIABLES.fullmatch(k) and not _SECRET.search(k)}
+
+
+def environment(spec: Spec, world: World, variables: dict[str, str]) -> Record:
+    """Runs are pooled within an environment. A platform is its site and hardware alone."""
     gpus = [torch.cuda.get_device_name(d) for d in world.devices if d.type == "cuda"]
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     hosts, cpus, all_gpus = zip(*world.gather([host, _cpu_model(), gpus]), strict=True)
-    shared = {
+    hardware = {
         "site": spec.site,
         "cpu": ", ".join(sorted(set(cpus))),
         "gpu": ", ".join(sorted({gpu for gpus in all_gpus for gpu in gpus})) or None,
+    }
+    packages = [
+        "torchvision",
+        "numpy",
+        "pillow",
+        IMPLEMENTATIONS[spec.config.implementation].package,
+    ]
+    software = {
         "ddlbench": __version__,
+        "worker": Path(sys.argv[0]).name,  # the digest of its code
+        "kernel": platform.release(),
         "python": platform.python_version(),
         "torch": torch.__version__,
-        "torchvision": _version("torchvision"),
+        **{package: _version(package) for package in packages if package},
+        **(_gpu_software() if gpus else {}),
+        **{name: value for name, value in variables.items() if not _INCIDENTAL.fullmatch(name)},
     }
-    package = IMPLEMENTATIONS[spec.config.implementation].package
-    framework = {package: _version(package)} if package else {}
     return {
-        "environment": shared | framework,
-        "environment_id": digest(shared | framework),
-        "platform_id": digest(shared),
+        "environment": hardware | software,
+        "environment_id": digest(hardware | software),
+        "platform_id": digest(hardware),
         "hosts": list(dict.fromkeys(hosts)),
+        "variables": variables,
+        "data_fingerprint": spec.data.fingerprint,
+    }
+
+
+def _gpu_software() -> Record:
+    nvidia = _field("/proc/driver/nvidia/version", r"Module.*?\s(\d+\.[\d.]+)")
+    return {
+        "driver": nvidia or _field("/sys/module/amdgpu/version", r"(\S+)"),
+        "rocm" if torch.version.hip else "cuda": torch.version.hip or torch.version.cuda,
+        "cudnn": torch.backends.cudnn.version(),
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())),
     }
 
 

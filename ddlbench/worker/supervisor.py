@@ -13,36 +13,48 @@ from pathlib import Path
 from ddlbench import records
 from ddlbench.records import Record
 from ddlbench.spec import Spec
+from ddlbench.worker import heartbeat
 
+OUT_OF_MEMORY = re.compile(r"oom[-_]kill|Out Of Memory|exceeded (job )?memory limit", re.I)
 _SRUN_TASK_ENDED = re.compile(r"srun: error: .*: tasks? (\d+)[-,\d]*: (.+)")
+#: What a job, or a step around us, would impose on our own steps.
+_JOB_SHAPE = re.compile(
+    r"DDLBENCH_RANK|SRUN_CPUS_PER_TASK|SLURM_(NTASKS.*|NPROCS|\w+_PER_TASK|DIST\w+|\w+_BIND.*)"
+)
+_RESOURCES = (
+    *("JOB_PARTITION", "JOB_QOS", "JOB_NODELIST", "JOB_NUM_NODES", "JOB_CPUS_PER_NODE"),
+    *("GPUS_ON_NODE", "MEM_PER_NODE", "MEM_PER_CPU", "JOB_ACCOUNT", "CLUSTER_NAME"),
+)
 
 
-def launch(task: Path, srun: list[str]) -> int:
-    """With no srun command, the ranks are processes on this machine."""
+def launch(task: Path, python: list[str]) -> int:
+    """`python` starts the interpreter: through srun, or once for each rank on this host."""
     if records.is_finished(task):
         return 0
-    spec, study = Spec.load(task), task.parents[1]
+    spec, study, is_srun = Spec.load(task), task.parents[1], python[0] == "srun"
     records.reset(task)
-    job: Record = {"job_id": os.environ["SLURM_JOB_ID"] if srun else str(os.getppid())}
+    job: Record = {"job_id": os.environ["DDLBENCH_JOB"], "commit": spec.commit}
     if spec.partition and spec.profile and not (study / spec.partition).exists():
         profile = records.read(study / spec.profile / "result.json") or {}
-        records.end(
-            task, profile.get("status", "failed").replace("ok", "failed"), _blame(profile), **job
-        )
+        status = profile.get("status", "failed").replace("ok", "failed")
+        records.end(task, status, _blame(profile), **job)
         return 1
-    logs = task / "logs" / f"attempt{len(list(task.glob('logs/attempt*'))) + 1}"
-    logs.mkdir(parents=True)
-    job["started_at"] = time.time()
-    records.write(task / "started.json", job)
-
+    logs = task / "logs" / f"attempt{records.attempts(task) + 1}"
+    job |= {"started_at": time.time(), "resources": _resources() if is_srun else {}}
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: stopping.set())
-    ranks = _start(spec, [sys.executable, sys.argv[0], "rank", str(task), logs.name], srun, logs)
+    ranks: list[subprocess.Popen] = []
     try:
+        logs.mkdir(parents=True)
+        records.write(task / "started.json", job)
+        ranks = _start(spec, [*python, sys.argv[0], "rank", str(task), logs.name], logs)
         failure = _watch(ranks, spec, logs, stopping)
+    except OSError as error:
+        is_missing = error.filename == python[0]
+        failure = {"status": "unavailable" if is_missing else "failed", "reason": str(error)}
     finally:
-        _stop(ranks, gently=bool(srun))
+        _stop(ranks, gently=is_srun)
     if stopping.is_set():
         return 1  # only the scheduler knows whether this is a cancellation or a time limit
     if records.is_finished(task):
@@ -52,8 +64,13 @@ def launch(task: Path, srun: list[str]) -> int:
         return 0
     failure = failure or {"status": "failed", "reason": "the ranks ended without leaving a result"}
     records.end(task, failure["status"], failure["reason"], **job)
-    print(f"{task.name}: {failure['status']}: {failure['reason']}", file=sys.stderr)
+    print(f"ddlbench: {task.name}: {failure['status']}: {failure['reason']}", file=sys.stderr)
     return 1
+
+
+def _resources() -> Record:
+    found = {name: os.environ.get(f"SLURM_{name}") for name in _RESOURCES}
+    return {name.removeprefix("JOB_").lower(): value for name, value in found.items() if value}
 
 
 def describe_check(spec: Spec) -> Record:
@@ -64,8 +81,15 @@ def _blame(profile: Record) -> str:
     return f"while profiling the model: {profile.get('reason') or 'no partition was stored'}"
 
 
-def _start(spec: Spec, command: list[str], srun: list[str], logs: Path) -> list[subprocess.Popen]:
-    env = {k: v for k, v in os.environ.items() if not k.startswith("DDLBENCH_RANK")}
+def _start(spec: Spec, command: list[str], logs: Path) -> list[subprocess.Popen]:
+    srun = command[0] == "srun"
+    env = {k: v for k, v in os.environ.items() if not _JOB_SHAPE.fullmatch(k)}
+    if "SLURM_STEP_ID" in env:  # the driver is itself a step, and holds the cores
+        env["SLURM_OVERLAP"] = "1"
+    if spec.scratch:  # for a container; srun has yet to set each node's own variables
+        env["APPTAINER_BIND"] = env["SINGULARITY_BIND"] = ",".join(
+            filter(None, [env.get("APPTAINER_BIND"), os.path.expandvars(spec.scratch)])
+        )
     cores = spec.config.threads * spec.config.workers // spec.processes
     env.update(OMP_NUM_THREADS=str(cores), MKL_NUM_THREADS=str(cores), PYTHONFAULTHANDLER="1")
     if srun and spec.config.nodes > 1:
@@ -78,7 +102,7 @@ def _start(spec: Spec, command: list[str], srun: list[str], logs: Path) -> list[
     with (logs / "launcher.log").open("a") as log:
         return [
             subprocess.Popen(
-                [*srun, *command],
+                command,
                 env=env | place,
                 stdin=subprocess.DEVNULL if srun else subprocess.PIPE,
                 stdout=log,
@@ -93,21 +117,41 @@ def _watch(
     ranks: list[subprocess.Popen], spec: Spec, logs: Path, stopping: threading.Event
 ) -> Record | None:
     """Wait until every rank has finished or one has failed, and say what went wrong."""
-    deadline = time.monotonic() + (spec.timeout or float("inf"))
+    began = moved = looked = time.monotonic()
+    pulse, kills = None, _kernel_kills()
     while not stopping.wait(0.05):
-        codes = [rank.poll() for rank in ranks]
+        codes, now = [rank.poll() for rank in ranks], time.monotonic()
         if any(codes):
             if not (logs / "error.json").exists():
                 stopping.wait(0.5)  # a scheduler that ends a job may reach the ranks first
-            return _cause(codes, logs)
+            return _cause(codes, logs, was_memory_short=_kernel_kills() > kills)
         if None not in codes:
             break
-        if time.monotonic() > deadline:
+        if spec.timeout and now - began > spec.timeout:
             return {"status": "timeout", "reason": f"not finished after {spec.timeout:g} s"}
+        if spec.stall_timeout and now - looked > spec.stall_timeout / 20:
+            looked, file = now, logs / heartbeat.FILE
+            if (latest := file.exists() and file.stat().st_mtime_ns) != pulse:
+                pulse, moved = latest, now
+            elif now - moved > spec.stall_timeout * 1.1:  # a beat may be a tenth late
+                for rank in ranks:
+                    rank.send_signal(signal.SIGUSR1)  # each writes its stack; srun passes it on
+                stopping.wait(1)
+                reason = (
+                    f"no progress for {spec.stall_timeout:g} s; the ranks' logs have their stacks"
+                )
+                return {"status": "timeout", "reason": reason}
     return None
 
 
-def _cause(codes: list[int | None], logs: Path) -> Record:
+def _kernel_kills() -> int:
+    """How many processes Linux has killed for want of memory."""
+    stats = Path("/proc/vmstat")
+    found = re.search(r"oom_kill (\d+)", stats.read_text()) if stats.exists() else None
+    return int(found[1]) if found else 0
+
+
+def _cause(codes: list[int | None], logs: Path, was_memory_short: bool) -> Record:
     """The survivors of a rank that was killed report only a lost connection, so it comes first."""
     launcher = (logs / "launcher.log").read_text(errors="replace")
     rank, code = next((rank, code) for rank, code in enumerate(codes) if code)
@@ -116,14 +160,17 @@ def _cause(codes: list[int | None], logs: Path) -> Record:
     )
     if ended := _SRUN_TASK_ENDED.search(launcher):
         rank, how = int(ended[1]), f"ended: {ended[2]}"
-    if re.search(r"oom[-_]kill|Out Of Memory", launcher):
-        return {"status": "out_of_memory", "reason": f"Slurm killed rank {rank} for its memory"}
+    is_killed = "kill" in how.lower()
+    if OUT_OF_MEMORY.search(launcher) or (is_killed and was_memory_short):
+        return {"status": "out_of_memory", "reason": f"rank {rank} was killed for its memory"}
     error = records.read(logs / "error.json")
     log = logs / f"rank{rank}.log"
     output = log.read_text(errors="replace") if log.exists() else launcher
     if error and (error["rank"] == rank or "Traceback" in output):
         return error
-    said = [line.strip() for line in output.splitlines() if re.search("error|what", line, re.I)]
+    if missing := re.search(r"execve\(\): (.*)", launcher):
+        return {"status": "unavailable", "reason": missing[1]}
+    said = [x.strip() for x in output.splitlines() if re.search("error|what|errno|fatal", x, re.I)]
     return {"status": "failed", "reason": "; ".join([f"rank {rank} {how}", *said[:1]])[:500]}
 
 

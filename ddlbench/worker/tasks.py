@@ -16,20 +16,40 @@ from ddlbench.implementations.world import World
 from ddlbench.planning.layout import Layout
 from ddlbench.records import Record
 from ddlbench.spec import Spec
-from ddlbench.worker import placement, profiling, provenance, stages, verification
+from ddlbench.worker import (
+    checkup,
+    heartbeat,
+    placement,
+    profiling,
+    provenance,
+    stages,
+    staging,
+    verification,
+)
 from ddlbench.worker.supervisor import describe_check
 from ddlbench.worker.training import Training, trainer_class
 from ddlbench.workloads import models
 from ddlbench.workloads.samples import own_data
 
 
-def perform(task: Path, logs: Path) -> None:
-    spec, study = Spec.load(task), task.parents[1]
+def perform(spec: Spec, task: Path, logs: Path) -> None:
+    study, variables = task.parents[1], provenance.variables()
     world = placement.join(spec, logs)
-    result: Record = {"status": "ok", "reason": None}
+    heartbeat.beat()
+    result = records.read(task / "started.json") or {}
     result["oversubscribed"] = placement.take_cores(world, spec)
-    result |= provenance.environment(spec, world)
-    if spec.kind == "profile":
+    result |= provenance.environment(spec, world, variables)
+    if world.rank == 0:  # so that a run that fails has its provenance too
+        records.write(task / "started.json", result)
+    result |= {"status": "ok", "reason": None}
+    if spec.scratch:
+        if world.rank % spec.config.workers_per_node == 0:
+            staging.copy(spec.data, study, spec.scratch)
+        world.gather(None)
+        spec = replace(spec, data=staging.staged(spec.data, spec.scratch))
+    if spec.kind == "doctor":
+        result["all_reduce"] = checkup.all_reduce(world)
+    elif spec.kind == "profile":
         profiling.profile(spec, world, task)
     else:
         trainer_class(spec.config.implementation)  # if it is unavailable, say so before any work
@@ -42,8 +62,7 @@ def perform(task: Path, logs: Path) -> None:
             result |= _train(spec, setup, task)
     world.gather(None)
     if world.rank == 0:
-        started = records.read(task / "started.json") or {}
-        records.write(task / "result.json", started | result | {"ended_at": time.time()})
+        records.write(task / "result.json", result | {"ended_at": time.time()})
     # After the record is safe, and so that it cannot disturb the timing or the memory figures.
     if spec.verdict and not world.gather((study / spec.verdict).exists())[0]:
         began = time.perf_counter()

@@ -16,6 +16,7 @@ from ddlbench.implementations.base import Setup, Trainer
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.records import Record
 from ddlbench.spec import Config, Data
+from ddlbench.worker import heartbeat
 from ddlbench.worker.clock import Clock
 from ddlbench.workloads.batches import Batch, Batches
 from ddlbench.workloads.catalog import learning_rate
@@ -104,9 +105,10 @@ class Training:
 
     def _read(self, batches: Batches, steps: int) -> Iterator[Batch]:
         devices = self.setup.world.devices
-        return batches.stream(
-            steps, devices, self.setup.config.threads * len(devices), self.setup.dtype
-        )
+        loaders = self.setup.config.threads * len(devices)
+        for batch in batches.stream(steps, devices, loaders, self.setup.dtype):
+            heartbeat.beat()
+            yield batch
 
     def _next_drain(self, updates: int) -> int:
         return self.drains[bisect_right(self.drains, updates)]

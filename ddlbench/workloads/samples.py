@@ -114,8 +114,7 @@ class Files(Samples):
 
     @cached_property
     def _index(self) -> tuple[np.ndarray, np.ndarray, Path]:
-        root = self.folder / os.fsdecode(self.array("root").tobytes())
-        return self.array("names"), self.array("index"), root
+        return self.array("names"), self.array("index"), self.folder / (self.data.source or "")
 
 
 class Factory(Samples):

@@ -43,19 +43,19 @@ class Files:
     def describe(self) -> Data:
         return self.data
 
-    def save(self, prepared: Path) -> None:
-        root = os.fsencode(self.tree.for_random_access(prepared))
+    def save(self, prepared: Path) -> str:
+        """Gives where the files are to be read from."""
         for key, split in self.splits.items():
             names = [os.fsencode(name) for name in split.names]
             edges = np.cumsum([0, *map(len, names)])
             arrays = {
-                "root": np.frombuffer(root, np.uint8),
                 "names": np.frombuffer(b"".join(names), np.uint8),
                 "index": np.column_stack([edges[:-1], edges[1:], split.places]),
                 "y": split.labels.astype(np.int32),
             }
             for name, array in arrays.items():
                 np.save(prepared / f"{name}_{key}.npy", array)
+        return str(self.tree.for_random_access(prepared))
 
 
 def read(tree: Folder, published: Data | None) -> Arrays | Files:

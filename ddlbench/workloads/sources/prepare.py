@@ -111,7 +111,7 @@ def _once(
         data = replace(data, location=location)
         shutil.rmtree(study / location, ignore_errors=True)
         (study / location).mkdir(parents=True)
-        source.save(study / location)
+        data = replace(data, source=source.save(study / location))
         records.write(study / location / "data.json", {"data": plain(data)})
     return data
 

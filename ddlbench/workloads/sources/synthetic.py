@@ -31,6 +31,7 @@ def noise(like: Data, kind: str) -> Data:
         fingerprint=digest([kind, like.shape, like.classes, like.train]),
         augment=like.augment if kind == "jpeg" else "none",
         location=None,
+        source=None,
         notes=[],
     )
 

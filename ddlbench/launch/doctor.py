@@ -1,0 +1,140 @@
+"""`ddlbench doctor`: one tiny job on the compute nodes, and the mend for each fault it finds."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ddlbench import records
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.launch.execution import execute
+from ddlbench.launch.queue import Queue
+from ddlbench.records import Record
+from ddlbench.resources import SHIPPED
+from ddlbench.spec import Spec
+from ddlbench.study import folder as folders
+from ddlbench.study import sites
+from ddlbench.study.parameters import Study
+from ddlbench.study.plan import Plan, make_plan
+
+SECONDS = 180
+_PYTHON = (
+    "name a Python that has torch 2.9 or later with `python`, `conda` or `image` in the site file"
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    what: str
+    is_ok: bool
+    found: str
+    mend: str = ""
+    is_optional: bool = False  # only some studies need it
+
+
+def plan_for(site_name: str, data_dir: str | None) -> Plan:
+    """A task for each of the site's environments, on two nodes where it has two."""
+    site = sites.load(Study(site=site_name).site)
+    site.check_account()
+    is_one_node = site.is_local or site.nodes == 1
+    study = Study(
+        site=site_name, data_dir=data_dir, implementations=["ddp"], synthetic=[True], repeats=1,
+        workers=[min(2, site.gpus_per_node or site.cores_per_node or 1) if is_one_node else 2],
+        workers_per_node=None if is_one_node else [1], timeout=SECONDS, pack=True, verify=False,
+    )  # fmt: skip
+    plan = make_plan(study)
+    plan.unsupported.clear()  # let Slurm be the judge
+    if site.doctor_partition:
+        plan.site = site.model_copy(
+            update={"partition": [sites.Partition(name=site.doctor_partition)]}
+        )
+    shared = [name for name in IMPLEMENTATIONS if name not in site.environments]
+    probe = {"data_dir": str(Path(study.data_dir or site.data_dir or "data").resolve())}
+    (spec,) = plan.specs
+    plan.specs = [
+        replace(
+            spec,
+            kind="doctor",
+            config=replace(spec.config, implementation=names[0]),
+            probe=probe | {"implementations": names, "scratch": site.scratch},
+        )
+        for names in filter(None, [shared, *([name] for name in site.environments)])
+    ]
+    return plan
+
+
+def examine(plan: Plan, folder: Path, watch: Callable[[Queue], None]) -> list[Check]:
+    folders.snapshot_worker(folder)
+    records.write(folder / "plan.json", {"tasks": [spec.path for spec in plan.specs]})
+    execute(plan, folder, watch)
+    checks = (check for spec in plan.specs for check in _checks(plan, spec, folder))
+    return list(dict.fromkeys(checks))
+
+
+def _checks(plan: Plan, spec: Spec, folder: Path) -> Iterator[Check]:
+    task = folder / spec.path
+    result, logs = folders.outcome(task), task / "logs" / "attempt1"
+    reason, name = result["reason"], spec.config.implementation
+    whose = f" for {name}" * (name in plan.site.environments)
+    shared = "use --out on a file system that the compute nodes share, such as scratch"
+    if not logs.exists():
+        if "sbatch refused" in reason or "never start" in reason:
+            mend = "check account, partition, qos and gpu_request in the site file"
+            yield Check("job", False, reason, mend)
+        elif "left no log" in reason:
+            yield Check("study folder", False, reason, shared)
+        else:
+            mend = (
+                "check modules and setup; if the nodes cannot run this Python, set launcher_python"
+            )
+            yield Check(f"set-up{whose}", False, reason, mend)
+        return
+    yield Check("job", True, f"{result['job_id']} on {plan.site.name}")
+    found = [r for r in map(records.read, sorted(logs.glob("findings*.json"))) if r]
+    if not found and result["status"] == "unavailable":
+        yield Check(f"python{whose}", False, reason, _PYTHON)
+    elif len(list(logs.glob("rank*.log"))) < spec.processes:
+        yield Check("ranks", False, reason, f"check srun_options and the Python{whose}; {shared}")
+    else:
+        yield Check("study folder", True, "every node can write to it")
+        for findings in found:
+            yield from _of_a_rank(plan, spec, findings, whose)
+        where = f"{spec.config.nodes} nodes" if spec.config.nodes > 1 else "one node"
+        mend = "set `interface` in the site file to one that joins the nodes; see `ip addr` on one"
+        if result["status"] != "unavailable":  # for want of a GPU, which has been said
+            is_ok = result["status"] == "ok"
+            yield Check(
+                f"all-reduce on {where}{whose}", is_ok, reason or result["all_reduce"], mend
+            )
+
+
+def _of_a_rank(plan: Plan, spec: Spec, found: Record, whose: str) -> Iterator[Check]:
+    host, missing = found["host"], found["missing"]
+    is_recent = [*map(int, found["torch"].split(".")[:2])] >= [2, 9]
+    yield Check(f"torch{whose}", is_recent, f"{found['torch']} in {found['python']}", _PYTHON)
+    said = found["torchvision"] or missing["torchvision"]
+    mend = "install the torchvision that goes with that torch"
+    yield Check(f"torchvision{whose}", "torchvision" not in missing, said, mend)
+    for name in spec.probe["implementations"]:
+        if package := IMPLEMENTATIONS[name].package:
+            how = f"-m pip install {package}"
+            if package == "horovod":
+                how = f"{SHIPPED}/environments/build_horovod.py" + " --nccl" * bool(found["gpus"])
+            mend = f"run {found['python']} {how}, or give {name} a Python under `environments`"
+            yield Check(name, name not in missing, missing.get(name, "installed"), mend, True)
+    if spec.config.device == "cuda":
+        mend = (
+            "check gpu_request in the site file, and that the driver is new enough for this torch"
+        )
+        mend = mend if found["built_for_gpus"] else "install a CUDA or ROCm build of torch"
+        gpus = ", ".join(found["gpus"]) or "torch sees no GPU"
+        yield Check(f"devices on {host}{whose}", bool(found["gpus"]), gpus, mend)
+    else:
+        yield Check("devices", True, "the site declares no GPUs, so runs use the CPU")
+    data_dir = spec.probe["data_dir"]
+    mend = "make it, or set data_dir to a folder that the compute nodes share"
+    # A folder that this host lacks too matters only once a study needs files.
+    is_optional = not Path(data_dir).exists()
+    yield Check(f"data on {host}", found["data"], data_dir, mend, is_optional)
+    if plan.site.scratch:
+        mend = "set `scratch` to a node-local folder; some sites have it requested in gpu_request"
+        yield Check(f"scratch on {host}", found["scratch"], plan.site.scratch, mend, True)

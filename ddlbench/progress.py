@@ -1,0 +1,96 @@
+"""What is said while a study runs."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+
+from ddlbench import records
+from ddlbench.analysis import outcomes
+from ddlbench.analysis.tables import figure
+from ddlbench.records import Record
+from ddlbench.spec import Spec, dataset_label
+
+if TYPE_CHECKING:
+    from ddlbench.launch.queue import Queue
+    from ddlbench.study.plan import Plan
+
+
+class Progress:
+    """Prints a line for each task that ends, and in a notebook keeps a live table of the jobs."""
+
+    def __init__(self, plan: "Plan", folder: Path) -> None:
+        from ddlbench.launch.execution import to_do
+
+        self.folder, self.waiting = folder, {spec.path: spec for spec in to_do(plan, folder)}
+        self.total, self.seen = len(self.waiting), set[str]()
+        self.live: Any = None
+        self.shown, self.said = "", set[str]()
+        self.earlier: dict[str, Record] = {}  # the environment of each implementation's results
+        ended = []
+        for spec in (spec for spec in plan.of_kind("run") if spec.path not in self.waiting):
+            result = records.read(folder / spec.path / "result.json") or {}
+            if result.get("status") in records.FINISHED:
+                ended.append(result["ended_at"])
+                self.earlier[spec.config.implementation] = result["environment"]
+        if ended:
+            dates = [time.strftime("%Y-%m-%d %H:%M", time.localtime(f(ended))) for f in (min, max)]
+            self._say(f"Reusing {len(ended)} results from {' to '.join(dict.fromkeys(dates))}.")
+        for site in {found["site"] for found in self.earlier.values()} - {plan.site.name}:
+            self._say(f"WARNING: results from site {site} are reused; for new ones, change --out.")
+        self._say(
+            f"Launching {self.total} on {plan.site.name}." if self.total else "Nothing to run."
+        )
+
+    def __call__(self, queue: "Queue") -> None:
+        in_jobs = {path for job in queue.jobs for path in job["tasks"]}
+        # While jobs are open, only their tasks can have news.
+        watched = self.seen | in_jobs if in_jobs else set(self.waiting)
+        self.seen = in_jobs
+        for path in sorted(watched & self.waiting.keys()):
+            if result := records.read(self.folder / path / "result.json"):
+                spec = self.waiting.pop(path)
+                self._say(f"[{self.total - len(self.waiting)}/{self.total}] {_line(spec, result)}")
+                if spec.kind == "run" and "environment" in result:
+                    self._warn_of_change(spec.config.implementation, result["environment"])
+        waits = {job["detail"] for job in queue.jobs if "(" in job["detail"]} | {
+            queue.trouble or ""
+        }
+        for wait in sorted(waits - {""}):
+            self._say(f"Waiting: {wait}")
+        if repr(table := outcomes.jobs(queue.jobs)) != self.shown and get_ipython():
+            self.shown = repr(table)
+            self.live = self.live or display(table, display_id=True)
+            self.live.update(table)
+
+    def _warn_of_change(self, implementation: str, now: Record) -> None:
+        if changed := outcomes.changes(self.earlier.setdefault(implementation, now), now):
+            self._say(f"WARNING: not pooled with earlier results, as these changed: {changed}.")
+
+    def _say(self, line: str) -> None:
+        if line not in self.said:
+            self.said.add(line)
+            print(line, flush=True)
+
+
+def _line(spec: Spec, result: Record) -> str:
+    config = spec.config
+    what = f"{config.model} on {dataset_label(config.dataset, config.synthetic)}"
+    if spec.kind == "profile":
+        what = f"profile of {what}"
+    elif spec.kind == "doctor":
+        what = "the doctor's task"
+    else:
+        turn = f"repeat {spec.repeat}" if spec.kind == "run" else spec.kind
+        what = (
+            f"{config.implementation} x{config.workers}, {what}, {turn}"
+            + f", {spec.node}" * bool(spec.node)
+        )
+    facts = [result["status"].upper() if result["status"] != "ok" else "ok", result["reason"]]
+    if spec.kind == "run" and result.get("samples_per_second"):
+        facts.append(f"{figure(result['samples_per_second'])} samples/s")
+    if result.get("accuracy") is not None:
+        facts.append(f"{result['accuracy']:.1%} accuracy")
+    return f"{what}: {', '.join(filter(None, facts))}"

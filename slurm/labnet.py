@@ -1,0 +1,86 @@
+"""The lab cluster's private network, for root: a hub, and a namespace for each node.
+
+The namespaces have no names and the machine's own network is not touched. Each lasts as long as a
+process is in it, so ending the lab's processes removes all of it.
+"""
+
+import subprocess
+import time
+from pathlib import Path
+
+HUB = "hub"
+PROGRAMS = ("ip", "tc", "unshare", "nsenter")
+CLIENTS = (
+    "sbatch",
+    "squeue",
+    "sinfo",
+    "scontrol",
+    "scancel",
+    "salloc",
+    "srun",
+    "sacct",
+    "sacctmgr",
+)
+
+
+def address(number: int) -> str:
+    """The hub is number 0."""
+    return f"10.77.0.{number + 1}"
+
+
+def inside(folder: Path, name: str) -> list[str]:
+    """The start of a command that is to run on the hub or on a node."""
+    pid = (folder / "state" / f"{name}.holder.pid").read_text()
+    return ["nsenter", f"--target={pid}", "--net", *(["--uts", "--mount"] * (name != HUB))]
+
+
+def build(folder: Path, names: list[str], rate: str | None, path: str) -> None:
+    def run(name: str, script: str) -> None:
+        command = [*inside(folder, name), "sh", "-ec", script]
+        subprocess.run(command, check=True, capture_output=True, text=True, env={"PATH": path})
+
+    state = folder / "state"
+    pids = {name: _hold(state / f"{name}.holder.pid") for name in [HUB, *names]}
+    run(HUB, f"ip link add br0 type bridge; ip addr add {address(0)}/24 dev br0")
+    run(HUB, "ip link set lo up; ip link set br0 up")
+    for number, name in enumerate(names, 1):
+        # A node's own name leads to loopback, as on many Debian machines.
+        others = [f"{address(n)} {other}" for n, other in enumerate(names, 1) if other != name]
+        hosts = state / f"{name}.hosts"
+        hosts.write_text("\n".join(["127.0.0.1 localhost", f"127.0.1.1 {name}", *others, ""]))
+        run(HUB, f"ip link add {name} type veth peer name eth0 netns {pids[name]}")
+        run(HUB, f"ip link set {name} master br0 up")
+        run(name, f"echo {name} > /proc/sys/kernel/hostname; mount --bind {hosts} /etc/hosts")
+        run(name, "mount -t sysfs sysfs /sys; ip link set lo up; ip link set eth0 up")
+        run(name, f"ip addr add {address(number)}/24 dev eth0")
+        if rate:
+            run(name, f"tc qdisc add dev eth0 root tbf rate {rate} burst 256kb latency 50ms")
+
+
+def write_clients(folder: Path, programs: dict[str, str]) -> None:
+    """Slurm's commands, each entering the hub first unless it is on a node already."""
+    (folder / "bin").mkdir()
+    for name, program in programs.items():
+        script = folder / "bin" / name
+        script.write_text(
+            f'#!/bin/sh\n[ -n "$SLURMD_NODENAME" ] && exec {program} "$@"\n'
+            f'exec {" ".join(inside(folder, HUB))} {program} "$@"\n'
+        )
+        script.chmod(0o755)
+
+
+def _hold(pid_file: Path) -> int:
+    """A process that only keeps new namespaces alive. Its command line names the lab's folder."""
+    wait = ["sh", "-c", 'printf $$ > "$0"; exec tail -f /dev/null "$0"', str(pid_file)]
+    holder = subprocess.Popen(
+        ["unshare", "--net", "--uts", "--mount", *wait],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    while not (pid_file.exists() and pid_file.read_text()):
+        if holder.poll() is not None:
+            raise subprocess.CalledProcessError(1, "unshare", stderr="namespaces are not allowed")
+        time.sleep(0.01)
+    return holder.pid
