@@ -7,6 +7,18 @@ from typing import Any
 
 from ddlbench import records
 
+#: Where each kind of task is kept. Only runs are timed; a trace, a memory run and a profiler run
+#: are further launches of the same configuration.
+FOLDERS = {
+    "run": "runs",
+    "trace": "traces",
+    "memory": "memory",
+    "profiler": "profiler",
+    "verify": "checks",
+    "profile": "profiles",
+    "doctor": "doctor",
+}
+
 
 @dataclass(frozen=True)
 class Code:
@@ -48,6 +60,7 @@ class Model:
     code: Code | None = None
     unused: list[str] = field(default_factory=list)  # parameters that the loss never reaches
     dynamic: bool = False  # which parameters it reaches may depend on the data
+    flops: int | None = None  # of one sample's forward pass
 
 
 @dataclass(frozen=True)
@@ -86,6 +99,9 @@ class Config:
     checkpoint: str | None = None
     deferred_batch_norm: bool | None = None
     stage_data: bool | None = None
+    tuned: bool = True
+    tf32: bool | None = None
+    backend: str | None = None
 
     @cached_property
     def id(self) -> str:
@@ -99,6 +115,11 @@ class Config:
     @property
     def global_batch(self) -> int:
         return self.batch_size * (self.workers if self.scaling == "weak" else 1)
+
+    @property
+    def rows(self) -> int:
+        """Of one pass: a pipeline's whole micro-batch, or one worker's part of the batch."""
+        return -(-self.global_batch // ((self.microbatches or 1) if self.layout else self.workers))
 
     @property
     def peak_lr(self) -> float:
@@ -118,7 +139,7 @@ class Config:
 class Spec:
     """One launch of the worker. Paths are within the study folder, so that it can be moved."""
 
-    kind: str  # run, trace, verify, profile or doctor
+    kind: str  # a key of FOLDERS
     config: Config
     data: Data
     model: Model
@@ -134,8 +155,10 @@ class Spec:
     save_weights: bool = False
     verdict: str | None = None  # verify the implementation too, unless this record exists
     partition: str | None = None  # the record that holds this configuration's cuts
-    profile: str | None = None  # the task that writes that record
+    layers: str | None = None  # the record of its layers' times, at its own rows
+    profile: str | None = None  # the task that writes those two
     requests: dict[str, Config] = field(default_factory=dict)  # a profile's partitions to write
+    rows: list[int] = field(default_factory=list)  # and the batch sizes at which to time the layers
     probe: dict[str, Any] = field(default_factory=dict)  # what the doctor is to look for
 
     @cached_property
@@ -144,13 +167,14 @@ class Spec:
         if self.kind == "profile":
             model = [config.model, config.model_fingerprint, self.data.shape, self.data.classes]
             worker = [self.site, config.device, config.threads, config.precision]
+            worker += [config.tuned, config.tf32]
             return f"profile-{records.digest([model, worker])}"
         unique = records.digest([config.id, self.seed, self.repeat, *filter(None, [self.node])])
         return f"{config.implementation}-w{config.workers}-r{self.repeat}-{unique}"
 
     @property
     def path(self) -> str:
-        return f"{'check' if self.kind == 'verify' else self.kind}s/{self.id}"
+        return f"{FOLDERS[self.kind]}/{self.id}"
 
     def save(self, study: Path) -> None:
         ids = {"run_id": self.id, "config_id": self.config.id}

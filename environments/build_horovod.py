@@ -1,6 +1,6 @@
 """Build Horovod from its source release, for the torch of the interpreter that runs this file.
 
-    python build_horovod.py [--nccl] [--optional]
+    python build_horovod.py [--nccl] [--mpi] [--optional]
 
 Horovod 0.28.1 predates today's torch and compilers, so a few lines of its build files are edited
 first. No Horovod source that runs is changed. The wheel is cached, so the compile happens once.
@@ -37,7 +37,7 @@ def torch_version() -> str:
         raise BuildError(f"torch is not installed for {sys.executable}") from None
 
 
-def cache_folder(nccl: bool) -> Path:
+def cache_folder(nccl: bool, mpi: bool) -> Path:
     """One folder for each combination that needs its own binary."""
     torch_build = subprocess.run(
         [sys.executable, "-c", "import torch; print(torch.__config__.show())"],
@@ -46,8 +46,9 @@ def cache_folder(nccl: bool) -> Path:
     ).stdout
     recipe = hashlib.sha256(Path(__file__).read_bytes() + torch_build).hexdigest()[:10]
     name = [sys.implementation.cache_tag, platform.machine(), f"torch{torch_version()}"]
+    kind = ("nccl" if nccl else "cpu") + "-mpi" * mpi
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return root / "ddlbench" / "horovod" / "-".join([*name, "nccl" if nccl else "cpu", recipe])
+    return root / "ddlbench" / "horovod" / "-".join([*name, kind, recipe])
 
 
 def edits(nccl: bool) -> list[tuple[str, str, str]]:
@@ -71,7 +72,7 @@ def edits(nccl: bool) -> list[tuple[str, str, str]]:
     return changes
 
 
-def build_environment(tools: Path, nccl: bool) -> dict[str, str]:
+def build_environment(tools: Path, nccl: bool, mpi: bool) -> dict[str, str]:
     env = dict(os.environ)
     flags = "-include cstdint -include stdexcept -Wno-template-body"
     env["CXXFLAGS"] = f"{env.get('CXXFLAGS', '')} {flags}"
@@ -79,9 +80,12 @@ def build_environment(tools: Path, nccl: bool) -> dict[str, str]:
     env["HOROVOD_CMAKE"] = str(tools / "cmake" / "data" / "bin" / "cmake")
     env["MAKEFLAGS"] = f"-j{min(os.cpu_count() or 1, 8)}"
     env.update(HOROVOD_WITH_PYTORCH="1", HOROVOD_WITH_GLOO="1")
-    env.update({f"HOROVOD_WITHOUT_{name}": "1" for name in ("TENSORFLOW", "MXNET", "MPI")})
+    env.update({f"HOROVOD_WITHOUT_{name}": "1" for name in ("TENSORFLOW", "MXNET")})
+    env["HOROVOD_WITH_MPI" if mpi else "HOROVOD_WITHOUT_MPI"] = "1"
     if nccl:
         env["HOROVOD_GPU_OPERATIONS"] = "NCCL"
+        if "rocm" in torch_version():
+            env["HOROVOD_GPU"] = "ROCM"
     return env
 
 
@@ -95,7 +99,7 @@ def call(step: str, command: list[str], log: Path, env: dict[str, str] | None = 
         raise BuildError(f"{step} failed: {cause.strip()}\nThe whole log is {log}")
 
 
-def build_wheel(cache: Path, nccl: bool) -> None:
+def build_wheel(cache: Path, nccl: bool, mpi: bool) -> None:
     compiler = os.environ.get("CXX", "c++").split()[0]
     for program in (compiler, "make"):
         if not shutil.which(program):
@@ -107,7 +111,7 @@ def build_wheel(cache: Path, nccl: bool) -> None:
         work = Path(name)
         tools = work / "tools"
         call("installing build tools", [*PIP, "install", "-t", str(tools), *BUILD_TOOLS], log)
-        env = build_environment(tools, nccl)
+        env = build_environment(tools, nccl, mpi)
         alone = ["--no-deps", "--no-build-isolation"]
         fetch = ["download", "-q", "-d", name, "--no-binary=horovod", f"horovod=={VERSION}"]
         call("downloading the source", [*PIP, *fetch, *alone], log, env)
@@ -123,11 +127,11 @@ def build_wheel(cache: Path, nccl: bool) -> None:
         call("compiling", [*PIP, "wheel", "-w", str(cache), *alone, str(source)], log, env)
 
 
-def install(nccl: bool) -> None:
-    cache = cache_folder(nccl)
+def install(nccl: bool, mpi: bool) -> None:
+    cache = cache_folder(nccl, mpi)
     cache.mkdir(parents=True, exist_ok=True)
     if not any(cache.glob("horovod-*.whl")):
-        build_wheel(cache, nccl)
+        build_wheel(cache, nccl, mpi)
     wheel = str(next(cache.glob("horovod-*.whl")))
     log = cache / "install.log"
     log.write_text("")
@@ -140,10 +144,11 @@ def install(nccl: bool) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description="Build and install Horovod for this Python.")
     parser.add_argument("--nccl", action="store_true", help="for GPUs; needs CUDA and NCCL")
+    parser.add_argument("--mpi", action="store_true", help="for backend: mpi; needs mpicxx")
     parser.add_argument("--optional", action="store_true", help="exit 0 even if it fails")
     args = parser.parse_args()
     try:
-        install(args.nccl)
+        install(args.nccl, args.mpi)
     except BuildError as error:
         print(f"Horovod was not installed: {error}", file=sys.stderr)
         print("Everything else works; horovod runs will be `unavailable`.", file=sys.stderr)

@@ -27,7 +27,9 @@ from pathlib import Path
 import labdb
 import labnet
 
-PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/usr/local/sbin"])
+# Without the commands of another lab, which would lead to that one.
+_OWN = [entry for entry in os.get_exec_path() if not Path(entry, "../state/munge.key").exists()]
+PATH = os.pathsep.join([*_OWN, "/usr/sbin", "/usr/local/sbin"])
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sinfo", "squeue", "scancel")
 CONFIGURATION = """\
 ClusterName=lab
@@ -53,7 +55,7 @@ SelectTypeParameters=CR_Core
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 KillWait=5
-ReturnToService=2
+ReturnToService=1
 {more}
 PartitionName=lab Nodes=ALL Default=YES MaxTime=1-0 State=UP
 """
@@ -230,13 +232,13 @@ def _daemons(folder: Path) -> list[int]:
     for file in folder.glob("state/*.pid"):
         with contextlib.suppress(OSError, ValueError):
             pid = int(file.read_text())
-            # slurmdbd takes no arguments, so it is known by the folder that it works in.
-            names = (
-                Path(f"/proc/{pid}/cmdline").read_text(),
-                f"{Path(f'/proc/{pid}/cwd').readlink()}/",
-            )
-            if f"{folder}/" in names[0] or names[1] == f"{folder}/state/":
+            if f"{folder}/".encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
                 pids.append(pid)
+    for file in Path("/proc").glob("[0-9]*/comm"):  # helpers, and the steps of a node that was lost
+        with contextlib.suppress(OSError):
+            is_ours = (file.parent / "cwd").readlink() == folder / "state"
+            if is_ours and file.read_text().startswith("slurm"):
+                pids.append(int(file.parent.name))
     return pids
 
 

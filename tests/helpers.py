@@ -35,9 +35,9 @@ class Fault(nn.Module):
 
     def forward(self, x):
         order = os.path.join(os.path.dirname(__file__), "FAULT")
-        self.calls = self.calls + 1
+        self.calls = self.calls + self.training
         is_last = os.environ.get("RANK") == str(int(os.environ.get("WORLD_SIZE", 0)) - 1)
-        if is_last and self.calls == 3 and os.path.exists(order):
+        if is_last and self.training and self.calls == 3 and os.path.exists(order):
             with open(order + ".time", "w") as file:
                 file.write(str(time.time()))
             exec(open(order).read())
@@ -58,7 +58,7 @@ def write_workload(folder, factory="mlp"):
     np.savez(folder / "points.npz", **arrays)
     (folder / "net.py").write_text(MODELS)
     keys = {"models": f"{folder}/net.py:{factory}", "datasets": f"{folder}/points.npz"}
-    return keys | {"device": "cpu", "batch_size": 10, "repeats": 1}
+    return keys | {"device": "cpu", "batch_size": 10, "repeats": 1, "breakdown": False}
 
 
 def benchmark(out, **keys):

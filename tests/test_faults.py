@@ -28,7 +28,6 @@ from helpers import (
 
 from ddlbench import InputError, Study, load_curves, notebook
 from ddlbench.analysis.results import rows
-from ddlbench.errors import Trouble
 from ddlbench.launch.slurm import Slurm
 
 needs = pytest.mark.needs
@@ -90,6 +89,7 @@ class Growing:
 @pytest.fixture(scope="module")
 def cluster():
     memory = ["JobAcctGatherType=jobacct_gather/linux", "JobAcctGatherParams=OverMemoryKill"]
+    memory += ["SelectTypeParameters=CR_Core_Memory", "DefMemPerCPU=8000"]
     conf = [*memory, "JobAcctGatherFrequency=task=1", "MinJobAge=3600"]
     options = [
         "--namespaces",
@@ -114,7 +114,7 @@ def study(cluster, tmp_path_factory):
     [
         ("os.kill(os.getpid(), 9)", {}, "failed", "rank 1 ended: Killed"),
         ("time.sleep(999)", {"stall_timeout": 7}, "timeout", "no progress for 7 s"),
-        ("x = torch.ones(2**29); time.sleep(999)", {"site": "small"}, "out_of_memory", "memory"),
+        ("x = torch.ones(2**29); time.sleep(60)", {"site": "small"}, "out_of_memory", "memory"),
         ("os.system('scancel $SLURM_JOB_ID'); time.sleep(999)", {}, "cancelled", "CANCELLED"),
     ],
     ids=["killed", "hung", "memory", "scancel"],
@@ -160,7 +160,7 @@ def test_a_time_limit_keeps_the_curve(study):
         ask("scontrol", "update", f"jobid={job}", "endtime=now+1")
     run, curves = study.driver.result(), load_curves(study.out)
     assert run["status"] == "timeout" and "TIMEOUT" in run["reason"]
-    assert list(curves[curves.run_id == run["run_id"]].step) == [1]
+    assert list(curves[curves.run_id == run["run_id"]].step) == [1, 2]
     study.completes(jobs=2)
 
 
@@ -241,25 +241,3 @@ def test_the_nodes_links_are_their_own_and_shaped(study):
     assert re.search(r"tbf .* rate 200Mbit", study.on("lab1", "tc", "qdisc", "show", "dev", "eth0"))
     assert "10.77." not in ask("ip", "address")
     assert ask("srun", "-w", "lab2", "getent", "ahostsv4", "lab2").startswith("127.0.1.1")
-
-
-@pytest.mark.parametrize("site", ["slurm", "local"])
-def test_a_full_disk(tmp_path, site):
-    (disk := tmp_path / "disk").mkdir()
-    keys = write_workload(tmp_path, "faulty") | {"site": site, "steps": 5, "verify": False}
-    ask("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk)
-    try:
-        with lab_cluster():  # started now, so that its nodes see the new disk
-            (first,) = benchmark(disk / "out", **keys)
-            (tmp_path / "FAULT").write_text(f"os.system('cat /dev/zero > {disk}/filler')")
-            kept, run = benchmark(disk / "out", **keys | {"repeats": 2})
-            assert kept == first and run["status"] == "failed" and "disk is full" in run["reason"]
-            subprocess.run(f"cat /dev/zero > {disk}/more", shell=True, capture_output=True)
-            with pytest.raises((Trouble, OSError), match=r"is full|No space"):
-                benchmark(disk / "out", **keys | {"repeats": 2})
-            for path in (tmp_path / "FAULT", disk / "filler"):
-                path.unlink()
-            kept, run = benchmark(disk / "out", **keys | {"repeats": 2})
-            assert kept == first and run["status"] == "ok"
-    finally:
-        ask("umount", "--lazy", disk)

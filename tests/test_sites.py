@@ -12,7 +12,7 @@ from ddlbench import InputError, Study
 from ddlbench.analysis import overview
 from ddlbench.launch.execution import jobs_of, to_do
 from ddlbench.launch.scripts import job_script, report_script
-from ddlbench.study import cluster, sites
+from ddlbench.study import sites
 from ddlbench.study.plan import make_plan
 
 
@@ -157,11 +157,6 @@ def test_what_a_site_lacks_is_said_before_anything_is_submitted(tmp_path, worklo
         make_plan(Study(**workload, stage_data=True))
     monkeypatch.setenv("SBATCH_ACCOUNT", "p2")
     assert sites.load("puhti").account == "p2"
-
-
-def test_counting_gpus():
-    assert cluster.count_gpus("gpu:a100:4(S:0-1),nvme:3500,gpu:1") == 5
-    assert cluster.count_gpus("(null)") == 0
 
 
 @pytest.mark.slow

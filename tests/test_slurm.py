@@ -257,3 +257,26 @@ def test_the_doctor_passes_a_sound_site_and_mends_a_broken_environment(tmp_path)
     assert re.findall(r"(?m)^(.*?) +FAILED .*has no torch", done.stdout) == ["python for gpipe"]
     assert "To mend python for gpipe: name a Python" in done.stdout and done.returncode == 1
     assert re.search(r"data on lab2 +warning", done.stdout)
+
+
+@real
+@pytest.mark.needs("namespaces")
+@pytest.mark.parametrize("site", ["slurm", "local"])
+def test_a_full_disk(tmp_path, site):
+    (disk := tmp_path / "disk").mkdir()
+    keys = write_workload(tmp_path, "faulty") | {"site": site, "steps": 5, "verify": False}
+    ask("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk)
+    try:
+        (first,) = benchmark(disk / "out", **keys)
+        (tmp_path / "FAULT").write_text(f"os.system('cat /dev/zero > {disk}/filler')")
+        kept, run = benchmark(disk / "out", **keys | {"repeats": 2})
+        assert kept == first and run["status"] == "failed" and "disk is full" in run["reason"]
+        subprocess.run(f"cat /dev/zero > {disk}/more", shell=True, capture_output=True)
+        with pytest.raises(OSError, match="No space"):
+            benchmark(disk / "out", **keys | {"repeats": 2})
+        for path in (tmp_path / "FAULT", disk / "filler"):
+            path.unlink()
+        kept, run = benchmark(disk / "out", **keys | {"repeats": 2})
+        assert kept == first and run["status"] == "ok"
+    finally:
+        ask("umount", "--lazy", disk)

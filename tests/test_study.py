@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddlbench import InputError, Study
-from ddlbench.study import files, sites
+from ddlbench.study import cluster, files
 from ddlbench.study.expansion import choices
 from ddlbench.study.plan import make_plan
 
@@ -231,4 +231,4 @@ def test_a_users_folder_cannot_pass_for_a_published_dataset(tmp_path):
     ("gres", "count"), [("(null)", 0), ("gpu:4", 4), ("gpu:a100:4(S:0,1),nvme:3500", 4)]
 )
 def test_gpus_are_counted_from_sinfo(gres, count):
-    assert sites.count_gpus(gres) == count
+    assert cluster.count_gpus(gres) == count

@@ -16,7 +16,7 @@ _SETTINGS = (
     *("device", "threads", "precision", "compile", "steps", "epochs", "target", "lr", "momentum"),
     *("weight_decay", "schedule", "layout", "cuts", "microbatches", "checkpoint"),
     *("deferred_batch_norm", "memory_limit", "scaling", "evals_per_epoch", "stop_at_target"),
-    "stage_data",
+    *("stage_data", "tuned", "tf32", "backend"),
 )
 
 

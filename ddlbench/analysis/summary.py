@@ -25,12 +25,12 @@ WORKLOAD_KEYS = (
         "target",
     ),
     *("evals_per_epoch", "stop_at_target", "lr", "momentum", "weight_decay", "schedule"),
-    *("site", "platform_id"),
+    *("tuned", "tf32", "site", "platform_id"),
 )
 #: What else can differ between two configurations of one implementation and size.
 VARIANT_KEYS = (
     *("asked_layout", "asked_cuts", "microbatches", "checkpoint", "deferred_batch_norm"),
-    *("memory_limit", "workers_per_node", "warmup_steps", "environment_id"),
+    *("backend", "memory_limit", "workers_per_node", "warmup_steps", "environment_id"),
 )
 
 

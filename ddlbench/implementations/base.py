@@ -29,13 +29,27 @@ class Setup:
     dynamic: bool = False  # a step may leave some parameters without a gradient
     dtype: torch.dtype = torch.float32
     meter: Meter = field(default_factory=Meter)
+    channels_last: bool = False
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether the optimiser's step is one pass over the weights."""
+        is_sparse = any(getattr(module, "sparse", False) is True for module in self.model.modules())
+        return self.config.tuned and not is_sparse
 
     def optimizer(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
-        config = self.config
-        trained = [{"params": [p for p in parameters if p.requires_grad]}]  # a stage may have none
-        return torch.optim.SGD(
-            trained, config.lr, config.momentum, weight_decay=config.weight_decay
+        config, trained = self.config, [p for p in parameters if p.requires_grad]
+        optimizer = torch.optim.SGD(
+            [{"params": trained}],  # as a group, since a stage may have none
+            config.lr,
+            config.momentum,
+            weight_decay=config.weight_decay,
+            fused=self.is_fused or None,
         )
+        # The fused step would leave these unset if loss scaling skipped the first update.
+        for parameter in trained if config.momentum and self.is_fused else ():
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimizer
 
     def loss(self, output: Tensor, labels: Tensor | None, batch_size: int) -> Tensor:
         """These rows' part of the mean over the global batch, so uneven slices weigh rightly."""
@@ -44,15 +58,21 @@ class Setup:
 
 
 def autocast(config: Config) -> torch.autocast:
-    # A cached bf16 copy of a weight would outlive the version that it was made from.
-    mixed = config.precision == "bf16"
-    return torch.autocast(config.device, torch.bfloat16, enabled=mixed, cache_enabled=False)
+    # A cached 16-bit copy of a weight would outlive the version that it was made from.
+    dtype = torch.float16 if config.precision == "fp16" else torch.bfloat16
+    return torch.autocast(config.device, dtype, config.precision != "fp32", cache_enabled=False)
 
 
-def step(optimizer: torch.optim.Optimizer, lr: float) -> None:
+def step(
+    optimizer: torch.optim.Optimizer, lr: float, scaler: torch.amp.GradScaler | None = None
+) -> None:
     for group in optimizer.param_groups:
         group["lr"] = lr
-    optimizer.step()
+    if scaler:
+        scaler.step(optimizer)
+        scaler.update()
+    else:
+        optimizer.step()
     optimizer.zero_grad()
 
 
@@ -62,6 +82,7 @@ class Trainer(ABC):
     setup: Setup
     share: Share  # what this rank needs of each batch
     module: nn.Module  # what this rank holds of the model
+    scaler: torch.amp.GradScaler | None = None  # with fp16
 
     @abstractmethod
     def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:

@@ -15,7 +15,7 @@ class DDP(PyTorch):
             device_ids=[world.device] if world.device.type == "cuda" else None,
             broadcast_buffers=False,  # as for every implementation: only before an evaluation
             find_unused_parameters=self.setup.dynamic,
-            gradient_as_bucket_view=True,
+            gradient_as_bucket_view=self.setup.config.tuned,
         )
 
     def share_buffers(self) -> None:

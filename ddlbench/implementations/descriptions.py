@@ -8,7 +8,10 @@ from ddlbench.planning.schedules import Rule
 from ddlbench.spec import Config
 
 #: The study keys that only some implementations use.
-OPTIONS = ("layout", "cuts", "memory_limit", "microbatches", "checkpoint", "deferred_batch_norm")
+OPTIONS = (
+    *("backend", "layout", "cuts", "memory_limit", "microbatches", "checkpoint"),
+    "deferred_batch_norm",
+)
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,12 @@ class Description:
     def refusal(self, config: Config) -> str | None:
         """Why it cannot run this configuration, whatever the model and the site."""
         batch, replicas, pieces = config.global_batch, config.replicas, config.microbatches or 1
-        if config.precision == "fp16":
-            return "fp16 needs loss scaling, which ddlbench lacks; use bf16"
+        if config.precision == "fp16" and self.is_pipeline:
+            return "fp16 needs all stages to skip an overflow together, which they cannot; use bf16"
+        if config.backend == "nccl" and config.device == "cpu":
+            return "NCCL needs GPUs"
+        if config.backend == "gloo" and config.device == "cuda" and self.name != "ddp":
+            return f"{self.name} cannot use Gloo on GPUs"
         if config.compile and self.is_pipeline:
             return "pipeline stages cannot be compiled"
         if replicas and sum(replicas) != config.workers:
@@ -71,11 +78,17 @@ class Description:
         return len(self.pieces(range(batch), count)) == count
 
 
-_PIPELINE = ("layout", "cuts", "memory_limit")
+_PIPELINE = ("backend", "layout", "cuts", "memory_limit")
 _ALL = (
     Description("pytorch", "one device; the baseline", "pytorch:PyTorch", one_worker=True),
-    Description("ddp", "PyTorch's DistributedDataParallel", "ddp:DDP"),
-    Description("horovod", "Horovod's DistributedOptimizer", "horovod:Horovod", package="horovod"),
+    Description("ddp", "PyTorch's DistributedDataParallel", "ddp:DDP", options=("backend",)),
+    Description(
+        "horovod",
+        "Horovod's DistributedOptimizer",
+        "horovod:Horovod",
+        package="horovod",
+        options=("backend",),
+    ),
     Description(
         "gpipe",
         "torchgpipe: one process drives every stage",

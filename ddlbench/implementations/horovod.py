@@ -1,23 +1,48 @@
-"""Horovod, with its Gloo controller. The ranks exist already, so it needs no horovodrun or ssh."""
+"""Horovod. The ranks exist already, so it needs no horovodrun or ssh."""
 
 import os
 import threading
+from typing import Any
 
 import horovod.torch as hvd
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
-from torch import nn
+from torch import Tensor, nn
 
 from ddlbench.errors import Unavailable
 from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import PATIENCE, World
 
 
+class InMemoryOrder(hvd.Compression.none):
+    """Horovod takes only contiguous tensors. A channels-last one is that, with its axes turned."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, bool]:
+        is_turned = tensor.dim() == 4 and not tensor.is_contiguous()
+        return tensor.permute(0, 2, 3, 1) if is_turned else tensor, is_turned
+
+    @staticmethod
+    def decompress(tensor: Tensor, is_turned: bool) -> Tensor:
+        return tensor.permute(0, 3, 1, 2) if is_turned else tensor
+
+
 class Horovod(PyTorch):
+    optimizer: Any
+
     def wrap(self) -> nn.Module:
         if not hvd.is_initialized():
             _start(self.setup.world)
-        self.optimizer = hvd.DistributedOptimizer(self.optimizer, self.module.named_parameters())
+        plain, named = self.optimizer, self.module.named_parameters()
+        self.optimizer = hvd.DistributedOptimizer(plain, named, compression=InMemoryOrder)
+        # Horovod builds a new optimiser from the groups alone.
+        self.optimizer.state = plain.state
+        self.optimizer._step_supports_amp_scaling = self.setup.is_fused
         return self.module
+
+    def update(self, lr: float) -> None:
+        self.optimizer.synchronize()  # first, or each rank would judge an overflow alone
+        with self.optimizer.skip_synchronize():
+            super().update(lr)
 
     def share_buffers(self) -> None:
         hvd.broadcast_parameters(dict(self.module.named_buffers()), root_rank=0)
@@ -31,6 +56,17 @@ def require_nccl() -> None:
 def _start(world: World) -> None:
     if world.device.type == "cuda":
         require_nccl()
+    if world.backend != "mpi":
+        _meet_over_gloo(world)
+    elif hvd.mpi_built():
+        os.environ.update(HOROVOD_CONTROLLER="mpi", HOROVOD_CPU_OPERATIONS="mpi")
+    else:
+        raise Unavailable("this Horovod has no MPI; build it with build_horovod.py --mpi")
+    hvd.init()
+    world.expect("Horovod", hvd.rank(), hvd.size())
+
+
+def _meet_over_gloo(world: World) -> None:
     port = None
     if world.rank == 0:
         # Horovod's own RendezvousServer would listen on every address.
@@ -57,6 +93,3 @@ def _start(world: World) -> None:
         "GLOO_TIMEOUT_SECONDS": round(PATIENCE.total_seconds()),
     }
     os.environ.update({f"HOROVOD_{name}": str(value) for name, value in settings.items()})
-    hvd.init()
-    if (hvd.rank(), hvd.size()) != (world.rank, world.size):
-        raise RuntimeError(f"Horovod has {hvd.size()} ranks, not the {world.size} asked for")

@@ -10,6 +10,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from ddlbench.implementations.base import OnUpdate, Setup, step
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.staged import Staged
+from ddlbench.implementations.tuning import arranged
 from ddlbench.planning.schedules import Rule
 from ddlbench.workloads.batches import Batch
 
@@ -51,7 +52,7 @@ class Pipelining(Staged):
         )
         self.bytes_a_pass = x.nbytes * (not self.is_first) + y.nbytes * (not self.is_last)
         if self.is_first:
-            x = x.detach().to(getattr(torch, setup.data.dtype))
+            x = arranged(x.detach().to(getattr(torch, setup.data.dtype)), setup.channels_last)
         if self.is_last:
             y = y.detach().to(setup.dtype).requires_grad_()
         copies = [list(range(r, world.size, share.replicas)) for r in range(share.replicas)]

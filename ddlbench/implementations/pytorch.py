@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 
 from ddlbench.implementations.base import OnUpdate, Setup, Trainer, autocast, step
@@ -16,6 +17,8 @@ class PyTorch(Trainer):
         self.share = Share(setup.world.rank, setup.world.size)
         self.module = setup.model.to(setup.world.device)
         self.optimizer = setup.optimizer(self.module.parameters())
+        if setup.config.precision == "fp16":
+            self.scaler = torch.amp.GradScaler(setup.config.device)
         self.network = self.wrap()
         if setup.config.compile:
             self.network.compile()
@@ -30,10 +33,15 @@ class PyTorch(Trainer):
                 output = logits(self.network(batch.inputs))
             loss = self.setup.loss(output, batch.labels, batch.size)
             # The frameworks average the ranks' gradients, but their parts must add up.
-            (loss * self.share.replicas).backward()
-            step(self.optimizer, batch.lr)
+            whole = loss * self.share.replicas
+            (self.scaler.scale(whole) if self.scaler else whole).backward()
+            self.update(batch.lr)
             if not on_update(loss.detach()):
                 return
+
+    def update(self, lr: float) -> None:
+        """The gradients are the same on every rank by now, so all of them skip an overflow."""
+        step(self.optimizer, lr, self.scaler)
 
     def predict(self, batch: Batch) -> Tensor | None:
         if batch.inputs is None or not len(batch.inputs):

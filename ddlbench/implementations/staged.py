@@ -84,8 +84,9 @@ class Staged(Trainer):
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         flat = torch.cat([gradient.flatten() for gradient in gradients])
         dist.all_reduce(flat, group=self.replicas)
-        for p, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
-            p.grad = part.view_as(p)
+        parts = flat.split([p.numel() for p in parameters])
+        for p, gradient, part in zip(parameters, gradients, parts, strict=True):
+            p.grad = gradient.copy_(part.view(p.shape))  # a fused step needs the weight's strides
         self.setup.meter.sent_bytes[self.stage] += 2 * flat.nbytes * (replicas - 1) // replicas
 
     def predict(self, batch: Batch) -> Tensor | None:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ddlbench.errors import Unavailable
+
 #: How long a rank waits for its peers. It is the supervisor that notices a dead or stuck one.
 PATIENCE = timedelta(days=1)
 
@@ -21,6 +23,7 @@ class World:
     interface: str  # the network interface that has that address
     devices: list[torch.device]  # this process's; more than one only for torchgpipe
     store: Any
+    backend: str = "gloo"
     _rounds: int = 0
 
     @property
@@ -47,12 +50,24 @@ class World:
             self.store.wait([f"left/{rank}" for rank in range(1, self.size)])
 
     def start_torch_distributed(self) -> None:
-        if not dist.is_initialized():
-            backend = "nccl" if self.device.type == "cuda" else "gloo"
+        if dist.is_initialized():
+            return
+        if not dist.is_backend_available(self.backend):
+            raise Unavailable(f"this torch was built without {self.backend}")
+        if self.backend == "mpi":  # it finds its own peers
+            dist.init_process_group("mpi")
+        else:
             store = dist.PrefixStore("torch", self.store)
             dist.init_process_group(
-                backend, store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE
+                self.backend, store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE
             )
+        self.expect("torch", dist.get_rank(), dist.get_world_size())
+
+    def expect(self, framework: str, rank: int, size: int) -> None:
+        """Without a process manager, each MPI rank would believe that it is alone."""
+        if (rank, size) != (self.rank, self.size):
+            hint = "; add --mpi=pmix to the site's srun_options" * (self.backend == "mpi")
+            raise RuntimeError(f"{framework} has {size} ranks, not the {self.size} asked for{hint}")
 
     def group(self, parts: list[list[int]]) -> Any:
         """Of disjoint groups of ranks, the one that holds this rank. All ranks must call this."""

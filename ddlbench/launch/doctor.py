@@ -40,6 +40,7 @@ def plan_for(site_name: str, data_dir: str | None) -> Plan:
         site=site_name, data_dir=data_dir, implementations=["ddp"], synthetic=[True], repeats=1,
         workers=[min(2, site.gpus_per_node or site.cores_per_node or 1) if is_one_node else 2],
         workers_per_node=None if is_one_node else [1], timeout=SECONDS, pack=True, verify=False,
+        breakdown=False,
     )  # fmt: skip
     plan = make_plan(study)
     plan.unsupported.clear()  # let Slurm be the judge

@@ -21,9 +21,8 @@ def to_do(plan: Plan, folder: Path | None) -> list[Spec]:
     specs = [s for s in plan.specs if s.kind != "profile" and s.config.id not in plan.unsupported]
     if folder:
         specs = [spec for spec in specs if not _is_done(spec, folder)]
-    needed = {
-        s.profile for s in specs if s.partition and not (folder and (folder / s.partition).exists())
-    }
+    wanted = {path: s.profile for s in specs for path in (s.partition, s.layers) if path}
+    needed = {task for path, task in wanted.items() if not (folder and (folder / path).exists())}
     return [spec for spec in plan.specs if spec.path in needed] + specs
 
 
@@ -134,7 +133,7 @@ def _submit(job: Job, queue: Queue, scheduler: str) -> bool:
     if not tasks or any(other["name"] == job.name for other in queue.jobs):
         return True
     records.keep_reserve(folder)
-    profiles = {spec.profile for spec in job.specs} - {None}
+    profiles = {spec.profile for spec in job.specs if spec.partition}
     after = [
         other["job_id"]
         for other in queue.jobs

@@ -83,6 +83,8 @@ def configure(choice: Choice, site: Site, dataset: str, data: Data, model: Model
         options["microbatches"] = chosen(
             "microbatches", description.default_microbatches(batch, stages)
         )
+    if "backend" in options:
+        options["backend"] = chosen("backend", "nccl" if device == "cuda" else "gloo")
     if workers == 1:
         options.update(cuts=None, memory_limit=None)
 
@@ -111,6 +113,8 @@ def configure(choice: Choice, site: Site, dataset: str, data: Data, model: Model
         threads=threads,
         precision=choice["precision"],
         compile=choice["compile"],
+        tuned=choice["tuned"],
+        tf32=chosen("tf32", choice["tuned"] or None) if device == "cuda" else None,
         scaling=choice["scaling"],
         batch_size=batch_size,
         warmup_steps=chosen("warmup_steps", warmup),
@@ -149,6 +153,8 @@ def refusals(config: Config, site: Site, data: Data) -> Iterator[str]:
         yield too_few(config.dataset, data, config.global_batch)
     if config.epochs and config.warmup_steps >= config.epochs * (data.train // config.global_batch):
         yield f"{config.warmup_steps} warm-up steps leave none to time"
+    if config.backend == "mpi" and site.is_local:
+        yield "MPI ranks are started by srun, so they need a Slurm site"
     if site.nodes and config.nodes > site.nodes:
         yield f"it needs {config.nodes} nodes, and {site.name} has {site.nodes}"
     count = config.workers_per_node

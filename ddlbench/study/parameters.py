@@ -164,6 +164,9 @@ class Study(files.Parameters):
     threads: Sizes | None = None
     precision: Annotated[list[str], _choices("precision", "fp32", "bf16", "fp16")] = ["fp32"]
     compile: Switches = [False]
+    tuned: Switches = [True]
+    tf32: Switches | None = None
+    backend: Annotated[list[str], _choices("backend", "gloo", "nccl", "mpi")] | None = None
 
     batch_size: Counts | None = None
     scaling: Annotated[list[str], _choices("scaling", "strong", "weak")] = ["strong"]
@@ -197,7 +200,10 @@ class Study(files.Parameters):
     each_node: Switch = False
     save_weights: Switch = False
     verify: Switch = True
+    breakdown: Switch = True
     trace: Switch = False
+    memory_run: Switch = False
+    profile: Switch = False
 
     @model_validator(mode="after")
     def _is_one_kind_of_run(self) -> Self:
@@ -256,7 +262,7 @@ class Study(files.Parameters):
 
 _STUDY_WIDE = (
     *("site", "data_dir", "repeats", "seed", "exclude", "timeout", "stall_timeout", "pack"),
-    *("each_node", "save_weights", "verify", "trace"),
+    *("each_node", "save_weights", "verify", "breakdown", "trace", "memory_run", "profile"),
 )
 #: The keys that describe a run, and so multiply.
 RUN_KEYS = tuple(key for key in Study.model_fields if key not in _STUDY_WIDE)

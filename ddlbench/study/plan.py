@@ -170,13 +170,13 @@ def _runs(plan: Plan, specs: list[Spec]) -> Iterator[Spec]:
                 if node:  # the nodes' runs are pooled, so each is a repeat with a seed of its own
                     seed = int(records.digest([seed, node]), 16) % 2**32
                 yield replace(run, repeat=repeat, seed=seed, node=node)
-        if (
-            study.trace
-            and config.layout
-            and config.workers > 1
-            and config.id not in plan.unsupported
-        ):
-            yield replace(spec, kind="trace")
+        more = {
+            "trace": study.trace and config.layout and config.workers > 1,
+            "memory": study.memory_run,
+            "profiler": study.profile,
+        }
+        if config.id not in plan.unsupported:
+            yield from (replace(spec, kind=kind) for kind, is_wanted in more.items() if is_wanted)
 
 
 def _each_node(plan: Plan, specs: list[Spec]) -> list[str | None]:
@@ -204,29 +204,47 @@ def _checks(plan: Plan, specs: list[Spec]) -> Iterator[Spec]:
 
 
 def _add_profiles(plan: Plan) -> None:
-    """One profile for each workload and kind of worker, shared by the pipelines that need cuts."""
+    """One profile for each workload and kind of worker. Pipelines take their cuts from it, and the
+    report the share of a step that is compute."""
+    specs = {s.config.id: s for s in plan.specs if s.config.id not in plan.unsupported}
+    wants_compute = plan.study.breakdown and any(s.config.workers > 1 for s in specs.values())
     profiles: dict[str, Spec] = {}
-    for index, spec in enumerate(plan.specs):
+    served: dict[str, Record] = {}  # by config id
+    for spec in specs.values():
         config = spec.config
-        is_settled = config.cuts or config.workers == 1 or len(config.replicas or []) == 1
-        if not config.layout or is_settled or config.id in plan.unsupported:
+        label = dataset_label(config.dataset, config.synthetic)
+        workload = plan.workloads[config.model, label]
+        needs_cuts = config.layout and not config.cuts and len(config.replicas or [1, 1]) > 1
+        needs_cuts = needs_cuts and config.workers > 1
+        is_timed = wants_compute and spec.kind != "verify" and not config.compile
+        if (
+            isinstance(workload, str)
+            or not (needs_cuts or is_timed)
+            or isinstance(workload.layers, str)
+        ):
             continue
-        profile = replace(spec, kind="profile", verdict=None, node=None, scratch=None, requests={})
-        profile = profiles.setdefault(profile.id, profile)
-        partition = f"partitions/{records.digest([config.id, spec.site])}.json"
-        profile.requests[partition] = config
-        plan.specs[index] = replace(spec, partition=partition, profile=profile.path)
-    requests = [config for profile in profiles.values() for config in profile.requests.values()]
+        blank = replace(spec, kind="profile", verdict=None, node=None, scratch=None)
+        profile = profiles.setdefault(blank.id, replace(blank, requests={}, rows=[]))
+        if config.rows not in profile.rows:
+            profile.rows.append(config.rows)
+        served[config.id] = {
+            "profile": profile.path,
+            "layers": f"{profile.path}/layers-{config.rows}.json",
+        }
+        if needs_cuts:
+            partition = f"partitions/{records.digest([config.id, spec.site])}.json"
+            profile.requests[partition], served[config.id]["partition"] = config, partition
+    plan.specs = [
+        replace(s, **served[s.config.id]) if s.config.id in served else s for s in plan.specs
+    ]
     for profile in profiles.values():
         # Two ranks on a node and two nodes are enough to measure both links.
-        alike = [
-            c
-            for c in requests
-            if (c.device, c.threads) == (profile.config.device, profile.config.threads)
-        ]
+        kind = profile.config.device, profile.config.threads
+        alike = [c for c in (specs[key].config for key in served) if (c.device, c.threads) == kind]
         per_node = min(2, max(config.workers_per_node for config in alike))
         workers = per_node * min(2, max(config.nodes for config in alike))
         config = replace(
-            profile.config, implementation="pytorch", workers=workers, workers_per_node=per_node
-        )
+            profile.config, implementation="pytorch", backend=None, workers=workers,
+            workers_per_node=per_node,
+        )  # fmt: skip
         plan.specs.append(replace(profile, config=config, processes=workers))

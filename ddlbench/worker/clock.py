@@ -1,9 +1,12 @@
 """The one clock. It runs while the model trains and stands still while it is evaluated."""
 
+import math
 import time
+from typing import Any
 
 import torch
 
+from ddlbench.implementations.meter import between, mark
 from ddlbench.implementations.world import World
 
 
@@ -41,3 +44,27 @@ class Clock:
             if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()
         return time.perf_counter()
+
+
+class StepTimes:
+    """How long steps took, in at most about 200 stretches of them. It makes no device wait."""
+
+    def __init__(self, world: World, steps: int) -> None:
+        self.world, self.every = world, math.ceil(steps / 200)
+        self._spans: list[tuple[int, int, Any, Any]] = []
+        self._last: tuple[int, Any] | None = None
+
+    def resume(self, updates: int) -> None:
+        self._last = updates, mark(self.world.device)
+
+    def note(self, updates: int, is_pause: bool) -> None:
+        if self._last and (is_pause or updates % self.every == 0):
+            since, start = self._last
+            self.resume(updates)
+            self._spans.append((updates, updates - since, start, self._last[1]))
+
+    def slowest(self) -> list[tuple[int, float]]:
+        """Each stretch's last step, and the seconds a step of the rank that took longest."""
+        own = [between(start, end) / count for _, count, start, end in self._spans]
+        seconds = zip(*self.world.gather(own), strict=True)
+        return [(span[0], max(ranks)) for span, ranks in zip(self._spans, seconds, strict=True)]

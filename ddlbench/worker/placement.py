@@ -43,7 +43,9 @@ def join(spec: Spec, logs: Path) -> World:
     interface = env.setdefault("GLOO_SOCKET_IFNAME", interface).split(",")[0]
     env.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(size))
     devices = _devices(config.device, local_rank, config.workers // size)
-    return World(rank, size, node, address, interface, devices, _store(rank, size, address, logs))
+    backend = config.backend or ("nccl" if config.device == "cuda" else "gloo")
+    store = _store(rank, size, address, logs)
+    return World(rank, size, node, address, interface, devices, store, backend)
 
 
 def take_cores(world: World, spec: Spec) -> bool:

@@ -1,7 +1,6 @@
 """The profile that pipelines are cut by: each layer on the device, and the links between ranks."""
 
 import copy
-import math
 import os
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from ddlbench import records
 from ddlbench.errors import Unsupported
+from ddlbench.implementations import tuning
 from ddlbench.implementations.base import autocast
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
@@ -22,30 +22,34 @@ from ddlbench.planning.partition import LayerCost, Link, Problem, partition
 from ddlbench.records import Record
 from ddlbench.spec import Config, Spec
 from ddlbench.worker import heartbeat
-from ddlbench.worker.provenance import memory_of_node
+from ddlbench.worker.usage import memory_of_node
 from ddlbench.workloads import models
 from ddlbench.workloads.layers import Layers, forward_keeping
 
 
 def profile(spec: Spec, world: World, task: Path) -> None:
-    """Write the partition of every configuration that is waiting for one."""
+    """Write the partitions that pipelines wait for, then the times that are only reported."""
     within, between = _links(world)
     if world.rank != 0:
         return
     links = {"within": within and asdict(within), "between": between and asdict(between)}
     records.write(task / "links.json", links)
     layers = Layers(models.skeleton(spec.model, spec.data), spec.data)
+    channels_last = tuning.suits_channels_last(spec.config, layers.model, spec.data)
+
+    def costs(rows: int) -> list[LayerCost]:
+        if not (record := records.read(stored := task / f"layers-{rows}.json")):
+            try:
+                found = _layers(layers, spec, rows, world.device, channels_last)
+            except RuntimeError:  # as for the runs: see tuning.try_channels_last
+                found = _layers(layers, spec, rows, world.device, False)
+            records.write(stored, record := {"rows": rows, "layers": found})
+        keys = LayerCost.__annotations__
+        return [LayerCost(*(row[key] for key in keys)) for row in record["layers"]]
+
     for path, config in spec.requests.items():
-        rows = math.ceil(config.global_batch / (config.microbatches or 1))
-        stored = task / f"layers-{rows}.json"
-        if not (record := records.read(stored)):
-            record = {"rows": rows, "layers": _layers(layers, spec, rows, world.device)}
-            records.write(stored, record)
         problem = Problem(
-            [
-                LayerCost(*(row[key] for key in LayerCost.__annotations__))
-                for row in record["layers"]
-            ],
+            costs(config.rows),
             config.workers,
             config.workers_per_node,
             within or Link(),
@@ -57,6 +61,8 @@ def profile(spec: Spec, world: World, task: Path) -> None:
             recompute=config.checkpoint not in (None, "never"),
         )
         records.write(task.parents[1] / path, _solve(problem, config) | {"links": links})
+    for rows in spec.rows:
+        costs(rows)
 
 
 def _solve(problem: Problem, config: Config) -> Record:
@@ -91,11 +97,14 @@ def _seconds(device: torch.device, work: Callable[[], object]) -> float:
     return now() - start
 
 
-def _layers(layers: Layers, spec: Spec, rows: int, device: torch.device) -> list[Record]:
+def _layers(
+    layers: Layers, spec: Spec, rows: int, device: torch.device, channels_last: bool
+) -> list[Record]:
     """A layer at a time, so that the whole model never has to fit on the device."""
-    x, costs = models.example(spec.data, rows, device), []
+    x, costs = tuning.arranged(models.example(spec.data, rows, device), channels_last), []
     for index in range(len(layers)):
         layer = _materialised(layers.stage(range(index, index + 1)), device)
+        tuning.arrange(layer, channels_last)
         cost, y = _layer(layer, x, spec.config)
         costs.append({"name": layers.name(index), **asdict(cost)})
         x = torch.randn_like(y).requires_grad_()
@@ -113,7 +122,9 @@ def _materialised(layer: nn.Module, device: torch.device) -> nn.Module:
 
 def _layer(layer: nn.Module, x: Tensor, config: Config) -> tuple[LayerCost, Tensor]:
     weights = [parameter for parameter in layer.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.SGD([{"params": weights}], lr=0, momentum=0.9)
+    optimizer = torch.optim.SGD(
+        [{"params": weights}], lr=0, momentum=0.9, fused=config.tuned or None
+    )
     with autocast(config):
         y, kept = forward_keeping(layer, x)
     gradient, outputs = torch.randn_like(y), []

@@ -1,10 +1,9 @@
-"""What a run ran on, and how much memory it took."""
+"""What a run ran on."""
 
 import importlib.metadata
 import os
 import platform
 import re
-import resource
 import socket
 import sys
 from pathlib import Path
@@ -70,34 +69,20 @@ def environment(spec: Spec, world: World, variables: dict[str, str]) -> Record:
 
 
 def _gpu_software() -> Record:
-    nvidia = _field("/proc/driver/nvidia/version", r"Module.*?\s(\d+\.[\d.]+)")
+    nvidia = field("/proc/driver/nvidia/version", r"Module.*?\s(\d+\.[\d.]+)")
     return {
-        "driver": nvidia or _field("/sys/module/amdgpu/version", r"(\S+)"),
+        "driver": nvidia or field("/sys/module/amdgpu/version", r"(\S+)"),
         "rocm" if torch.version.hip else "cuda": torch.version.hip or torch.version.cuda,
         "cudnn": torch.backends.cudnn.version(),
         "nccl": ".".join(map(str, torch.cuda.nccl.version())),
     }
 
 
-def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    # getrusage would report the parent's peak if that was higher: it survives exec.
-    if own := _field("/proc/self/status", r"VmHWM:\s*(\d+) kB"):
-        return int(own) * 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
-
-
-def memory_of_node() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
 def _cpu_model() -> str:
-    return _field("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
+    return field("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
 
 
-def _field(file: str, pattern: str) -> str | None:
+def field(file: str, pattern: str) -> str | None:
     found = re.search(pattern, Path(file).read_text()) if Path(file).exists() else None
     return found[1] if found else None
 

@@ -9,13 +9,14 @@ import torch
 
 from ddlbench import records
 from ddlbench.errors import Unsupported
+from ddlbench.implementations import tuning
 from ddlbench.implementations.base import Setup, Trainer
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.world import World
 from ddlbench.planning.layout import Layout
 from ddlbench.records import Record
-from ddlbench.spec import Spec
+from ddlbench.spec import Config, Spec
 from ddlbench.worker import (
     checkup,
     heartbeat,
@@ -24,16 +25,19 @@ from ddlbench.worker import (
     provenance,
     stages,
     staging,
+    usage,
     verification,
 )
 from ddlbench.worker.supervisor import describe_check
 from ddlbench.worker.training import Training, trainer_class
 from ddlbench.workloads import models
+from ddlbench.workloads.catalog import BUILT_IN_MODELS
 from ddlbench.workloads.samples import own_data
 
 
 def perform(spec: Spec, task: Path, logs: Path) -> None:
     study, variables = task.parents[1], provenance.variables()
+    tuned = tuning.tune_process(spec.config, is_for_memory=spec.kind == "memory")
     world = placement.join(spec, logs)
     heartbeat.beat()
     result = records.read(task / "started.json") or {}
@@ -53,7 +57,9 @@ def perform(spec: Spec, task: Path, logs: Path) -> None:
         profiling.profile(spec, world, task)
     else:
         trainer_class(spec.config.implementation)  # if it is unavailable, say so before any work
-        setup = _setup(spec, world, study)
+        setup = setup_of(spec, world, study)
+        tuned += ["channels-last"] * setup.channels_last + ["fused step"] * setup.is_fused
+        result["tuning"] = ", ".join(tuned) or None
         result |= {"layout": "-".join(map(str, setup.layout.replicas)), "cuts": setup.layout.cuts}
         if spec.kind == "verify":
             _resume_collecting()
@@ -77,7 +83,7 @@ def _resume_collecting() -> None:
     gc.enable()
 
 
-def _setup(spec: Spec, world: World, study: Path) -> Setup:
+def setup_of(spec: Spec, world: World, study: Path) -> Setup:
     config = spec.config
     layout = Layout(config.replicas or [1], config.cuts or [])
     if spec.partition:
@@ -91,18 +97,29 @@ def _setup(spec: Spec, world: World, study: Path) -> Setup:
     checksum = sum(float(p.detach().float().numpy().sum()) for p in model.parameters())
     if len(set(map(str, world.gather(checksum)))) > 1:
         raise RuntimeError("the ranks built different initial weights; draw them with torch's seed")
-    keep_spans = spec.kind == "trace"
+    channels_last = tuning.suits_channels_last(config, model, spec.data)
+    if channels_last and config.model not in BUILT_IN_MODELS:
+        channels_last = tuning.try_channels_last(model, spec.data)
+    elif channels_last:
+        tuning.arrange(model, True)
     return Setup(
-        config, spec.data, model, layout, world, criterion, spec.model.dynamic,
-        meter=Meter(keep_spans),
+        _shortened(spec, layout), spec.data, model, layout, world, criterion, spec.model.dynamic,
+        meter=Meter(keep_spans=spec.kind == "trace"), channels_last=channels_last,
     )  # fmt: skip
+
+
+def _shortened(spec: Spec, layout: Layout) -> Config:
+    """The launches that are not timed need only a few steps."""
+    config, filled = spec.config, max(3, 2 * layout.stages // (spec.config.microbatches or 1) + 2)
+    if spec.kind in ("trace", "profiler"):
+        return replace(config, warmup_steps=2, steps=filled, epochs=None)
+    if spec.kind == "memory":
+        return replace(config, steps=config.steps or filled, epochs=None)
+    return config
 
 
 def _train(spec: Spec, setup: Setup, task: Path) -> Record:
     world, config = setup.world, setup.config
-    if spec.kind == "trace":
-        steps = max(3, 2 * setup.layout.stages // (config.microbatches or 1) + 2)
-        setup = replace(setup, config=replace(config, warmup_steps=2, steps=steps, epochs=None))
     parameters = sum(parameter.numel() for parameter in setup.model.parameters())
     trainer = trainer_class(config.implementation)(setup)
     training = Training(trainer, task.parents[1], spec.seed, task / "metrics.jsonl")
@@ -110,12 +127,18 @@ def _train(spec: Spec, setup: Setup, task: Path) -> Record:
     _resume_collecting()
     origins = stages.origins(world)
     setup_seconds = time.time() - (records.read(task / "started.json") or {})["started_at"]
-    training.run()
+    if spec.kind == "profiler":
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            training.run()
+        profiler.export_chrome_trace(str(task / f"rank{world.rank}.trace.json"))
+    else:
+        training.run()
 
     figures = training.figures() | {"parameters": parameters, "setup_seconds": setup_seconds}
-    peaks = world.gather([provenance.peak_memory(device) for device in world.devices])
-    figures["peak_memory_bytes"] = max(map(max, peaks))
-    figures["memory_kind"] = "allocated" if config.device == "cuda" else "resident"
+    figures |= usage.figures(spec, training, figures)
+    steps = training.step_times.slowest()
+    if spec.kind == "run" and world.rank == 0:
+        records.write(task / "steps.json", {"steps": steps})
     if IMPLEMENTATIONS[config.implementation].is_pipeline and "samples" in figures:
         figures["stages"] = stages.figures(trainer, figures["timed_seconds"])
     if spec.kind == "trace":
@@ -137,5 +160,5 @@ def _save_weights(trainer: Trainer, task: Path) -> None:
         for part in parts:
             whole.update(torch.load(part, map_location="cpu"))
             part.unlink()
-        torch.save({name: tensor.cpu() for name, tensor in whole.items()}, parts[0])
+        torch.save({name: tensor.cpu().contiguous() for name, tensor in whole.items()}, parts[0])
         parts[0].replace(task / "weights.pt")

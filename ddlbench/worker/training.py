@@ -2,10 +2,12 @@
 
 import importlib
 import math
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from statistics import mean
 
 import torch
 from torch import Tensor
@@ -17,10 +19,11 @@ from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.records import Record
 from ddlbench.spec import Config, Data
 from ddlbench.worker import heartbeat
-from ddlbench.worker.clock import Clock
+from ddlbench.worker.clock import Clock, StepTimes
+from ddlbench.worker.evaluation import evaluate
+from ddlbench.worker.gpus import Sensors
 from ddlbench.workloads.batches import Batch, Batches
 from ddlbench.workloads.catalog import learning_rate
-from ddlbench.workloads.samples import own_data
 
 
 def trainer_class(implementation: str) -> Callable[[Setup], Trainer]:
@@ -52,6 +55,10 @@ class Training:
         if config.epochs and not config.synthetic:
             whole = replace(share, microbatches=1)
             self.held_out = Batches(data, study, False, config.global_batch, whole, seed)
+        gpus = [d for d in self.setup.world.devices if d.type == "cuda"]
+        self.sensors = Sensors([f"GPU-{torch.cuda.get_device_properties(d).uuid}" for d in gpus])
+        self.step_times = StepTimes(self.setup.world, self.drains[-1])
+        self.data_wait_seconds = self.eval_seconds = 0.0
         self.updates = 0
         self.points: list[Record] = []
         self.reached: Record | None = None
@@ -62,7 +69,7 @@ class Training:
     def run(self) -> None:
         if self.setup.config.warmup_steps == 0:
             self.clock.end_warmup()
-        self.clock.start()
+        self._resume()
         self.trainer.train(self.stream(), self._on_update)
         if self.updates != (self.points[-1]["step"] if self.points else None):
             raise RuntimeError(
@@ -72,7 +79,12 @@ class Training:
 
     def stream(self) -> Iterator[Batch]:
         config, total = self.setup.config, self.drains[-1]
-        for step, batch in enumerate(self._read(self.batches, total)):
+        batches = self._read(self.batches, total)
+        for step in range(total):
+            asked = time.perf_counter()
+            batch = next(batches)
+            if self.updates >= config.warmup_steps:
+                self.data_wait_seconds += time.perf_counter() - asked
             lr = learning_rate(config, step, self.batches.per_epoch, total)
             yield replace(batch, lr=lr, until_drain=self._next_drain(step) - step)
 
@@ -89,6 +101,7 @@ class Training:
             "timed_seconds": seconds,
             "samples_per_second": steps * config.global_batch / seconds if steps > 0 else None,
             "step_seconds": seconds / steps if steps > 0 else None,
+            "data_wait_seconds": mean(self.setup.world.gather(self.data_wait_seconds)),
         }
         reached = self.reached or {}
         return {
@@ -101,14 +114,26 @@ class Training:
             "accuracy": last.get("accuracy"),
             "seconds_to_target": reached.get("seconds"),
             "samples_to_target": reached.get("samples"),
+            "eval_seconds": self.eval_seconds if self.held_out else None,
+            "energy_joules": last.get("joules"),
+            "joules_to_target": reached.get("joules"),
         }
 
     def _read(self, batches: Batches, steps: int) -> Iterator[Batch]:
-        devices = self.setup.world.devices
-        loaders = self.setup.config.threads * len(devices)
-        for batch in batches.stream(steps, devices, loaders, self.setup.dtype):
+        setup, devices = self.setup, self.setup.world.devices
+        loaders, tuning = (
+            setup.config.threads * len(devices),
+            (setup.config.tuned, setup.channels_last),
+        )
+        for batch in batches.stream(steps, devices, loaders, setup.dtype, *tuning):
             heartbeat.beat()
             yield batch
+
+    def _resume(self) -> None:
+        self.sensors.start()
+        self.clock.start()
+        if self.updates >= self.setup.config.warmup_steps:
+            self.step_times.resume(self.updates)
 
     def _next_drain(self, updates: int) -> int:
         return self.drains[bisect_right(self.drains, updates)]
@@ -119,32 +144,40 @@ class Training:
         if loss is not None:
             self._loss = self._loss + loss  # stays on the device until the clock has stopped
         self.setup.meter.collect()
+        self.step_times.note(self.updates, is_drained)
         if self.updates == config.warmup_steps:
             self.clock.end_warmup()
+            self.step_times.resume(self.updates)
             self.setup.meter.restart()
         if not is_drained:
             return True
         self.clock.stop()
+        self.sensors.stop()
         self.setup.meter.collect()
         self._record(self._point())
         is_done = self.reached and config.stop_at_target
         if self.diverged or is_done or self.updates == self.drains[-1]:
             return False
-        self.clock.start()
+        self._resume()
         return True
 
     def _point(self) -> Record:
-        losses = self.setup.world.gather(float(self._loss))
+        losses, joules = zip(
+            *self.setup.world.gather([float(self._loss), self.sensors.joules]), strict=True
+        )
         point = {
             "step": self.updates,
             "epoch": self.updates / self.batches.per_epoch,
             "samples": self.updates * self.setup.config.global_batch,
             "seconds": self.clock.training_seconds,
             "train_loss": sum(losses) / (self.updates - self._loss_since),
+            "joules": None if None in joules else sum(joules) or None,
         }
         self._loss, self._loss_since = 0.0, self.updates
         if self.held_out and math.isfinite(point["train_loss"]):
-            point |= self._evaluate(self.held_out)
+            began = time.perf_counter()
+            point |= evaluate(self.trainer, self._read(self.held_out, self.held_out.per_epoch))
+            self.eval_seconds += time.perf_counter() - began
         return point
 
     def _record(self, point: Record) -> None:
@@ -157,26 +190,3 @@ class Training:
         if self.curve and self.setup.world.rank == 0:
             with self.curve.open("a") as file:
                 file.write(records.dumps(point))
-
-    @torch.no_grad()
-    def _evaluate(self, held_out: Batches) -> Record:
-        trainer, setup = self.trainer, self.setup
-        metric = own_data(setup.data.code).metric
-        trainer.share_buffers()
-        trainer.module.eval()
-        count, loss, score = 0, 0.0, 0.0
-        for batch in self._read(held_out, held_out.per_epoch):
-            output = trainer.predict(batch)
-            if output is not None and batch.labels is not None:
-                values = torch.as_tensor(metric(output.to(setup.dtype), batch.labels)).double()
-                rows = len(batch.labels)
-                count += rows
-                loss += float(setup.loss(output, batch.labels, 1))
-                # A plain sum where there is one, so that 930 right of 1,000 is exactly 0.93.
-                score += float(values.sum() if values.shape == (rows,) else values.mean() * rows)
-        trainer.module.train()
-        count, loss, score = map(sum, zip(*setup.world.gather([count, loss, score]), strict=True))
-        if count != setup.data.held_out:
-            raise RuntimeError(f"evaluation saw {count} samples of {setup.data.held_out}")
-        point = {"eval_samples": count, "eval_loss": loss / count, "score": score / count}
-        return point | ({"accuracy": score / count} if setup.data.metric == "accuracy" else {})

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ddlbench.errors import Unsupported, one_line
+from ddlbench.implementations import tuning
 from ddlbench.implementations.base import Setup
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
@@ -32,6 +33,7 @@ def tiny(setup: Setup) -> Setup:
         for _ in range(layout.stages)
     ]
     model = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(4 * 3 * 3, 5))
+    tuning.arrange(model, config.tuned)
     # Rows that do not divide among the replicas, so that wrong weighting shows.
     pieces = config.microbatches or 1
     uneven = IMPLEMENTATIONS[config.implementation].rule.delay(2) > 0
@@ -44,6 +46,7 @@ def tiny(setup: Setup) -> Setup:
         layout=Layout(layout.replicas, [3 * stage for stage in range(1, layout.stages)]),
         criterion=nn.functional.cross_entropy,
         dynamic=False,
+        channels_last=config.tuned,
     )
 
 
@@ -57,6 +60,7 @@ def verify(setup: Setup, study: Path) -> Record:
     )  # fmt: skip
     model = _without_dropout(setup.model.double())
     reference = copy.deepcopy(model).to(world.device)
+    tuning.arrange(reference, False)
     initial = {name: tensor.clone() for name, tensor in reference.state_dict().items()}
     data = replace(setup.data, dtype=setup.data.dtype.replace("float32", "float64"))
     setup = replace(setup, config=config, data=data, dtype=torch.float64, meter=Meter())

@@ -5,7 +5,7 @@ sliced, so a sample looks the same whichever rank gets it, at any number of work
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ddlbench.planning.layout import Share
 from ddlbench.spec import Data
+from ddlbench.workloads.copies import upload
 from ddlbench.workloads.samples import open_split
 
 PADDING = 4
@@ -39,13 +40,8 @@ class Batches(Dataset):
     def __init__(
         self, data: Data, study: Path, training: bool, size: int, share: Share, seed: int
     ) -> None:
-        self.data, self.training, self.size, self.share, self.seed = (
-            data,
-            training,
-            size,
-            share,
-            seed,
-        )
+        self.data, self.training, self.size = data, training, size
+        self.share, self.seed = share, seed
         self.samples = open_split(data, study, training, seed)
         self.count = data.train if training else data.held_out
         # Training drops the last partial batch; evaluation must not.
@@ -64,9 +60,19 @@ class Batches(Dataset):
         return inputs, labels, len(ids)
 
     def stream(
-        self, steps: int, devices: list[torch.device], loaders: int, dtype: torch.dtype
+        self,
+        steps: int,
+        devices: list[torch.device],
+        loaders: int,
+        dtype: torch.dtype,
+        tuned: bool = False,
+        channels_last: bool = False,
     ) -> Iterator[Batch]:
         """Inputs go to the first device and labels to the last. Pixels travel as bytes."""
+        move: Callable[[Tensor, torch.device], Tensor] = upload if tuned else Tensor.to
+        form = torch.channels_last if channels_last else torch.preserve_format
+        if tuned and devices[0].type != "cpu" and self.share.inputs:
+            self.samples.keep_on(devices[0])
         source: Iterator = map(self.__getitem__, range(steps))
         if self.samples.is_slow(self.share.inputs, self.share.labels):
             loader = DataLoader(
@@ -74,7 +80,7 @@ class Batches(Dataset):
                 batch_size=None,
                 sampler=range(steps),
                 num_workers=loaders,
-                pin_memory=devices[0].type == "cuda",
+                pin_memory=tuned and devices[0].type == "cuda",
                 multiprocessing_context="fork" if sys.platform == "linux" else None,
                 generator=torch.Generator(),  # or it would draw from the model's random stream
             )
@@ -82,14 +88,15 @@ class Batches(Dataset):
         if self.data.mean is not None and self.data.std is not None:
             axes = [-1] + [1] * (len(self.data.shape) - 1)
             mean, std = (torch.tensor(v).view(axes) for v in (self.data.mean, self.data.std))
-            scale, shift = (1 / (255 * std)).to(devices[0]), (mean / std).to(devices[0])
+            scale, shift = move(1 / (255 * std), devices[0]), move(mean / std, devices[0])
         for inputs, labels, size in source:
             if inputs is not None:
-                inputs = inputs.to(devices[0], non_blocking=True)
+                inputs = move(inputs, devices[0])
                 if self.data.mean is not None:
                     inputs = inputs.to(dtype).mul_(scale).sub_(shift)
+                inputs = inputs.to(memory_format=form)
             if labels is not None:
-                labels = labels.to(devices[-1], non_blocking=True)
+                labels = move(labels, devices[-1])
             yield Batch(_floats_as(inputs, dtype), _floats_as(labels, dtype), size)
 
     def _rows_of(self, size: int) -> np.ndarray:
@@ -106,10 +113,13 @@ class Batches(Dataset):
 def crop_and_flip(images: Tensor, dice: np.ndarray) -> Tensor:
     """Pad with black, crop at random and mirror half, for a whole batch of bytes at once."""
     count, _, height, width = images.shape
-    top, left = torch.from_numpy((dice[:, :2] * (2 * PADDING + 1)).astype(int)).T
+    top, left = upload(
+        torch.from_numpy((dice[:, :2] * (2 * PADDING + 1)).astype(int)), images.device
+    ).T
     windows = pad(images, [PADDING] * 4).unfold(2, height, 1).unfold(3, width, 1)
-    crops = windows[torch.arange(count), :, top, left]
-    mirrored = torch.from_numpy(dice[:, 4] < 0.5)
+    crops = windows[torch.arange(count, device=images.device), :, top, left]
+    # By number: indexing by a mask would make a GPU wait.
+    mirrored = upload(torch.from_numpy(np.flatnonzero(dice[:, 4] < 0.5)), images.device)
     crops[mirrored] = crops[mirrored].flip(3)
     return crops.contiguous()
 

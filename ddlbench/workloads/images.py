@@ -3,9 +3,10 @@
 import io
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
+import torch
 from PIL import Image, UnidentifiedImageError
 
 from ddlbench.errors import InputError
@@ -50,16 +51,38 @@ def pixels(
 ) -> np.ndarray:
     """Channels first. With `resized_crop`, no dice means the evaluation's centre crop."""
     channels, height, width = shape
+    if augment != "resized_crop":
+        image = _decoded(content, name, channels).resize((width, height), Image.Resampling.BILINEAR)
+        return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+    whole = _quickly_decoded(content, name, channels)
+    size = whole.shape[2], whole.shape[1]
+    left, top, right, bottom = _centre_box(*size) if dice is None else _random_box(*size, dice)
+    crop = whole[None, :, int(top) : math.ceil(bottom), int(left) : math.ceil(right)]
+    # Bytes with their channels last are what torch resizes fastest.
+    crop = crop.contiguous(memory_format=torch.channels_last)
+    resized = torch.nn.functional.interpolate(
+        crop, (height, width), mode="bilinear", antialias=True
+    )
+    planes = resized[0].contiguous()
+    return (planes.flip(2) if dice is not None and dice[4] < 0.5 else planes).numpy()
+
+
+def _decoded(content: bytes, name: str, channels: int) -> Image.Image:
     with opened(content, name) as image:
-        image = _eight_bit(image).convert("L" if channels == 1 else "RGB")
-    cropping = augment == "resized_crop"
-    box = None
-    if cropping:
-        box = _centre_box(*image.size) if dice is None else _random_box(*image.size, dice)
-    array = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR, box))
-    if cropping and dice is not None and dice[4] < 0.5:
-        array = array[:, ::-1]
-    return array.reshape(height, width, channels).transpose(2, 0, 1)
+        return _eight_bit(image).convert("L" if channels == 1 else "RGB")
+
+
+def _quickly_decoded(content: bytes, name: str, channels: int) -> torch.Tensor:
+    """torchvision decodes an ordinary JPEG faster. PIL reads the rest, or names the fault."""
+    from torchvision.io import decode_jpeg
+
+    with suppress(RuntimeError, ValueError):
+        found = decode_jpeg(torch.frombuffer(bytearray(content), dtype=torch.uint8))
+        if len(found) == channels:
+            return found
+    return torch.from_numpy(np.atleast_3d(np.array(_decoded(content, name, channels)))).permute(
+        2, 0, 1
+    )
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

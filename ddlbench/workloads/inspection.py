@@ -77,7 +77,9 @@ def inspect(model: Model, data: Data) -> Inspection:
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise Unsupported(f"{model.name} has no parameters to train")
     try:
-        output = _forward(module, data)
+        with FlopCounterMode(display=False) as counter:
+            output = _forward(module, data)
+        model = replace(model, flops=counter.get_total_flops() // 2 or None)
     except Exception as error:
         if model.code is None:
             raise _cannot_take(model, data, error) from None

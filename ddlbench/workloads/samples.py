@@ -19,9 +19,11 @@ from torch.nn.functional import cross_entropy
 from ddlbench.errors import InputError
 from ddlbench.spec import Code, Data
 from ddlbench.workloads import images, usercode
+from ddlbench.workloads.copies import upload
 from ddlbench.workloads.models import seed_everything
 
 IN_MEMORY_BYTES = 2**30
+ON_DEVICE_BYTES = 2**28
 NOISE_BYTES = 2**24
 
 
@@ -40,11 +42,14 @@ class Samples:
         self, ids: np.ndarray, dice: np.ndarray, inputs: bool, labels: bool
     ) -> tuple[Tensor | None, Tensor | None]:
         return (
-            torch.from_numpy(self.inputs(ids, dice)) if inputs else None,
+            torch.as_tensor(self.inputs(ids, dice)) if inputs else None,
             torch.from_numpy(self.labels(ids, dice).astype(np.int64)) if labels else None,
         )
 
-    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray:
+    def keep_on(self, device: torch.device) -> None:
+        """Hold the inputs on the device from now on, if they are few enough."""
+
+    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray | Tensor:
         raise NotImplementedError
 
     def labels(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray:
@@ -60,8 +65,16 @@ class Samples:
 
 
 class Arrays(Samples):
-    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray:
-        return self._inputs[ids]
+    _resident: Tensor | None = None
+
+    def keep_on(self, device: torch.device) -> None:
+        if self._resident is None and self._inputs.nbytes <= ON_DEVICE_BYTES:
+            self._resident = torch.from_numpy(self._inputs).to(device)
+
+    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray | Tensor:
+        if self._resident is None:
+            return self._inputs[ids]
+        return self._resident[upload(torch.from_numpy(ids), self._resident.device)]
 
     @cached_property
     def _inputs(self) -> np.ndarray:
@@ -71,21 +84,28 @@ class Arrays(Samples):
 class Noise(Samples):
     """Each sample is a window, at a random place, on one bounded pool of noise."""
 
-    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray:
-        starts = (dice[:, 0] * len(self._windows)).astype(int)
-        return self._windows[starts].reshape(len(ids), *self.data.shape)
+    _resident: Tensor | None = None
+
+    def keep_on(self, device: torch.device) -> None:
+        self._resident = torch.from_numpy(self._pool).to(device)
+
+    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray | Tensor:
+        size, shape = math.prod(self.data.shape), (len(ids), *self.data.shape)
+        starts = (dice[:, 0] * (len(self._pool) - size + 1)).astype(int)
+        if self._resident is None:
+            return np.lib.stride_tricks.sliding_window_view(self._pool, size)[starts].reshape(shape)
+        places = upload(torch.from_numpy(starts), self._resident.device)
+        return self._resident.unfold(0, size, 1)[places].view(shape)
 
     def labels(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray:
         return dice[:, 1] * self.data.classes
 
     @cached_property
-    def _windows(self) -> np.ndarray:
+    def _pool(self) -> np.ndarray:
         size, generator = math.prod(self.data.shape), np.random.default_rng(self.seed)
         if self.data.mean is None:
-            pool: np.ndarray = generator.standard_normal(size + NOISE_BYTES // 4, dtype=np.float32)
-        else:
-            pool = generator.integers(256, size=size + NOISE_BYTES, dtype=np.uint8)
-        return np.lib.stride_tricks.sliding_window_view(pool, size)
+            return generator.standard_normal(size + NOISE_BYTES // 4, dtype=np.float32)
+        return generator.integers(256, size=size + NOISE_BYTES, dtype=np.uint8)
 
 
 class Files(Samples):

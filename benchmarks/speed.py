@@ -1,0 +1,209 @@
+"""Is the harness ever the bottleneck? Each figure is a ratio of things measured in turn.
+
+python benchmarks/speed.py [PART ...]
+
+The parts are bare, tutorial, inputs, start, clock and memory, or gpu on a machine that has one. It
+needs only torch and torchvision, and measures Horovod and torchgpipe where they are installed.
+"""
+
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Any
+
+import numpy as np
+import timed_model
+import torch
+import tutorial
+from direct import launch, pixels, spec_of
+from PIL import Image
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+
+from ddlbench import records
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.planning.layout import Share
+from ddlbench.spec import Data, Spec
+from ddlbench.workloads.batches import Batches
+from ddlbench.workloads.catalog import DATASETS
+
+HERE, CPU = Path(__file__).parent, [torch.device("cpu")]
+CORES = sorted(os.sched_getaffinity(0))[:2]
+CORE_FIVE = {
+    name: 1 if name == "pytorch" else 2
+    for name in ("pytorch", "ddp", "horovod", "gpipe", "pipedream")
+    if find_spec(IMPLEMENTATIONS[name].package or "torch")
+}
+
+
+def show(what: str, ratios: list[float], target: str) -> None:
+    logs = [math.log(ratio) for ratio in ratios]
+    spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+    if len(ratios) > 1:
+        spread += f", standard error {stdev(logs) / math.sqrt(len(logs)):.1%}"
+    print(
+        f"{what}: {math.exp(mean(logs)):.3f} ({spread}, n={len(logs)}); target {target}", flush=True
+    )
+
+
+def in_turn(ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> list[float]:
+    orders = ((ours, theirs) if turn % 2 else (theirs, ours) for turn in range(rounds))
+    return [found[ours] / found[theirs] for found in ({f: f() for f in order} for order in orders)]
+
+
+def against_bare(spec: Spec, study: Path, turns: int) -> list[float]:
+    spec.save(study)
+    command = [sys.executable, str(HERE / "bare.py"), str(study / spec.path), str(turns)]
+    places = [{"DDLBENCH_RANK": str(rank)} for rank in range(spec.processes)]
+    ranks = [subprocess.Popen(command, env=os.environ | place) for place in places]
+    if sum(rank.wait() != 0 for rank in ranks):
+        raise RuntimeError(f"{spec.id} failed")
+    return (records.read(study / spec.path / "ratios.json") or {})["ratios"]
+
+
+def against_tutorial(study: Path, model: str, steps: int, rounds: int, **keys: Any) -> list[float]:
+    data = pixels(study, count=50_000)
+    spec = spec_of("pytorch", model, data, threads=len(CORES), steps=steps, **keys)
+    arguments = [model, study / str(data.location), steps, spec.config.warmup_steps]
+    command = [sys.executable, str(HERE / "tutorial.py"), *map(str, arguments)]
+    return in_turn(
+        lambda: launch(spec, study)["samples_per_second"],
+        lambda: float(subprocess.check_output(command)),
+        rounds,
+    )
+
+
+def bare(study: Path) -> None:
+    for model, batch, steps, turns, target in (
+        ("resnet18", 8, 2, 24, 0.98),
+        ("lenet", 64, 15, 16, 0.9),
+    ):
+        for name, workers in list(CORE_FIVE.items())[: 2 + ("horovod" in CORE_FIVE)]:
+            keys: Any = {"batch_size": batch * workers, "steps": steps, "warmup_steps": 1}
+            ratios = against_bare(
+                spec_of(name, model, pixels(study), workers, **keys), study, turns
+            )
+            show(f"{name} on {model}, against a bare loop", ratios, f"{target} or more")
+
+
+def tutorials(study: Path) -> None:
+    for model, steps, target in (("lenet", 200, 2), ("mobilenetv2", 4, 2), ("resnet18", 4, 1.1)):
+        ratios = against_tutorial(study, model, steps, 3)
+        show(f"{model}, against the tutorial script", ratios, f"{target} or more")
+
+
+def inputs(study: Path) -> None:
+    def rate(batches: Callable[[], Iterable], count: int) -> Callable[[], float]:
+        def measure() -> float:
+            stream: Iterator = iter(batches())
+            next(stream)
+            began = time.perf_counter()
+            return sum(1 for _ in islice(stream, count)) / (time.perf_counter() - began)
+
+        return measure
+
+    def ours(data: Data, size: int, loaders: int) -> Callable[[], Iterable]:
+        batches = Batches(data, study, True, size, Share(), 0)
+        return lambda: batches.stream(10**6, CPU, loaders, torch.float32, True, True)
+
+    torch.set_num_threads(1)
+    os.sched_setaffinity(0, CORES[:1])
+    data = pixels(study, count=50_000)
+    loader = DataLoader(tutorial.Cifar(study / str(data.location)), 64, shuffle=True)
+    ratios = in_turn(rate(ours(data, 64, 0), 600), rate(lambda: loader, 30), 7)
+    show("CIFAR inputs on one core, against per-sample transforms", ratios, "20 or more")
+    os.sched_setaffinity(0, CORES)
+    data = photographs(study)
+    folder = ImageFolder(data.source, tutorial.IMAGENET_TRANSFORM)
+    loader = DataLoader(folder, 32, shuffle=True, num_workers=len(CORES))
+    ratios = in_turn(rate(ours(data, 32, len(CORES)), 30), rate(lambda: loader, 30), 5)
+    show("ImageNet-size JPEG inputs, against ImageFolder", ratios, "1.3 or more")
+
+
+def photographs(study: Path, count: int = 1024) -> Data:
+    """Textured files of ImageNet's usual size: 500 by 375 pixels, and about 110 kB."""
+    from ddlbench.workloads.sources.classfolders import Files, Split
+    from ddlbench.workloads.sources.tree import Folder
+
+    root, generator = study / "photographs", np.random.default_rng(0)
+    names = [f"{index % 2}/{index}.jpg" for index in range(count)]
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        coarse = Image.fromarray(generator.integers(256, size=(110, 147, 3), dtype="u1"))
+        coarse.resize((500, 375), Image.Resampling.BICUBIC).save(root / name, quality=88)
+    data, tree = replace(DATASETS["imagenet"], train=count, location="."), Folder(root)
+    split = Split(names, np.arange(count) % 2, np.array([tree.place(name) for name in names]))
+    return replace(data, source=Files(tree, {"train": split}, data).save(study))
+
+
+def start(study: Path) -> None:
+    def import_torch() -> float:
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import torch"], check=True)
+        return time.perf_counter() - began
+
+    for name, workers in CORE_FIVE.items():
+        spec = spec_of(name, "lenet", pixels(study, "mnist", 640), workers, epochs=1)
+
+        def outside(spec: Spec = spec) -> float:
+            result = launch(spec, study)
+            return result["wall_seconds"] - result["training_seconds"] - result["eval_seconds"]
+
+        ratios = in_turn(outside, import_torch, 3)
+        show(f"{name}: time outside training, against importing torch", ratios, "2 or less")
+
+
+def clock(study: Path) -> None:
+    """A pipeline's halves overlap and data parallelism halves the rows, but not torchgpipe."""
+    for name, workers in CORE_FIVE.items():
+        spec = spec_of(
+            name, f"{HERE}/timed_model.py:make", pixels(study), workers, steps=8, batch_size=128
+        )
+        known = 128 * timed_model.SECONDS * (2 if name in ("pytorch", "gpipe") else 1)
+        show(
+            f"{name}: reported over known step time",
+            [launch(spec, study)["step_seconds"] / known],
+            "0.98 to 1.02",
+        )
+
+
+def memory(study: Path) -> None:
+    for name, workers in CORE_FIVE.items():
+        specs = (
+            spec_of(name, "lenet", pixels(study), workers, "memory", steps=n) for n in (20, 200)
+        )
+        short, long = (launch(spec, study)["peak_memory_bytes"] for spec in specs)
+        what = f"{name}: peak memory after ten times the steps ({(long - short) / 2**20:+.1f} MiB)"
+        show(what, [long / short], "1.05 or less")
+
+
+def gpu(study: Path) -> None:
+    noise = replace(DATASETS["imagenet"], kind="noise", augment="none")
+    spec = spec_of(
+        "pytorch", "resnet50", noise, precision="bf16", tf32=True, steps=30, warmup_steps=5
+    )
+    show("resnet50 in bf16, against a bare loop", against_bare(spec, study, 8), "0.98 or more")
+    ratios = against_tutorial(study, "resnet18", 300, 3, tf32=True, warmup_steps=20)
+    show("resnet18 at CIFAR's shape, against the tutorial script", ratios, "3 or more")
+
+
+if __name__ == "__main__":
+    parts = {"bare": bare, "tutorial": tutorials, "inputs": inputs, "start": start, "clock": clock}
+    parts |= {"memory": memory}
+    chosen = sys.argv[1:] or list(parts)
+    if chosen != ["gpu"]:  # the CPU's figures, on the same two cores for all
+        if torch.cuda.is_available():
+            os.execve(sys.executable, sys.orig_argv, os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+        os.sched_setaffinity(0, CORES)
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in chosen:
+            (parts | {"gpu": gpu})[part](Path(scratch))

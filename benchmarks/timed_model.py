@@ -1,0 +1,20 @@
+"""A model whose forward pass takes a known time for each sample, in each of its two halves."""
+
+import time
+
+from torch import Tensor, nn
+
+SECONDS = 0.0025
+
+
+class Spin(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        until = time.perf_counter() + SECONDS * x.size(0).__index__()  # which stops tracing
+        while time.perf_counter() < until and x.device.type != "meta":
+            pass
+        return x
+
+
+def make(shape: tuple[int, ...], classes: int) -> nn.Module:
+    first = nn.Flatten(), nn.Linear(shape[0] * shape[1] * shape[2], 4), Spin()
+    return nn.Sequential(*first, nn.Linear(4, classes), Spin())

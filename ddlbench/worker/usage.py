@@ -1,0 +1,59 @@
+"""What a run used: memory, arithmetic and power. What is not known is None."""
+
+import os
+import resource
+import sys
+from statistics import mean
+
+import torch
+
+from ddlbench.records import Record
+from ddlbench.spec import Spec
+from ddlbench.worker import gpus
+from ddlbench.worker.provenance import field
+from ddlbench.worker.training import Training
+
+
+def figures(spec: Spec, training: Training, timed: Record) -> Record:
+    config, world, scaler = spec.config, training.setup.world, training.trainer.scaler
+    on_gpus = config.device == "cuda"
+    own = {
+        "peak": max(map(peak_memory, world.devices)),
+        "reserved": on_gpus and max(map(torch.cuda.max_memory_reserved, world.devices)),
+        "gpu": on_gpus and torch.cuda.get_device_name(world.device),
+        "busy": training.sensors.utilisation,
+        "scale": scaler and scaler.get_scale(),
+    }
+    ranks = world.gather(own)
+    peaks, reserved, names, busy, scales = ([rank[key] for rank in ranks] for key in own)
+    if len(set(scales)) > 1:
+        raise RuntimeError(f"the ranks' loss scales have drifted apart: {sorted(set(scales))}")
+    # By convention, a backward pass is twice a forward pass; recomputation does not count.
+    rate = spec.model.flops and timed.get("samples_per_second")
+    flops = 3 * (spec.model.flops or 0) * rate if rate else None
+    peak = len(set(names)) == 1 and gpus.peak_flops(names[0], config.precision, config.tf32)
+    joules = timed.get("energy_joules")
+    return {
+        "peak_memory_bytes": max(peaks),
+        "peak_reserved_bytes": max(reserved) or None,
+        "memory_kind": "allocated" if on_gpus else "resident",
+        "flops_per_second": flops,
+        "share_of_peak": flops / peak / config.workers if flops and peak else None,
+        "gpu_utilisation": None if None in busy else mean(busy),
+        "power_watts": joules and joules / timed["training_seconds"] / config.workers,
+        "loss_scale": scales[0],
+    }
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    # getrusage would report the parent's peak if that was higher: it survives exec.
+    if own := field("/proc/self/status", r"VmHWM:\s*(\d+) kB"):
+        return int(own) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def memory_of_node() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
