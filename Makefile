@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Slurm's sockets need a short path, which the checkout may not have.
 LAB ?= $(or $(TMPDIR),/tmp)/ddlbench-lab-$(shell id -u)
 
-.PHONY: setup horovod study study-slurm lab test quick lint bench
+.PHONY: setup horovod study study-slurm lab test quick lint bench gpu-check
 
 setup: $(VENV)/.installed $(VENV)/.horovod
 
@@ -30,7 +30,7 @@ study-slurm: setup
 		--out results/quickstart-slurm --set site=$(LAB)/site.yaml workers_per_node=1
 
 lab: setup
-	$(BIN)/jupyter lab notebooks/1_prepare.ipynb
+	$(BIN)/jupyter lab notebooks/explore.ipynb
 
 lint: setup
 	$(BIN)/ruff check .
@@ -39,11 +39,20 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: setup
 	$(BIN)/pytest -m 'not slow'
 
 bench: setup
-	$(BIN)/python benchmarks/partitioner.py
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/quickstart.py
 	$(BIN)/python benchmarks/pipeline.py
+	$(BIN)/python benchmarks/partitioner.py
+	$(BIN)/python benchmarks/scale.py
+
+# Installs nothing: PYTHON needs only torch, torchvision and pytest.
+gpu-check:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU here")'
+	PYTHONPATH="$(CURDIR)" $(PYTHON) -m pytest --confcutdir tests/device tests/device
+	PYTHONPATH="$(CURDIR)" $(PYTHON) benchmarks/speed.py gpu

@@ -13,6 +13,7 @@ dependencies:
   - torchvision>=0.24=cpu*
   - altair>=5.5
   - ipykernel
+  - ipywidgets>=8
   - jinja2
   - jupyterlab
   - mistune>=3

@@ -16,6 +16,7 @@ from torch import nn
 
 from ddlbench import records
 from ddlbench.implementations import tuning
+from ddlbench.implementations.ddp import UNSHARED_BUFFERS
 from ddlbench.implementations.world import World
 from ddlbench.spec import Spec
 from ddlbench.worker import placement, tasks
@@ -34,7 +35,7 @@ def hand_written(spec: Spec, world: World) -> Callable[[], None]:
     optimizer = torch.optim.SGD(model.parameters(), 0.001, 0.9, weight_decay=5e-4, fused=True)
     if config.implementation == "ddp":
         model = nn.parallel.DistributedDataParallel(
-            model, broadcast_buffers=False, gradient_as_bucket_view=True
+            model, gradient_as_bucket_view=True, **UNSHARED_BUFFERS
         )
     elif config.implementation == "horovod":
         import horovod.torch as hvd

@@ -31,7 +31,8 @@ def pixels(study: Path, like: str = "cifar10", count: int = 4096) -> Data:
         folder.mkdir(parents=True)
         for split, rows in (("train", data.train), ("test", data.held_out)):
             np.save(
-                folder / f"x_{split}", generator.integers(256, size=(rows, *data.shape), dtype="u1")
+                folder / f"x_{split}",
+                generator.integers(256, size=(rows, *data.stored_shape), dtype="u1"),
             )
             np.save(folder / f"y_{split}", generator.integers(data.classes, size=rows))
     return data

@@ -166,7 +166,12 @@ def clock(study: Path) -> None:
     """A pipeline's halves overlap and data parallelism halves the rows, but not torchgpipe."""
     for name, workers in CORE_FIVE.items():
         spec = spec_of(
-            name, f"{HERE}/timed_model.py:make", pixels(study), workers, steps=8, batch_size=128
+            name,
+            f"{HERE}/timed_model.py:make",
+            Data("noise", [4], 2, 10**4, 0, "", "plain"),
+            workers,
+            steps=8,
+            batch_size=128,
         )
         known = 128 * timed_model.SECONDS * (2 if name in ("pytorch", "gpipe") else 1)
         show(

@@ -16,5 +16,5 @@ class Spin(nn.Module):
 
 
 def make(shape: tuple[int, ...], classes: int) -> nn.Module:
-    first = nn.Flatten(), nn.Linear(shape[0] * shape[1] * shape[2], 4), Spin()
+    first = nn.Linear(shape[0], 4), nn.Tanh(), Spin()
     return nn.Sequential(*first, nn.Linear(4, classes), Spin())

@@ -35,7 +35,7 @@ class Cifar(Dataset):
     """Held and transformed as torchvision's CIFAR10 is."""
 
     def __init__(self, folder: Path) -> None:
-        self.images = np.load(folder / "x_train.npy").transpose(0, 2, 3, 1).copy()
+        self.images = np.load(folder / "x_train.npy")
         self.labels = np.load(folder / "y_train.npy").tolist()
         self.transform = transforms.Compose(
             [

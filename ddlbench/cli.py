@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,7 +79,15 @@ def _parser() -> argparse.ArgumentParser:
     command = add(results, "folders")
     command.add_argument("--format", choices=["csv", "json"], default="csv")
     command.add_argument("--all", action="store_true", help="also runs that have left the study")
-    add(report, "folders").add_argument("--out", type=Path, metavar="FILE")
+    command = add(report, "folders")
+    command.add_argument("--out", type=Path, metavar="FILE")
+    command.add_argument("--public", action="store_true", help="leave out accounts, hosts, paths")
+    command.add_argument("--notebook", type=Path, metavar="FILE", help="your copy of 4_analysis")
+    command.add_argument("--export", type=Path, metavar="DIR", help="also as SVG, PNG, CSV and MD")
+    command = add(compare)
+    command.add_argument("old", metavar="OLD", type=Path, help="the study folder from before")
+    command.add_argument("new", metavar="NEW", type=Path, help="the same study, run again")
+    command.add_argument("--threshold", default="5%", help="the loss to tolerate (default: 5%%)")
     add(verify, "study").add_argument("--out", metavar="DIR", help="keep the records here")
     command = add(summary)
     command.add_argument("model", metavar="MODEL", help="a name, or file.py:factory")
@@ -122,9 +131,8 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     analysis = Analysis(folder)
     print()
-    _print(analysis.findings())
-    if problems := analysis.problems():
-        _print(problems)
+    for section in filter(None, (analysis.figures(), analysis.findings(), analysis.problems())):
+        _print(section)
     runs = analysis.runs
     for name, reason in {
         r["implementation"]: r["reason"] for r in runs if r["status"] == "unavailable"
@@ -206,7 +214,33 @@ def report(arguments: argparse.Namespace) -> None:
     """rebuild the report from one or more study folders"""
     from ddlbench import driver
 
-    print(f"Report: {driver.report(arguments.folders, arguments.out).resolve()}")
+    options = {key: vars(arguments)[key] for key in ("out", "public", "notebook", "export")}
+    print(f"Report: {driver.report(arguments.folders, **options).resolve()}")
+
+
+def compare(arguments: argparse.Namespace) -> int:
+    """judge a study against an earlier run of it; exits 0 only if every configuration passes"""
+    from ddlbench.analysis.compare import compare
+    from ddlbench.study import spelling
+
+    try:
+        threshold = spelling.decimal(arguments.threshold)
+    except ValueError as error:
+        raise InputError(f"--threshold: {error}") from None
+    if not 0 <= threshold < 1:
+        raise InputError(f"--threshold {arguments.threshold} is not a share; write 5% or 0.05")
+    found = compare(arguments.old, arguments.new, threshold)
+    _print([found.table])
+    _print(
+        ["Changed:", *found.changes]
+        if found.changes
+        else ["No change of software or hardware is recorded."]
+    )
+    if found.unmatched:
+        print(f"{found.unmatched} configurations are only in the new study, and are not judged.")
+    counts = ", ".join(f"{count} {name}" for name, count in Counter(found.verdicts).items())
+    print(f"Tolerating a loss of {100 * threshold:g}%, with 95% intervals: {counts}.")
+    return int(set(found.verdicts) != {"pass"})
 
 
 def verify(arguments: argparse.Namespace) -> int:

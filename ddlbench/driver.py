@@ -1,6 +1,7 @@
 """Running the notebooks with papermill."""
 
 import contextlib
+import json
 import logging
 import os
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ddlbench import records
+from ddlbench.analysis import report as reports
 from ddlbench.analysis import results
 from ddlbench.errors import InputError, Trouble
 from ddlbench.launch.queue import Queue
@@ -65,24 +67,56 @@ def run_notebooks(
     return folder
 
 
-def report(studies: list[Path], out: Path | None = None) -> Path:
+def report(
+    studies: list[Path],
+    out: Path | None = None,
+    public: bool = False,
+    notebook: Path | None = None,
+    export: Path | None = None,
+) -> Path:
     """Rebuild the report from records. A study's own report also renews its analysis notebook."""
     studies = [study.expanduser().resolve() for study in studies]
-    results.rows(*studies)  # what is wrong with a folder is said before a kernel is started
-    is_own = out is None and len(studies) == 1
-    out = out or (studies[0] if is_own else Path()) / "report.html"
+    for study in studies:  # what is wrong with a folder is said before a kernel is started
+        folders.plan(study)
+    name = f"report{'-public' * public}{f'-{notebook.stem}' if notebook else ''}.html"
+    is_own = out is None and len(studies) == 1 and name == "report.html"
+    out = out or (studies[0] if len(studies) == 1 else Path()) / name
     if out.is_dir():
         raise InputError(f"{out} is a folder; --out names the report's file")
+    if export and export.exists() and not (export.is_dir() and not any(export.iterdir())):
+        raise InputError(f"{export} exists and is not an empty folder; name a new one")
+    if notebook:
+        _check_notebook(notebook, out)
     with _kernel() as kernel:
-        _report(kernel, studies, studies[0] / "notebooks" if is_own else kernel.scratch, out)
+        into = studies[0] / "notebooks" if is_own else kernel.scratch
+        executed = _report(kernel, studies, into, out, public, notebook)
+        if export:
+            reports.export(executed, export)
     return out
 
 
-def _report(kernel: "_Kernel", studies: list[Path], notebooks: Path, out: Path) -> None:
-    from ddlbench.analysis.report import render
+def _check_notebook(notebook: Path, out: Path) -> None:
+    try:
+        cells = json.loads(notebook.read_bytes())["cells"]
+    except FileNotFoundError:
+        raise InputError(f"{notebook} does not exist") from None
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{notebook} is not a Jupyter notebook") from None
+    if not any("parameters" in cell.get("metadata", {}).get("tags", []) for cell in cells):
+        raise InputError(f"{notebook} has no cell tagged parameters; start from 4_analysis.ipynb")
+    if out.resolve() == notebook.resolve():
+        raise InputError(f"--out would overwrite {notebook}")
 
-    parameters = {"out": str(studies[0]), "more_folders": [str(study) for study in studies[1:]]}
-    records.write_text(out, render(kernel.execute("4_analysis", parameters, notebooks)))
+
+def _report(
+    kernel: "_Kernel", studies: list[Path], into: Path, out: Path, public: bool = False,
+    notebook: Path | None = None,
+) -> Path:  # fmt: skip
+    first, *more = map(str, studies)
+    parameters = {"out": first, "more_folders": more, "public": public}
+    executed = kernel.execute("4_analysis", parameters, into, notebook)
+    records.write_text(out, reports.render(executed))
+    return executed
 
 
 class _Kernel:
@@ -106,16 +140,23 @@ class _Kernel:
         # On the main thread, papermill would take Ctrl-C for itself and leave the jobs running.
         self.thread = ThreadPoolExecutor(1)
 
-    def execute(self, name: str, parameters: dict[str, Any], into: Path) -> Path:
+    def execute(
+        self, name: str, parameters: dict[str, Any], into: Path, source: Path | None = None
+    ) -> Path:
+        """`source` is a user's own copy of the notebook."""
         import papermill
 
         draft, target = self.scratch / f"{name}.draft.ipynb", into / f"{name}.ipynb"
         try:
             self.thread.submit(
                 papermill.execute_notebook,
-                str(SHIPPED / "notebooks" / target.name).replace("{", "{{").replace("}", "}}"),
+                str(source or SHIPPED / "notebooks" / target.name)
+                .replace("{", "{{")
+                .replace("}", "}}"),
                 str(draft),
                 parameters,
+                kernel_name="python3",
+                language="python",
                 progress_bar=False,
                 stdout_file=sys.stdout,
                 request_save_on_cell_execute=False,
@@ -127,7 +168,12 @@ class _Kernel:
             if error.ename in ("Trouble", "Busy"):
                 raise Trouble(error.evalue) from None
             records.write_text(target, draft.read_text(encoding="utf-8"))
-            raise Trouble(f"{error.ename}: {error.evalue}\nSee {target}") from None
+            where = (
+                f"In cell {error.exec_count} of {source or name}"
+                if into == self.scratch
+                else f"See {target}"
+            )
+            raise Trouble(f"{error.ename}: {error.evalue}\n{where}") from None
         except KeyboardInterrupt:
             self.stop()
             raise

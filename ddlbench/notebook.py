@@ -1,7 +1,6 @@
 """What the notebooks call."""
 
 import ast
-import base64
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 from IPython.display import display
 
 from ddlbench import records
-from ddlbench.analysis import overview, results
+from ddlbench.analysis import overview, report, results
 from ddlbench.analysis.outcomes import brief, tally
-from ddlbench.analysis.report import CHART
 from ddlbench.analysis.sections import Analysis
 from ddlbench.analysis.tables import Table, Text
 from ddlbench.errors import InputError, one_line, unknown
@@ -31,7 +29,7 @@ def parameters(namespace: dict[str, Any]) -> dict[str, Any]:
     cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters")]
     statements = ast.parse(cells[-1]).body if cells else []
     names = [ast.unparse(s.targets[0]) for s in statements if isinstance(s, ast.Assign)]
-    own = ("out", "study_file", "more_folders", "detach")
+    own = ("out", "study_file", "more_folders", "detach", "public")
     given = {name: namespace.get(name) for name in [*Study.model_fields, *names] if name not in own}
     given = {name: value for name, value in given.items() if value is not None}
     try:
@@ -56,9 +54,15 @@ def study_of(namespace: dict[str, Any]) -> Study:
 
 
 def analysis_of(namespace: dict[str, Any]) -> Analysis:
+    import altair as alt
+
     parameters(namespace)  # a misspelt `out` would otherwise show another study
     more = namespace.get("more_folders") or []
-    return Analysis(str(namespace["out"]), *([more] if isinstance(more, str) else more))
+    studies = [str(namespace["out"]), *([more] if isinstance(more, str) else more)]
+    # Altair's own renderer fetches its scripts, so a user's added charts would be blank offline.
+    alt.renderers.register("ddlbench", lambda chart, **_: report.bundle(chart))
+    alt.renderers.enable("ddlbench")
+    return Analysis(*studies, public=spelling.boolean(namespace.get("public") or False))
 
 
 def prepare(study: Study, out: str | Path) -> "Plan":
@@ -130,14 +134,6 @@ def check(study: Study, out: str | Path) -> list[Record]:
     return verdicts
 
 
-def show(parts: Iterable[Any], if_empty: str = "") -> None:
-    """Charts carry a picture too, for viewers that run no scripts."""
-    import vl_convert
-
-    for part in list(parts) or [Text(if_empty)]:
-        if hasattr(part, "to_dict"):
-            chart = part.to_dict()
-            picture = base64.b64encode(vl_convert.vegalite_to_png(chart)).decode()
-            display({CHART: chart, "image/png": picture, "text/plain": "A chart"}, raw=True)
-        else:
-            display(part)
+def show(parts: Iterable[Any]) -> None:
+    for part in parts:
+        display(part)

@@ -66,7 +66,9 @@ class Progress:
             self.live.update(table)
 
     def _warn_of_change(self, implementation: str, now: Record) -> None:
-        if changed := outcomes.changes(self.earlier.setdefault(implementation, now), now):
+        if changed := "; ".join(
+            outcomes.changes(self.earlier.setdefault(implementation, now), now)
+        ):
             self._say(f"WARNING: not pooled with earlier results, as these changed: {changed}.")
 
     def _say(self, line: str) -> None:

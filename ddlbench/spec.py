@@ -53,6 +53,15 @@ class Data:
     higher_is_better: bool = True
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def is_pixels(self) -> bool:
+        return self.mean is not None and len(self.shape) == 3
+
+    @property
+    def stored_shape(self) -> list[int]:
+        """Pixels are kept with their channels last, as decoders give them and convolutions like."""
+        return [*self.shape[1:], self.shape[0]] if self.is_pixels else self.shape
+
 
 @dataclass(frozen=True)
 class Model:

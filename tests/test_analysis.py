@@ -1,52 +1,48 @@
 """Statistics and comparisons, on records made up here."""
 
 import math
-from dataclasses import replace
+from functools import partial
 
+import made_up
 import numpy as np
 import pytest
+import yaml
+from helpers import ddlbench
 from scipy import stats
 
-from ddlbench import InputError, load_results, records
+from ddlbench import InputError, load_curves, load_results, records
 from ddlbench.analysis import statistics
+from ddlbench.analysis.compare import compare
 from ddlbench.analysis.sections import Analysis
-from ddlbench.spec import Config, Model, Spec
-from ddlbench.workloads.catalog import DATASETS
+from ddlbench.analysis.tables import Table
 
-BASE = Config(
-    "pytorch", "mnist", "lenet", "", None, 1, 1, "cpu", 1, "fp32", False, "strong", 64, 5,
-    0.1, 0.9, 0.0, "constant", epochs=1, evals_per_epoch=1, target=0.9,
-)  # fmt: skip
+SECTIONS = """findings figures scaling learning batches memory steps pipelines cost nodes grid
+problems verification methods"""
 
 
 @pytest.fixture
 def add(tmp_path):
-    tasks = []
-
-    def add(implementation, workers, rates, results=(), **settings):
-        config = replace(BASE, implementation=implementation, workers=workers, **settings)
-        for repeat, rate in enumerate(rates):
-            spec = Spec("run", config, DATASETS["mnist"], Model("lenet"), "local", workers, repeat)
-            spec.save(tmp_path)
-            result = {
-                "status": "ok",
-                "samples_per_second": rate,
-                "seconds_to_target": 2.0,
-                "score": 0.95,
-            }
-            result |= {"environment_id": "e", "platform_id": "p", "environment": {}, "ended_at": 1}
-            records.write(
-                tmp_path / spec.path / "result.json", result | dict(results).get(repeat, {})
-            )
-            tasks.append(spec.path)
-        records.write(tmp_path / "plan.json", {"tasks": tasks})
+    def add(*arguments, **settings):
+        made_up.add(tmp_path, *arguments, **settings)
         return Analysis(tmp_path)
 
     return add
 
 
+def everything(analysis):
+    return [part for name in SECTIONS.split() for part in getattr(analysis, name)()]
+
+
+def charts(analysis):
+    return {part.title: part for part in everything(analysis) if hasattr(part, "chart")}
+
+
+def values(chart, **where):
+    return [row["value"] for row in chart.rows if where.items() <= row.items()]
+
+
 def words(analysis):
-    return "\n".join(map(repr, analysis.findings()))
+    return "\n".join(map(repr, analysis.findings() + analysis.figures()))
 
 
 def test_intervals_and_tests_agree_with_scipy():
@@ -76,14 +72,15 @@ def test_one_repeat_gives_no_interval_and_no_winner(add):
 
 def test_without_the_baseline_each_is_compared_with_its_smallest_size(add):
     add("ddp", 2, [100, 100.1])
-    (chart,) = add("ddp", 4, [150, 150.15]).speed_up()
-    assert "each implementation's smallest size" in chart.title.subtitle[0]
-    assert [row["value"] for row in chart.data.values] == pytest.approx([1, 1.5])
+    _, speed_up, efficiency = add("ddp", 4, [150, 150.15]).scaling()
+    assert "each implementation's smallest size" in speed_up.rows[0]["panel"]
+    assert values(speed_up) == pytest.approx([1, 1.5, 1, 2])  # and the ideal line
+    assert values(efficiency, series="ddp") == pytest.approx([100, 75])
 
 
 def test_unfair_and_unverified_runs_get_no_rank(add, tmp_path):
-    records.write(tmp_path / "verdicts/a.json", {"implementation": "horovod", "verified": False})
     add("gpipe", 2, [900, 901])
+    records.write(tmp_path / "verdicts/a.json", {"implementation": "horovod", "verified": False})
     add("horovod", 2, [900, 901])
     add("ddp", 8, [900, 901], {0: {"oversubscribed": True}})
     analysis = add("pytorch", 1, [100, 101])
@@ -110,7 +107,7 @@ def test_what_differs_is_never_pooled_and_is_named(add):
     add("gpipe-dist", 2, [1, 2], microbatches=8, lr=0.5)
     analysis = add("pipedream", 2, [1], {0: {"layout": "2"}}, layout="auto", lr=0.5)
     assert len({workload.title for workload in analysis.workloads}) == 3
-    assert [pool.series for pool in analysis.workloads[2].pools] == [
+    assert [pool.series() for pool in analysis.workloads[2].pools] == [
         "gpipe-dist (microbatches 2)",
         "gpipe-dist (microbatches 8)",
         "pipedream (plain data parallelism)",
@@ -126,3 +123,196 @@ def test_only_a_whole_record_counts(add, tmp_path):
     whole.write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="newer ddlbench"):
         load_results(tmp_path)
+
+
+@pytest.mark.parametrize("repeats", [3, 10])
+def test_intervals_cover_the_truth_95_times_in_100(repeats):
+    draw = partial(np.random.default_rng(repeats).lognormal, size=(4000, repeats))
+    rates, alike, noisier = draw(np.log(200), 0.1), draw(np.log(100), 0.1), draw(np.log(100), 0.3)
+    intervals = {
+        200: [statistics.geometric_mean(sample) for sample in rates],
+        2: [statistics.ratio(a, b) for a, b in zip(rates, alike, strict=True)],
+        0.5: [statistics.ratio(a, b) for a, b in zip(noisier, rates, strict=True)],
+    }
+    for truth, found in intervals.items():
+        coverage = np.mean([low <= truth <= high for _, low, high in found])
+        print(f"{repeats} repeats, truth {truth}: {coverage:.1%}")
+        assert 0.93 <= coverage <= 0.97
+
+
+@pytest.mark.parametrize("repeats", [3, 10])
+@pytest.mark.parametrize("count", [2, 5])
+def test_equals_have_a_winner_at_most_5_times_in_100(repeats, count):
+    studies = np.random.default_rng(0).lognormal(0, 0.1, size=(4000, count, repeats))
+    ranked = (sorted(study, key=lambda rates: -np.log(rates).mean()) for study in studies)
+    share = np.mean([not any(statistics.inseparable(best, others)) for best, *others in ranked])
+    print(f"{count} equals, {repeats} repeats: {share:.1%}")
+    assert share <= 0.05
+
+
+def test_findings_name_the_soonest_and_where_workers_stop_paying(add):
+    add("pytorch", 1, [100, 101, 99])
+    for workers, rate in ((2, 190), (4, 350), (8, 360)):
+        add("ddp", workers, [rate, rate + 1, rate - 1])
+    add("horovod", 2, [110, 190, 150])
+    late = {n: {"seconds_to_target": 900 + n} for n in range(3)}
+    text = words(add("pipedream", 2, [900, 901, 902], late))
+    assert "Fastest is pipedream on 2 workers, at 901 samples a second: 2.50 (" in text
+    assert "Soonest to 90% accuracy is ddp on 8 workers, in 71.1 s; ddp on 4 workers takes" in text
+    assert "stops paying beyond 4 for ddp, where 8 give 1.03 (" in text
+    assert "still pays for pipedream (up to 2)" in text and "pay for horovod beyond 1" in text
+
+
+def test_one_run_draws_only_what_it_can(add):
+    found = charts(add("ddp", 2, [100], epochs=None, evals_per_epoch=None, target=None, steps=5))
+    assert set(found) == {
+        *("Throughput against workers", "Where a step's time goes", "Step times over the run"),
+        "Every planned run",
+    }
+
+
+def test_a_study_in_which_everything_failed(add, tmp_path):
+    failure = {
+        "status": "failed",
+        "reason": "no luck",
+        "samples_per_second": None,
+        "platform_id": None,
+    }
+    analysis = add("ddp", 2, [1, 1], {0: failure, 1: failure})
+    assert list(charts(analysis)) == ["Every planned run"]
+    assert "nothing to compare" in words(analysis) and "no luck" in repr(analysis.problems())
+
+
+def test_a_run_that_was_cut_off_shows_its_curve_and_is_in_no_mean(add, tmp_path):
+    analysis = add("ddp", 2, [100, 102, 5], {2: {"status": "timeout", "samples_per_second": None}})
+    lines = charts(analysis)["Learning against time"].rows
+    assert {(row["series"], row["repeats"]) for row in lines} == {
+        ("ddp", 2),
+        ("ddp (unfinished)", 1),
+    }
+    assert load_curves(tmp_path).groupby("status").size().to_dict() == {"ok": 20, "timeout": 10}
+
+
+def test_sweeps_memory_and_cost(add, tmp_path):
+    for batch, pieces in ((32, 2), (32, 4), (64, 2), (64, 4)):
+        results = {0: {"joules_to_target": 7200}}
+        add(
+            "gpipe-dist",
+            2,
+            [batch * pieces],
+            results,
+            batch_size=batch,
+            microbatches=pieces,
+            device="cuda",
+        )
+    add("ddp", 2, [100])  # on the CPU and timed, so its memory is not comparable
+    prices = {"local": {"price": 1800, "currency": "EUR"}}
+    records.write(tmp_path / "plan.json", records.read(tmp_path / "plan.json") | {"prices": prices})
+    found = charts(Analysis(tmp_path))
+    assert values(found["Throughput against batch size"], series="gpipe-dist (microbatches 4)") == [
+        128,
+        256,
+    ]
+    assert values(found["Throughput against micro-batches"], x=2) == [64, 128]
+    assert values(found["Peak memory a worker"]) == [1536] * 4
+    assert values(found["Cost to the target, in EUR"], series="ddp") == [256]
+    assert values(found["Cost to the target, in watt-hours of the GPUs"]) == [2] * 4
+    for chart in found.values():
+        chart.to_altair().to_dict(validate=True)
+
+
+def test_twelve_implementations_look_different(add):
+    from ddlbench.analysis.charts import _PALETTE
+    from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+
+    for name in [*IMPLEMENTATIONS, *(f"other{n}" for n in range(12))][:12]:
+        analysis = add(name, 2, [100, 110])
+    encoding = analysis.scaling()[0].to_dict()["spec"]["layer"][-1]["encoding"]
+    colours, shapes = (encoding[channel]["scale"]["range"] for channel in ("color", "shape"))
+    assert len(set(zip(colours, shapes, strict=True))) == 12
+    assert colours[:8] == _PALETTE[:8]
+
+
+def test_slow_nodes_are_named_only_beyond_the_noise(add):
+    for node, rate in {"a": 100, "b": 101, "c": 80, "d": 99, "e": 97}.items():
+        analysis = add("pytorch", 1, [rate - 1, rate, rate + 1], node=node)
+    assert "Slow: c (81% of the median node's rate)." in words(analysis)
+    assert "Slow" not in words(add("pytorch", 1, [20, 100, 300], node="f"))
+
+
+def test_two_studies_share_charts_but_no_pool_or_baseline(tmp_path):
+    for name, rate in (("may", 100), ("june", 200)):
+        made_up.add(tmp_path / name, "pytorch", 1, [rate, rate + 1])
+        made_up.add(tmp_path / name, "ddp", 2, [300 + rate / 100, 301 + rate / 100])
+    throughput, speed_up, _ = Analysis(tmp_path / "may", tmp_path / "june").scaling()
+    assert len({row["panel"] for row in throughput.rows}) == 1
+    found = [values(speed_up, series=f"ddp ({name})")[0] for name in ("may", "june")]
+    assert found == pytest.approx([3, 1.51], abs=0.01)
+
+
+def test_a_public_analysis_has_no_accounts_hosts_or_paths(tmp_path):
+    study = tmp_path / "secret-folder"
+    environment = made_up.ENVIRONMENT | {"LD_PRELOAD": "/secret/a.so", "NCCL_HOSTID": "secret1"}
+    results = {
+        0: {"environment": environment},
+        1: {"status": "failed", "reason": "JOB 6 ON secret2, account secret3"},
+        2: {"status": "unsupported", "reason": "it stopped at /home/my secret/net.py:3"},
+    }
+    made_up.add(study, "ddp", 2, [1, 2, 3], results, node="secret4")
+    keys = {"site": "/secret/site.yaml", "data_dir": "/a/secret", "models": ["/secret/net.py:f"]}
+    (study / "study.yaml").write_text(yaml.safe_dump(keys))
+    records.write(
+        study / "verdicts/a.json", {"implementation": "ddp", "verified": False, "reason": "secret5"}
+    )
+
+    def text(analysis):
+        return str(
+            [part.to_dict() if hasattr(part, "chart") else part for part in everything(analysis)]
+        )
+
+    assert all(f"secret{n}" in text(Analysis(study)) for n in range(1, 6))
+    public = text(Analysis(study, public=True))
+    assert "secret" not in public and "net.py:f" in public and "it stopped at ..." in public
+
+
+def test_tables_keep_text_as_text():
+    table = Table([{"name": "=1+1", "note": "a|b <i> </script>"}])
+    assert table.to_csv() == "name,note\n'=1+1,a|b <i> </script>\n"
+    assert table.to_markdown().endswith("| =1+1 | a\\|b \\<i\\> \\</script\\> |\n")
+    assert "<i>" not in table._repr_html_()
+
+
+LOST = {"status": "failed", "reason": "it broke", "samples_per_second": None}
+
+
+@pytest.mark.parametrize(
+    ("rates", "results", "verdict", "why"),
+    [
+        ([98, 99, 100], {}, "pass", None),
+        ([79, 80, 81], {}, "regression", "20.0% slower"),
+        ([94, 97, 100], {}, "inconclusive", "about 11 repeats of each would settle it"),
+        ([200], {}, "inconclusive", "one repeat"),
+        ([100, 101, 102], {2: LOST}, "regression", "1 of 3 failed: it broke"),
+        ([100], {0: LOST | {"status": "unavailable"}}, "regression", "unavailable"),
+        ([100, 101, 1], {2: LOST | {"status": "running"}}, "inconclusive", "not finished"),
+        ([], {}, "regression", "does not have this configuration"),
+    ],
+)
+def test_the_verdicts_of_compare(tmp_path, rates, results, verdict, why):
+    made_up.add(tmp_path / "old", "ddp", 2, [99, 100, 101])
+    made_up.add(tmp_path / "new", "ddp", 2, rates, results)
+    (row,) = compare(tmp_path / "old", tmp_path / "new", 0.05).table.rows
+    assert row["verdict"] == verdict and (why or "None") in str(row["why"])
+
+
+def test_compare_lists_changes_and_exits_0_only_if_all_pass(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    upgraded = {"environment": made_up.ENVIRONMENT | {"torch": "3.0"}, "environment_id": "f"}
+    made_up.add(old, "ddp", 2, [99, 100, 101])
+    made_up.add(new, "ddp", 2, [89, 90, 91], dict.fromkeys(range(3), upgraded))
+    done = ddlbench("compare", old, new, "--threshold", "15%")
+    assert done.returncode == 0 and "torch 2.9 to 3.0" in done.stdout and "0.900 (" in done.stdout
+    assert ddlbench("compare", old, new).returncode == 1
+    assert ddlbench("compare", old, new, "--threshold", "5").returncode == 2
+    records.write(new / "verdicts/a.json", {"implementation": "ddp", "verified": False})
+    assert compare(old, new, 0.15).verdicts == ["regression"]

@@ -116,7 +116,7 @@ import sys, torch
 from pathlib import Path
 from ddlbench.planning.layout import Share
 from ddlbench.spec import Data
-from ddlbench.worker.provenance import peak_memory
+from ddlbench.worker.usage import peak_memory
 from ddlbench.workloads.batches import Batches
 cpu = torch.device("cpu")
 before = peak_memory(cpu)
@@ -135,6 +135,6 @@ def test_a_dataset_of_imagenets_size_takes_a_rank_under_300_mb(tmp_path, kind):
         (tmp_path / name).parent.mkdir(parents=True)
         Image.new("RGB", (500, 375)).save(tmp_path / name)
         split = Split([name] * count, np.arange(count) % 1000, np.full((count, 2), -1))
-        Files(Folder(tmp_path), {"train": split}, data).save(tmp_path)
+        data = replace(data, source=Files(Folder(tmp_path), {"train": split}, data).save(tmp_path))
     program = GROWTH.format(data=plain(data), folder=str(tmp_path))
     assert int(subprocess.check_output([sys.executable, "-c", program])) < 300e6

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from test_analysis import BASE
+from made_up import BASE
 from torch import nn
 
 from ddlbench.implementations.base import Setup

@@ -15,6 +15,7 @@ from playwright.sync_api import sync_playwright
 
 import ddlbench as package
 from ddlbench import InputError, Study, notebook
+from ddlbench.analysis.report import CHART
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("[1-4]_*.ipynb"))
 HOSTILE = "=1+1<img src=x onerror=alert(1)><!--<script>"
@@ -27,6 +28,7 @@ def out(tmp_path_factory):
     keys = write_workload(folder)
     Path(keys["datasets"]).rename(folder / f"{HOSTILE}.npz")
     keys |= {"datasets": f"{HOSTILE}.npz", "implementations": "pytorch, pipedream", "workers": 2}
+    keys |= {"breakdown": True}
     study = write_study(folder / "s.yaml", **keys, epochs=2, target=0.5, trace=True)
     done = ddlbench("run", study, "--out", folder / "a {b}", "--set", "repeats=2")
     assert done.returncode == 0, done.stderr
@@ -40,6 +42,10 @@ def test_run_leaves_executed_notebooks_and_results(out):
     for path in NOTEBOOKS:
         cells = json.loads((out / "notebooks" / path.name).read_text())["cells"]
         assert all(cell["execution_count"] for cell in cells if cell["cell_type"] == "code")
+    drawn = [
+        o["data"] for cell in cells for o in cell.get("outputs", []) if CHART in o.get("data", {})
+    ]
+    assert len(drawn) > 8 and all("image/png" in data for data in drawn)  # for GitHub
     text = ddlbench("results", out, "--format", "csv").stdout
     assert text == (out / "results.csv").read_text()
     assert {row["dataset"] for row in csv.DictReader(io.StringIO(text))} == {f"'{HOSTILE}.npz"}
@@ -64,8 +70,14 @@ def test_the_report_of_a_moved_study_draws_offline(out, tmp_path, chromium):
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("dialog", lambda dialog: trouble.append(dialog))
         page.goto((tmp_path / "r.html").as_uri())
-        page.wait_for_function("document.querySelectorAll('.chart svg.marks').length == 4")
-        throughput, *_, timeline = page.locator(".chart svg.marks").all()
+        drawn = "document.querySelectorAll('.chart svg.marks').length"
+        page.wait_for_function(f"{drawn} == document.querySelectorAll('.chart').length")
+        throughput = page.locator(".chart svg.marks").first
+        timeline = page.locator(".chart svg.marks", has_text="passes over time")
+        assert (
+            "compute"
+            in page.locator(".chart", has_text="time goes").locator(".role-legend").text_content()
+        )
         assert throughput.locator(".mark-symbol.role-mark path").count() == 2
         assert throughput.locator(".mark-rule.role-mark line").count() == 2  # the intervals
         assert timeline.locator(".mark-rect.role-mark path").count() > 20

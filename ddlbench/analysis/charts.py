@@ -1,186 +1,270 @@
-"""The Altair charts. An implementation has one colour everywhere."""
+"""The kinds of Altair chart, given rows of figures.
 
+Rows name their `model` and `dataset`, which the selectors pick among, and their `panel`.
+"""
+
+import zlib
+from dataclasses import dataclass
 from typing import Any
 
 import altair as alt
 
-from ddlbench.analysis.statistics import Estimate
-from ddlbench.analysis.summary import Pool, Workload
+from ddlbench.analysis.report import bundle
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.records import Record, without_nan
 
-# Okabe and Ito's palette for colour-blind readers, with a darker stand-in for its yellow.
+# Okabe and Ito's colours, then Tol's, both made for colour-blind readers. Shapes differ too.
 _PALETTE = ["#333333", "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#999933"]
-COLOURS = dict(zip(IMPLEMENTATIONS, _PALETTE, strict=True))
+_PALETTE += ["#882255", "#332288", "#44AA99", "#999999"]
 _SHAPES = ["circle", "square", "triangle-up", "cross", "diamond", "triangle-down"]
 _SHAPES += ["triangle-left", "triangle-right"]
-WIDTH, HEIGHT = 620, 280
+_STATUSES = {"ok": "#009E73", "running": "#56B4E9", "pending": "#DDDDDD", "diverged": "#CC79A7"}
+_STATUSES |= {"failed": "#D55E00", "out_of_memory": "#882255", "timeout": "#E69F00"}
+_STATUSES |= {"cancelled": "#999933", "unavailable": "#555555", "unsupported": "#999999"}
+WIDTH, HEIGHT = 620, 240
+SELECTORS = ("model", "dataset")
 
 
-def _chart(rows: list[Record]) -> Any:
-    """Inline values have no row limit."""
-    return alt.Chart(alt.Data(values=without_nan(rows)))
+@dataclass
+class Figure:
+    """A chart and its rows, kept apart since Altair takes seconds to validate many rows."""
+
+    title: str
+    chart: Any
+    rows: list[Record]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.chart.to_dict(validate=False) | {"datasets": {"rows": without_nan(self.rows)}}
+
+    def to_altair(self) -> Any:
+        """To restyle it, or to `save` it as SVG, PNG or PDF."""
+        return self.chart.properties(datasets={"rows": without_nan(self.rows)})
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return bundle(self.to_dict())
 
 
-def _title(text: str, *subtitle: str) -> Any:
-    return alt.Title(text, subtitle=list(filter(None, subtitle)), anchor="start", limit=WIDTH + 200)
+def _place(implementation: str) -> int:
+    """The same in every report, so an implementation has one colour everywhere."""
+    known = list(IMPLEMENTATIONS)
+    is_known = implementation in known[: len(_PALETTE)]
+    return known.index(implementation) if is_known else zlib.crc32(implementation.encode())
 
 
-def point(pool: Pool, estimate: Estimate, **more: Any) -> Record:
-    about = {"series": pool.series, "name": pool.name, "workers": pool["workers"]}
-    about |= {"implementation": pool["implementation"], "repeats": len(pool.runs)}
-    return about | estimate._asdict() | {"note": pool.caveat or ""} | more
-
-
-def _by_series(rows: list[Record]) -> tuple[Any, Any]:
-    """A colour and a shape for each series, and a legend that picks series out when clicked."""
-    series = {row["series"]: row["implementation"] for row in rows}
-    names, legend = list(series.values()), alt.Legend(title=None, labelLimit=300, symbolOpacity=1)
+def _by_series(rows: list[Record]) -> tuple[Any, Any, Any]:
+    """A colour and a shape for each series, and the selection that its legend makes."""
+    series = {row["series"]: row["implementation"] for row in rows if "series" in row}
+    names = list(series.values())
+    legend = alt.Legend(title=None, labelLimit=260, symbolOpacity=1, symbolLimit=0)
     # Variants of one implementation share its colour, so each takes the next shape.
-    places = [list(COLOURS).index(name) + names[:i].count(name) for i, name in enumerate(names)]
-    colours = alt.Scale(domain=list(series), range=[COLOURS[name] for name in names])
-    shapes = alt.Scale(domain=list(series), range=[_SHAPES[p % len(_SHAPES)] for p in places])
+    places = [_place(name) + names[:i].count(name) for i, name in enumerate(names)]
+    colours = [_PALETTE[_place(name) % len(_PALETTE)] for name in names]
+    shapes = [_SHAPES[place % len(_SHAPES)] for place in places]
     return (
-        alt.Color("series:N", scale=colours, legend=legend),
-        alt.Shape("series:N", scale=shapes, legend=legend),
+        alt.Color("series:N", scale=alt.Scale(domain=list(series), range=colours), legend=legend),
+        alt.Shape("series:N", scale=alt.Scale(domain=list(series), range=shapes), legend=legend),
+        alt.selection_point(name="pick", fields=["series"], bind="legend"),
     )
 
 
-def _tooltip(title: str, form: str) -> list[Any]:
-    figures = {"value": title, "low": "95% interval from", "high": "to"}
-    numbers = [alt.Tooltip(f"{key}:Q", title=name, format=form) for key, name in figures.items()]
+def _named(field: str, colours: dict[str, str], rows: list[Record]) -> Any:
+    used = {name: colour for name, colour in colours.items() if any(r[field] == name for r in rows)}
+    scale = alt.Scale(domain=list(used), range=list(used.values()))
+    return alt.Color(f"{field}:N", scale=scale, legend=alt.Legend(title=None, labelLimit=260))
+
+
+def _tooltip(title: str, interval: str = "95% interval from") -> list[Any]:
+    figures = {"value": title, "low": interval, "high": "to"}
+    numbers = [alt.Tooltip(f"{k}:Q", title=name, format=",.4~r") for k, name in figures.items()]
     return [alt.Tooltip("name:N", title="run"), *numbers, "repeats:Q"]
 
 
-def against_workers(
-    rows: list[Record], title: str, subtitle: str, axis: str, ideal: bool = False
-) -> Any:
-    colour, shape = _by_series(rows)
-    pick = alt.selection_point(name="pick", fields=["series"], bind="legend")
-    x = alt.X(
-        "workers:O", title="workers", axis=alt.Axis(labelAngle=0), scale=alt.Scale(paddingInner=0.6)
+def _figure(
+    layers: list[Any], rows: list[Record], title: str, subtitle: str, height: Any = HEIGHT,
+    columns: int = 1, width: Any = None, own_scales: str = "x y",
+) -> Figure:  # fmt: skip
+    order = {panel: index for index, panel in enumerate(dict.fromkeys(r["panel"] for r in rows))}
+    rows = [row | {"order": order[row["panel"]]} for row in rows]
+    width = width or WIDTH // columns - 25 * (columns > 1)
+    header = alt.Header(
+        title=None, labelExpr="split(datum.value, '\\n')", labelFontSize=11, labelPadding=4,
+        labelLimit=WIDTH // columns + 20, labelColor="#333333",
+    )  # fmt: skip
+    panels = alt.Facet("panel:N", header=header, sort=alt.EncodingSortField("order", "min"))
+    layered = alt.layer(*layers, data=alt.NamedData("rows")).properties(width=width, height=height)
+    chart = layered.facet(panels, columns=columns).resolve_scale(
+        **dict.fromkeys(own_scales.split(), "independent")
     )
-    base = _chart(rows).encode(
-        x=x,
-        xOffset=alt.XOffset("series:N", sort=list(dict.fromkeys(row["series"] for row in rows))),
-        color=colour,
-        opacity=alt.when(pick).then(alt.value(1)).otherwise(alt.value(0.1)),
-    )
-    y = alt.Y("value:Q", title=axis)
-    tooltip = [*_tooltip(axis, ",.4~r"), "note:N"]
-    points = base.mark_point(filled=True, size=80).encode(y=y, shape=shape, tooltip=tooltip)
+    for key in SELECTORS:
+        if len(options := list(dict.fromkeys(row[key] for row in rows))) > 1:
+            menu = alt.binding_select(options=options, name=f"{key} ")
+            chart = chart.add_params(alt.param(name=key, value=rows[0][key], bind=menu))
+            chart = chart.transform_filter(f"datum.{key} == {key}")
+    heading = alt.Title(title, subtitle=subtitle.split("\n"), anchor="start", offset=10)
+    return Figure(title, chart.properties(title=heading), rows)
+
+
+def points(
+    rows: list[Record],
+    title: str,
+    subtitle: str,
+    y: str | None,
+    x: str = "workers",
+    columns: int = 1,
+) -> Figure:
+    """A `value` with its interval at each `x`. Rows with no series are the ideal line."""
+    colour, shape, pick = _by_series(rows)
+    across = alt.X("x:O", title=x, axis=alt.Axis(labelAngle=0), scale=alt.Scale(paddingInner=0.45))
+    up = alt.Y("value:Q", title=y, axis=alt.Axis(format=",~g"))
+    offset = alt.XOffset("series:N", sort=alt.EncodingSortField("place", "min"))
+    places = {name: i for i, name in enumerate(dict.fromkeys(row.get("series") for row in rows))}
+    rows = [row | {"place": places[row.get("series")]} for row in rows]
+    base = alt.Chart().transform_filter("datum.series").transform_filter(pick)
+    base = base.encode(x=across, xOffset=offset, color=colour)
+    dots = base.mark_point(filled=True, size=70, opacity=1)
     layers = [
-        base.transform_filter("!datum.note").mark_line(strokeWidth=1).encode(y=y),
-        base.mark_rule(strokeWidth=2).encode(y=alt.Y("low:Q", title=axis), y2="high:Q"),
-        points.add_params(pick),
+        base.transform_filter("!datum.note").mark_line(strokeWidth=1).encode(y=up),
+        base.mark_rule(strokeWidth=1.5).encode(y=alt.Y("low:Q", title=y), y2="high:Q"),
+        dots.encode(y=up, shape=shape, tooltip=[*_tooltip(y or "value"), "note:N"]).add_params(
+            pick
+        ),
     ]
-    if ideal:
-        sizes = [{"workers": n, "value": n} for n in sorted({row["workers"] for row in rows})]
-        line = _chart(sizes).mark_line(color="#999999", strokeDash=[4, 4], strokeWidth=1)
-        layers.insert(0, line.encode(x=x, y=y))
-    chart = alt.layer(*layers, title=_title(title, subtitle))
-    return chart.properties(width=WIDTH, height=HEIGHT)
-
-
-def curves(rows: list[Record], workload: Workload) -> Any:
-    """The held-out score against training time, and against epochs."""
-    colour, shape = _by_series(rows)
-    pick = alt.selection_point(name="pick", fields=["series"], bind="legend")
-    metric, target = workload["metric"], workload["target"]
-    form = ".1~%" if metric == "accuracy" else ".3~r"
-    values = [row["value"] for row in rows] + ([] if target is None else [target])
-    margin = (max(values) - min(values)) / 10 or 0.01
-    top = min(max(values) + margin, 1) if metric == "accuracy" else max(values) + margin
-    scale = alt.Scale(domain=[min(values) - margin, top], nice=False)
-    y: Record = {"title": f"held-out {metric}", "scale": scale, "axis": alt.Axis(format=form)}
-
-    def panel(field: str, title: str) -> Any:
-        def faded(strength: float) -> Any:
-            return alt.when(pick).then(alt.value(strength)).otherwise(alt.value(strength / 12))
-
-        base = _chart(rows).encode(
-            x=alt.X(f"{field}:Q", title=title), color=colour, detail="name:N"
+    if any("series" not in row for row in rows):
+        ideal = (
+            alt.Chart().transform_filter("!datum.series").encode(x=across, y=up, detail="origin:N")
         )
-        line = base.encode(y=alt.Y("value:Q", **y), opacity=faded(1))
-        tooltip = [*_tooltip(metric, form), alt.Tooltip(f"{field}:Q", format=".3~r")]
-        layers = [
-            base.mark_area(clip=True).encode(
-                y=alt.Y("low:Q", **y), y2="high:Q", opacity=faded(0.07)
-            ),
-            line.mark_line(strokeWidth=1.5).encode(strokeDash=alt.StrokeDash("workers:N")),
-            line.mark_point(filled=True).encode(shape=shape, tooltip=tooltip),
-        ]
-        if target is not None:
-            rule = _chart([{"value": target}]).mark_rule(color="#777777", strokeDash=[2, 2])
-            layers.append(rule.encode(y=alt.Y("value:Q", **y)))
-        return alt.layer(*layers).properties(width=WIDTH // 2 - 20, height=HEIGHT)
+        layers.insert(0, ideal.mark_line(color="#999999", strokeDash=[4, 4], strokeWidth=1))
+    return _figure(layers, rows, title, subtitle, columns=columns)
 
-    subtitle = "Means of the repeats, with 95% bands." + " The dotted line is the target." * (
-        target is not None
+
+def lines(
+    rows: list[Record], title: str, subtitle: str, x: str, y: str | None, columns: int = 1,
+    band: str = "95% interval from",
+) -> Figure:  # fmt: skip
+    """A row is a whole line: lists `x`, `value`, `low` and `high`, and perhaps a `target`."""
+    colour, shape, pick = _by_series(rows)
+    base = alt.Chart().transform_filter(pick).transform_flatten(["x", "value", "low", "high"])
+    base = base.encode(
+        x=alt.X("x:Q", title=x, axis=alt.Axis(format=",~g", tickCount=5)), color=colour
     )
-    panels = panel("seconds", "training time (s)"), panel("epoch", "epochs")
-    title = _title(f"Learning curves: {workload.title}", subtitle)
-    return alt.hconcat(*panels, title=title).add_params(pick)
+    scale = alt.Scale(zero=False)
+    line = base.encode(y=alt.Y("value:Q", title=y, scale=scale), detail="line:N")
+    dashes = alt.StrokeDash(
+        "workers:N", legend=alt.Legend(symbolType="stroke", symbolStrokeColor="#333")
+    )
+    tooltip = [*_tooltip(y or "value", band), alt.Tooltip("x:Q", title=x, format=",.4~r")]
+    # Bands are clipped to the range of the lines: a wide early one would flatten them all.
+    bands = base.transform_calculate(
+        floor="isValid(datum.low) ? max(datum.low, datum.least) : null",
+        ceiling="min(datum.high, datum.most)",
+    )
+    target = alt.Chart().transform_aggregate(target="max(target)")
+    layers = [
+        bands.mark_area(opacity=0.08).encode(
+            y=alt.Y("floor:Q", title=y), y2="ceiling:Q", detail="line:N"
+        ),
+        line.mark_line(strokeWidth=1.4).encode(strokeDash=dashes),
+        line.mark_point(filled=True, size=22).encode(shape=shape, tooltip=tooltip).add_params(pick),
+        target.mark_rule(color="#777777", strokeDash=[2, 2]).encode(y=alt.Y("target:Q", title=y)),
+    ]
+    ranges: dict[str, list[float]] = {}
+    for row in rows:
+        ranges.setdefault(row["panel"], []).extend([min(row["value"]), max(row["value"])])
+    for row in rows:
+        least, most = min(ranges[row["panel"]]), max(ranges[row["panel"]])
+        row.update(least=least - (most - least) / 4, most=most + (most - least) / 4)
+    return _figure(layers, rows, title, subtitle, columns=columns)
 
 
-def timeline(spans: list[Record], title: str, subtitle: str) -> Any:
-    """Each stage's passes as bars, numbered by batch."""
-    whole = max(span["end_seconds"] for span in spans)
-    rows = [s | {"from": s["start_seconds"] * 1000, "to": s["end_seconds"] * 1000} for s in spans]
+def stacked(rows: list[Record], title: str, subtitle: str, x: str) -> Figure:
+    """A bar for each `name`, of the `value` of each `part`."""
+    colours = {
+        "waiting for data": "#DDCC77",
+        "compute": "#332288",
+        "communication and idle": "#88CCEE",
+    }
+    pick = alt.selection_point(name="pick", fields=["part"], bind="legend")
+    bars = (
+        alt.Chart()
+        .transform_filter(pick)
+        .mark_bar()
+        .encode(
+            x=alt.X("value:Q", title=x),
+            y=alt.Y("name:N", title=None, sort=None, axis=alt.Axis(labelLimit=260)),
+            color=_named("part", colours | {"the rest, not split": "#BBBBBB"}, rows),
+            order="place:Q",
+            tooltip=["name:N", "part:N", alt.Tooltip("value:Q", title=x, format=",.3~r")],
+        )
+    )
+    return _figure([bars.add_params(pick)], rows, title, subtitle, alt.Step(18), width=WIDTH - 160)
+
+
+def grid(rows: list[Record], title: str, subtitle: str) -> Figure:
+    pick = alt.selection_point(name="pick", fields=["status"], bind="legend")
+    cells = (
+        alt.Chart()
+        .transform_filter(pick)
+        .mark_rect(stroke="white")
+        .encode(
+            x=alt.X(
+                "x:O", title="repeat", sort=None, axis=alt.Axis(labelAngle=0, labelOverlap=True)
+            ),
+            y=alt.Y("name:N", title=None, sort=None, axis=alt.Axis(labelLimit=480)),
+            color=_named("status", _STATUSES, rows),
+            tooltip=["name:N", "status:N", "reason:N", "run_id:N"],
+        )
+    )
+    width = min(max(28 * len({row["x"] for row in rows}), 180), WIDTH - 160)
+    return _figure([cells.add_params(pick)], rows, title, subtitle, alt.Step(18), width=width)
+
+
+def timelines(rows: list[Record], title: str, subtitle: str) -> Figure:
+    """Each stage's passes as bars, numbered by batch where there is room."""
     colours = {
         "forward": "#88CCEE",
         "backward": "#DDCC77",
         "recompute": "#44AA99",
         "update": "#882255",
     }
-    colours = {kind: c for kind, c in colours.items() if any(s["kind"] == kind for s in spans)}
     times = [alt.Tooltip(f"{key}:Q", title=f"{key} (ms)", format=".2f") for key in ("from", "to")]
-    base = _chart(rows).encode(
-        y=alt.Y("stage:O"), tooltip=["kind:N", "batch:Q", "microbatch:Q", *times]
-    )
+    pick = alt.selection_point(name="pick", fields=["kind"], bind="legend")
+    base = alt.Chart().transform_filter(pick)
+    base = base.encode(y=alt.Y("stage:O"), tooltip=["kind:N", "batch:Q", "microbatch:Q", *times])
     bars = base.mark_bar(stroke="white", strokeWidth=0.5).encode(
         x=alt.X("from:Q", title="time (ms)", scale=alt.Scale(nice=False)),
         x2="to:Q",
-        color=alt.Color(
-            "kind:N",
-            title=None,
-            scale=alt.Scale(domain=list(colours), range=list(colours.values())),
-        ),
+        color=_named("kind", colours, rows),
     )
-    is_wide = f"datum.kind != 'update' && datum.to - datum.from > {whole * 1000 * 12 / WIDTH}"
-    text = {"middle": "(datum.from + datum.to) / 2", "label": f"{is_wide} ? datum.batch : ''"}
-    labels = (
-        base.transform_calculate(**text).mark_text(fontSize=9).encode(x="middle:Q", text="label:N")
-    )
-    chart = alt.layer(bars, labels, title=_title(title, subtitle))
-    return chart.properties(width=WIDTH, height=alt.Step(30))
+    labels = base.transform_filter(f"datum.kind != 'update' && datum.share > {12 / WIDTH}")
+    labels = labels.transform_calculate(middle="(datum.from + datum.to) / 2").mark_text(fontSize=9)
+    layers = [bars.add_params(pick), labels.encode(x="middle:Q", text="batch:N")]
+    return _figure(layers, rows, title, subtitle, alt.Step(26))
 
 
-def along_the_model(layers: list[Record], title: str) -> Any:
+def along_the_model(layers: list[Record], title: str) -> Figure:
     """Where compute, weights and activations lie, each as its share of the whole model's."""
     kinds = {"flops": "compute", "parameters": "weights", "activation_bytes": "activations"}
     rows = [
-        {
-            "layer": row["layer"],
-            "name": row["name"],
-            "what": what,
-            "amount": row[key],
-            "share": row[key] / total,
-        }
+        {"layer": row["layer"], "name": row["name"], "amount": row[key], "share": row[key] / total}
+        | {"panel": what, "model": "", "dataset": ""}
         for key, what in kinds.items()
         if (total := sum(row[key] for row in layers))
         for row in layers
     ]
-    order = list(kinds.values())
-    colours = alt.Scale(domain=order, range=["#332288", "#882255", "#44AA99"])
-    amounts = [alt.Tooltip("amount:Q", format=","), alt.Tooltip("share:Q", format=".1%")]
-    bars = _chart(rows).mark_bar()
-    chart = bars.encode(
-        x=alt.X("layer:O", axis=alt.Axis(labelAngle=0, labelOverlap=True)),
-        y=alt.Y("share:Q", title="share", axis=alt.Axis(format="%", tickCount=3)),
-        row=alt.Row("what:N", title=None, sort=order),
-        color=alt.Color("what:N", legend=None, scale=colours),
-        tooltip=["name:N", *amounts],
+    colours = alt.Scale(domain=list(kinds.values()), range=["#332288", "#882255", "#44AA99"])
+    bars = (
+        alt.Chart()
+        .mark_bar()
+        .encode(
+            x=alt.X("layer:O", axis=alt.Axis(labelAngle=0, labelOverlap=True)),
+            y=alt.Y("share:Q", title="share", axis=alt.Axis(format="%", tickCount=3)),
+            color=alt.Color("panel:N", legend=None, scale=colours),
+            tooltip=[
+                "name:N",
+                alt.Tooltip("amount:Q", format=","),
+                alt.Tooltip("share:Q", format=".1%"),
+            ],
+        )
     )
-    heading = _title(f"Where the work lies: {title}")
-    return chart.properties(width=WIDTH, height=70, title=heading).resolve_scale(y="independent")
+    subtitle = "Each layer's share of the whole model's."
+    return _figure([bars], rows, f"Where the work lies: {title}", subtitle, 70, own_scales="y")

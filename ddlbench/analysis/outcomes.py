@@ -42,7 +42,7 @@ def problems(runs: list[Record]) -> Table:
         dataset = dataset_label(same[0]["dataset"], same[0]["synthetic"])
         first = {key: same[0][key] for key in keys[:2]} | {"dataset": dataset, "runs": len(same)}
         rows.append(first | {key: same[0][key] for key in keys[2:]})
-    return Table(rows)
+    return Table(rows, "problems")
 
 
 def jobs(queued: list[Record]) -> Table:
@@ -52,7 +52,7 @@ def jobs(queued: list[Record]) -> Table:
     return Table([{"jobs": count, "state": state} for state, count in counts.most_common()])
 
 
-def changes(before: Record, after: Record) -> str:
+def changes(before: Record, after: Record) -> list[str]:
     """How two environments differ, in words."""
     keys = [key for key in before | after if before.get(key) != after.get(key)]
-    return "; ".join(f"{k} {before.get(k) or 'unset'} to {after.get(k) or 'unset'}" for k in keys)
+    return [f"{k} {before.get(k) or 'unset'} to {after.get(k) or 'unset'}" for k in keys]

@@ -1,12 +1,11 @@
 """One row for each run."""
 
-import csv
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ddlbench import records
+from ddlbench.analysis.tables import csv_text
 from ddlbench.errors import InputError
 from ddlbench.records import Record
 from ddlbench.spec import Config, Spec, plain
@@ -15,18 +14,18 @@ from ddlbench.study import folder as folders
 if TYPE_CHECKING:
     import pandas as pd
 
-_FIRST = """run_id config_id environment_id implementation dataset model workers nodes global_batch
+_WORDS = """run_id config_id environment_id implementation dataset model workers nodes global_batch
 repeat status reason samples timed_seconds samples_per_second step_seconds train_loss accuracy
-eval_samples seconds_to_target parameters peak_memory_bytes job_id memory_kind oversubscribed
-verified samples_to_target training_seconds setup_seconds updates eval_loss metric score
-layout cuts stage_busy_seconds stage_idle_seconds stage_peak_memory_bytes stage_sent_bytes
-site node hosts seed platform_id commit ended_at"""
-COLUMNS = list(
-    dict.fromkeys([*_FIRST.split(), "asked_layout", "asked_cuts", *Config.__annotations__])
-)
-_PER_STAGE = ("busy_seconds", "idle_seconds", "peak_memory_bytes", "sent_bytes")
+eval_samples seconds_to_target parameters peak_memory_bytes job_id memory_kind memory_run_bytes
+peak_reserved_bytes oversubscribed verified samples_to_target updates metric tuning layout cuts
+stage_busy_seconds stage_idle_seconds stage_peak_memory_bytes stage_sent_bytes
+study site node hosts seed platform_id commit ended_at asked_layout asked_cuts"""
 _FRACTIONAL = """timed_seconds samples_per_second step_seconds train_loss accuracy seconds_to_target
-training_seconds setup_seconds eval_loss score target"""
+training_seconds setup_seconds eval_seconds data_wait_seconds eval_loss score target
+flops_per_second share_of_peak gpu_utilisation power_watts energy_joules joules_to_target
+loss_scale"""
+COLUMNS = list(dict.fromkeys([*_WORDS.split(), *_FRACTIONAL.split(), *Config.__annotations__]))
+_PER_STAGE = ("busy_seconds", "idle_seconds", "peak_memory_bytes", "sent_bytes")
 
 
 def tasks(
@@ -51,17 +50,39 @@ def verdicts(study: str | Path) -> list[Record]:
     return [verdict for verdict in found if verdict]
 
 
-def rows(*studies: str | Path, earlier: bool = False) -> list[Record]:
-    found = {}
-    for study in studies:
+def launches(*studies: str | Path, earlier: bool = False) -> list[Record]:
+    """The rows, each with its `folder`, `spec` and `outcome` too."""
+    found: dict[tuple[str, float | None], Record] = {}
+    for study, name in names(*studies).items():
         verified: dict[str, bool] = {}
         for verdict in verdicts(study):
-            name = verdict["implementation"]
-            verified[name] = verified.get(name, True) and verdict["verified"]
-        for _, spec, outcome in tasks(study, earlier=earlier):
+            own = verdict["implementation"]
+            verified[own] = verified.get(own, True) and verdict["verified"]
+        memory = {
+            (spec.config.id, outcome.get("platform_id")): outcome.get("peak_memory_bytes")
+            for _, spec, outcome in tasks(study, "memory")
+        }
+        for path, spec, outcome in tasks(study, earlier=earlier):
+            row = _row(spec, outcome, verified) | {"folder": path, "spec": spec, "outcome": outcome}
+            row.update(
+                study=name, memory_run_bytes=memory.get((spec.config.id, row["platform_id"]))
+            )
             # A launch is one observation, however many copies of its folder are named.
-            found[spec.id, outcome.get("ended_at")] = _row(spec, outcome, verified)
+            found.setdefault((spec.id, outcome.get("ended_at")), row)
     return list(found.values())
+
+
+def names(*studies: str | Path) -> dict[Path, str]:
+    """Each folder's own name, with its parent's or a number if another has the same."""
+    paths = list(dict.fromkeys(Path(study).expanduser().resolve() for study in studies))
+    for labels in ([p.name for p in paths], [f"{p.parent.name}/{p.name}" for p in paths]):
+        if len(set(labels)) == len(paths):
+            return dict(zip(paths, labels, strict=True))
+    return {path: f"{path.name} {number}" for number, path in enumerate(paths, 1)}
+
+
+def rows(*studies: str | Path, earlier: bool = False) -> list[Record]:
+    return [{key: run[key] for key in COLUMNS} for run in launches(*studies, earlier=earlier)]
 
 
 def _row(spec: Spec, outcome: Record, verified: dict[str, bool]) -> Record:
@@ -96,15 +117,7 @@ def _spaced(values: list[Any] | None) -> str | None:
 
 
 def to_csv(table: list[Record]) -> str:
-    def inert(value: Any) -> Any:
-        """A spreadsheet would run a cell that begins like a formula."""
-        is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{value}" if is_formula else value
-
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerows([COLUMNS, *([inert(row[column]) for column in COLUMNS] for row in table)])
-    return text.getvalue()
+    return csv_text([COLUMNS, *([row[column] for column in COLUMNS] for row in table)])
 
 
 def load_results(*studies: str | Path) -> "pd.DataFrame":
@@ -119,13 +132,13 @@ def load_curves(*studies: str | Path) -> "pd.DataFrame":
     """One row for each evaluation of each run."""
     import pandas as pd
 
-    keys = ["run_id", "config_id", "environment_id"]
+    keys = (
+        "run_id config_id environment_id study implementation dataset model workers repeat status"
+    )
     points = [
-        dict(zip(keys, (spec.id, spec.config.id, outcome.get("environment_id")), strict=True))
-        | point
-        for study in studies
-        for path, spec, outcome in tasks(study)
-        for point in records.read_lines(path / "metrics.jsonl")
+        {key: run[key] for key in keys.split()} | point
+        for run in launches(*studies)
+        for point in records.read_lines(run["folder"] / "metrics.jsonl")
     ]
-    figures = "step epoch samples seconds train_loss eval_loss accuracy score"
-    return pd.DataFrame(points, columns=[*keys, *figures.split()])
+    figures = "step epoch samples seconds joules train_loss eval_loss accuracy score"
+    return pd.DataFrame(points, columns=[*keys.split(), *figures.split()])

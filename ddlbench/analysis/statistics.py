@@ -18,7 +18,10 @@ class Estimate(NamedTuple):
     high: float = math.nan
 
     def exp(self) -> "Estimate":
-        return Estimate(*np.exp(self))
+        return Estimate(*map(math.exp, (min(x, 700) for x in self)))
+
+    def times(self, factor: float) -> "Estimate":
+        return Estimate(*(x * factor for x in self))
 
 
 def mean(values: Sequence[float]) -> Estimate:
@@ -51,6 +54,21 @@ def holm(p_values: Sequence[float]) -> list[bool]:
             break
         passed[index] = True
     return passed
+
+
+def inseparable(best: Sequence[float], others: Sequence[Sequence[float]]) -> list[bool]:
+    """Which of the others the repeats cannot tell from the best. With none, it is the winner."""
+    return [not differs for differs in holm([p_value(best, other) for other in others])]
+
+
+def repeats_to_settle(values: Sequence[float], others: Sequence[float], bound: float) -> int | None:
+    """How many of each would put the interval of their ratio on one side of `bound`, were the
+    ratio and the noise to stay as they are. None if over a thousand."""
+    gap = abs(_welch(values, others)[0] - math.log(bound))
+    variance = sum(float(np.log(x).var(ddof=1)) for x in (values, others))
+    counts = np.arange(min(len(values), len(others)) + 1, 1001)
+    is_enough = np.sqrt(variance / counts) * stdtrit(2 * counts - 2, (1 + LEVEL) / 2) < gap
+    return int(counts[is_enough][0]) if is_enough.any() else None
 
 
 def _around(centre: float, error: float, freedom: float) -> Estimate:

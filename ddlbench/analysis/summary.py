@@ -1,46 +1,49 @@
 """Repeats pooled into configurations, and configurations grouped into comparable workloads."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 from ddlbench.analysis import statistics
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.analysis.tables import group
 from ddlbench.records import FINISHED, Record
-from ddlbench.spec import dataset_label
+from ddlbench.spec import Config, dataset_label
 
-#: Configurations are compared only if they agree on all of these.
-WORKLOAD_KEYS = (
-    *("model", "dataset", "synthetic", "model_fingerprint", "data_fingerprint", "scaling"),
-    *(
-        "batch_size",
-        "device",
-        "threads",
-        "precision",
-        "compile",
-        "stage_data",
-        "steps",
-        "epochs",
-        "target",
-    ),
-    *("evals_per_epoch", "stop_at_target", "lr", "momentum", "weight_decay", "schedule"),
-    *("tuned", "tf32", "site", "platform_id"),
-)
-#: What else can differ between two configurations of one implementation and size.
+#: What can differ between configurations that are compared, beside implementation and size.
 VARIANT_KEYS = (
     *("asked_layout", "asked_cuts", "microbatches", "checkpoint", "deferred_batch_norm"),
-    *("backend", "memory_limit", "workers_per_node", "warmup_steps", "environment_id"),
+    *("backend", "memory_limit", "workers_per_node", "warmup_steps"),
 )
+_NAME_KEYS = ("model", "dataset", "synthetic")
+_OTHER_KEYS = ("implementation", "workers", "layout", "cuts", *_NAME_KEYS, *VARIANT_KEYS)
+#: Every other setting makes another workload, so a new one can never be overlooked.
+SETTING_KEYS = tuple(key for key in Config.__annotations__ if key not in _OTHER_KEYS)
+#: Workloads that differ in these alone share a chart, but not a baseline or a ranking.
+ORIGIN_KEYS = ("study", "site", "platform_id")
+
+
+def varying(items: Sequence[Any], keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if len({item[key] for item in items}) > 1]
+
+
+def spelt(settings: Record, without: str = "") -> str:
+    shown = {k.removeprefix("asked_"): v for k, v in settings.items() if k != without}
+    return ", ".join(f"{k.replace('_', ' ')} {v}" for k, v in shown.items() if v is not None)
+
+
+def bracketed(name: str, *more: str) -> str:
+    return f"{name} ({', '.join(filter(None, more))})" if any(more) else name
 
 
 @dataclass
 class Pool:
-    """The finished repeats of one configuration in one environment."""
+    """The finished repeats of one configuration in one environment, or one run that was cut off."""
 
     runs: list[Record]
-    variant: str = ""
-    speed_up: Estimate | None = None
+    settings: Record = field(default_factory=dict)  # that tell it from its implementation's others
+    base: "Pool | None" = None  # of its speed-up
 
     def __getitem__(self, key: str) -> Any:
         return self.runs[0][key]
@@ -49,26 +52,34 @@ class Pool:
         return [run[key] for run in self.runs if run[key] is not None]
 
     @property
-    def series(self) -> str:
-        return (
-            f"{self['implementation']} ({self.variant})" if self.variant else self["implementation"]
-        )
+    def is_finished(self) -> bool:
+        return self["status"] in FINISHED
+
+    def series(self, without: str = "", origin: str = "") -> str:
+        is_plain = self["workers"] > 1 and self["layout"] == str(self["workers"])
+        words = "plain data parallelism" * is_plain, "unfinished" * (not self.is_finished)
+        return bracketed(self["implementation"], spelt(self.settings, without), *words, origin)
 
     @property
     def name(self) -> str:
-        return f"{self.series} on {self['workers']} worker{'s' * (self['workers'] > 1)}"
+        return f"{self.series()} on {self['workers']} worker{'s' * (self['workers'] > 1)}"
 
-    @property
+    @cached_property
     def rates(self) -> list[float]:
         return self.values("samples_per_second")
 
-    @property
+    @cached_property
     def rate(self) -> Estimate | None:
         return statistics.geometric_mean(self.rates) if self.rates else None
 
-    def across_all(self, key: str, how: Callable[[list[float]], Estimate]) -> Estimate | None:
-        """Blank if any repeat lacks it: a mean of the survivors would flatter."""
-        return how(self.values(key)) if len(self.values(key)) == len(self.runs) else None
+    def of_all(self, key: str) -> list[float]:
+        """Empty if any repeat lacks it: a mean of the survivors would flatter."""
+        return self.values(key) if len(self.values(key)) == len(self.runs) else []
+
+    def across_all(
+        self, key: str, how: Callable[[list[float]], Estimate] = statistics.geometric_mean
+    ) -> Estimate | None:
+        return how(values) if (values := self.of_all(key)) else None
 
     @property
     def score(self) -> Estimate | None:
@@ -76,10 +87,31 @@ class Pool:
         return score and clipped(score, self["metric"])
 
     @property
-    def seconds_to_target(self) -> Estimate | None:
-        return self.across_all("seconds_to_target", statistics.geometric_mean)
+    def times(self) -> list[float]:
+        """To the target."""
+        return self.of_all("seconds_to_target")
+
+    @cached_property
+    def speed_up(self) -> Estimate | None:
+        if self.base is self:
+            return Estimate(1.0)
+        return self.base and statistics.ratio(self.rates, self.base.rates)
 
     @property
+    def target_speed_up(self) -> Estimate | None:
+        if not (self.base and self.times and self.base.times):
+            return None
+        return Estimate(1.0) if self.base is self else statistics.ratio(self.base.times, self.times)
+
+    @property
+    def ideal(self) -> float:
+        return self["workers"] / (self.base or self)["workers"]
+
+    @property
+    def efficiency(self) -> Estimate | None:
+        return self.speed_up and self.speed_up.times(1 / self.ideal)
+
+    @cached_property
     def caveat(self) -> str | None:
         """Why it gets no speed-up and no rank."""
         if any(run["verified"] is False for run in self.runs):
@@ -97,66 +129,90 @@ def clipped(estimate: Estimate, metric: str) -> Estimate:
 
 @dataclass
 class Workload:
-    title: str
     pools: list[Pool]
-    baseline: str = ""  # what the speed-ups are against, in words
-    ranked: list[Pool] = field(default_factory=list)  # fastest first
+    cut_off: list[Pool]  # unfinished runs that left a curve
+    settings: Record  # that tell it from others of its model and dataset
+    origin: str  # in words, where a report has several
 
     def __getitem__(self, key: str) -> Any:
-        return self.pools[0][key]
+        return [*self.pools[:1], *self.cut_off][0][key]
 
-    def tied_with_fastest(self) -> list[Pool]:
-        best, *others = self.ranked
-        differ = statistics.holm([statistics.p_value(best.rates, other.rates) for other in others])
-        return [other for other, is_slower in zip(others, differ, strict=True) if not is_slower]
+    @property
+    def dataset(self) -> str:
+        return dataset_label(self["dataset"], self["synthetic"])
+
+    def heading(self, without: str = "", origin: str = "") -> str:
+        name = f"{self['model']} on {self.dataset}"
+        return bracketed(name, spelt(self.settings, without), origin)
+
+    @property
+    def title(self) -> str:
+        return self.heading(origin=self.origin)
+
+    @cached_property
+    def ranked(self) -> list[Pool]:
+        """Fastest first."""
+        fair = [pool for pool in self.pools if pool.rates and not pool.caveat]
+        return sorted(fair, key=lambda pool: pool.rate or (), reverse=True)
+
+    @property
+    def baselines(self) -> list[Pool]:
+        return [pool for pool in self.ranked if pool["implementation"] == "pytorch"]
+
+    @property
+    def baseline(self) -> str:
+        return "pytorch on one worker" if self.baselines else "each implementation's smallest size"
 
 
 def workloads(runs: list[Record]) -> list[Workload]:
     finished = [run for run in runs if run["status"] in FINISHED]
     pools = [
-        Pool(same) for same in group(finished, lambda r: (r["config_id"], r["environment_id"]))
+        *map(Pool, group(finished, lambda r: (r["config_id"], r["environment_id"], r["study"])))
     ]
-    groups = group(pools, lambda pool: tuple(pool[key] for key in WORKLOAD_KEYS))
+    unfinished = (run for run in runs if run["status"] not in FINISHED and run["platform_id"])
+    pools += [Pool([run]) for run in unfinished if (run["folder"] / "metrics.jsonl").exists()]
+    origin_keys = varying(pools, ORIGIN_KEYS)[:1]
+    named_alike = group(pools, lambda pool: tuple(pool[key] for key in origin_keys))
+    if any(varying(same, ["platform_id"]) for same in named_alike):
+        origin_keys.append("platform_id")
     found = []
-    for members in groups:
-        first = members[0]
-        title = f"{first['model']} on {dataset_label(first['dataset'], first['synthetic'])}"
-        namesakes = [g[0] for g in groups if all(g[0][k] == first[k] for k in WORKLOAD_KEYS[:3])]
-        if settings := _settings(first, _varying(namesakes, WORKLOAD_KEYS)):
-            title += f" ({settings})"
-        _name_variants(members)
-        found.append(_compare(Workload(title, members)))
+    for namesakes in group(pools, lambda pool: tuple(pool[key] for key in _NAME_KEYS)):
+        keys = varying(namesakes, SETTING_KEYS)
+        _name_variants(namesakes)
+        for members in group(
+            namesakes, lambda p: tuple(p[k] for k in (*SETTING_KEYS, *ORIGIN_KEYS))
+        ):
+            first = members[0]
+            workload = Workload(
+                [pool for pool in members if pool.is_finished],
+                [pool for pool in members if not pool.is_finished],
+                {key: first[key] for key in keys},
+                ", ".join(str(first[key]) for key in origin_keys),
+            )
+            _choose_bases(workload)
+            found.append(workload)
     return found
 
 
-def _varying(pools: list[Pool], keys: Iterable[str]) -> list[str]:
-    return [key for key in keys if len({pool[key] for pool in pools}) > 1]
-
-
-def _settings(pool: Pool, keys: list[str]) -> str:
-    return ", ".join(f"{k.removeprefix('asked_')} {pool[k]}" for k in keys if pool[k] is not None)
-
-
 def _name_variants(pools: list[Pool]) -> None:
+    """By what differs where all else is equal. A default that follows the size is no variant."""
     for same in group(pools, lambda pool: pool["implementation"]):
-        sizes = group(same, lambda pool: pool["workers"])
-        keys = [key for key in VARIANT_KEYS if any(_varying(size, [key]) for size in sizes)]
+        alike = group(same, lambda p: tuple(p[k] for k in ("workers", *SETTING_KEYS, *ORIGIN_KEYS)))
+        keys = {
+            key for members in alike for key in varying(members, [*VARIANT_KEYS, "environment_id"])
+        }
         for pool in same:
-            is_plain = pool["workers"] > 1 and pool["layout"] == str(pool["workers"])
-            words = [_settings(pool, keys), "plain data parallelism" * is_plain]
-            pool.variant = ", ".join(filter(None, words))
+            pool.settings = {k: pool[k] for k in (*VARIANT_KEYS, "environment_id") if k in keys}
 
 
-def _compare(workload: Workload) -> Workload:
-    fair = [pool for pool in workload.pools if pool.rates and not pool.caveat]
-    workload.ranked = sorted(fair, key=lambda pool: pool.rate or (), reverse=True)
-    baselines = [pool for pool in fair if pool["implementation"] == "pytorch"]
-    workload.baseline = (
-        "pytorch on one worker" if baselines else "each implementation's smallest size"
-    )
-    for pool in fair:
-        own = [other for other in fair if other.series == pool.series]
-        alike = [other for other in baselines if other["warmup_steps"] == pool["warmup_steps"]]
-        base = min(alike or baselines or own, key=lambda other: other["workers"])
-        pool.speed_up = Estimate(1.0) if pool is base else statistics.ratio(pool.rates, base.rates)
-    return workload
+def _choose_bases(workload: Workload) -> None:
+    baselines = workload.baselines
+    for series in group(workload.ranked, Pool.series):
+        for pool in series:
+            pool.base = min(baselines or series, key=partial(_unlikeness, pool))
+
+
+def _unlikeness(pool: Pool, base: Pool) -> tuple[int, int, bool]:
+    own, other = (p["outcome"]["environment"] for p in (pool, base))
+    changes = sum(own.get(key) != value for key, value in other.items())
+    return base["workers"], changes, base["warmup_steps"] != pool["warmup_steps"]

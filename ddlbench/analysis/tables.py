@@ -1,6 +1,9 @@
 """Figures as text, for the terminal and for notebooks. Users' text is always escaped."""
 
+import csv
+import io
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,6 +11,8 @@ from html import escape
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+#: In a notebook's outputs: a table's cells, for export.
+TABLE = "application/vnd.ddlbench.table+json"
 
 
 def group(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
@@ -20,6 +25,7 @@ def group(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
 @dataclass
 class Table:
     rows: list[dict[str, Any]]
+    name: str = "table"  # of its exported files
 
     def _cells(self) -> list[list[str]]:
         """The heading and the rows, without the columns that are blank throughout."""
@@ -31,6 +37,21 @@ class Table:
         cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+    def to_csv(self) -> str:
+        return csv_text(self._cells())
+
+    def to_markdown(self) -> str:
+        heading, *rows = (
+            [re.sub(r"([\\|`*_<>\[\]$&])", r"\\\1", " ".join(cell.split())) for cell in row]
+            for row in self._cells()
+        )
+        return "".join(
+            f"| {' | '.join(row)} |\n" for row in (heading, ["---"] * len(heading), *rows)
+        )
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return {TABLE: {"name": self.name, "csv": self.to_csv(), "md": self.to_markdown()}}
 
     def _repr_html_(self) -> str:
         heading, *rows = self._cells()
@@ -50,17 +71,27 @@ class Text:
         return f"<{self.tag}>{_escaped(self.text)}</{self.tag}>"
 
 
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    def inert(value: Any) -> Any:
+        """A spreadsheet would run a cell that begins like a formula."""
+        is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{value}" if is_formula else value
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in rows)
+    return text.getvalue()
+
+
 def _escaped(text: str) -> str:
     return escape(text).replace("$", "<span>$</span>")  # or Jupyter would see mathematics
 
 
 def _html_row(tag: str, cells: list[str]) -> str:
     """Short cells, which are figures and names, stay on one line."""
-    styles = ["text-align:left" + ";white-space:nowrap" * (len(cell) < 32) for cell in cells]
-    parts = [
-        f'<{tag} style="{s}">{_escaped(c)}</{tag}>' for s, c in zip(styles, cells, strict=True)
+    texts = [
+        f"<nobr>{_escaped(c)}</nobr>" if " " in c and len(c) < 32 else _escaped(c) for c in cells
     ]
-    return f"<tr>{''.join(parts)}</tr>"
+    return f"<tr>{''.join(f'<{tag}>{text}</{tag}>' for text in texts)}</tr>"
 
 
 def _text(value: Any) -> str:

@@ -10,9 +10,9 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from ddlbench.implementations.base import OnUpdate, Setup, step
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.staged import Staged
-from ddlbench.implementations.tuning import arranged
 from ddlbench.planning.schedules import Rule
 from ddlbench.workloads.batches import Batch
+from ddlbench.workloads.copies import arranged
 
 
 class _Body(nn.Module):

@@ -4,10 +4,11 @@ import ctypes
 import platform
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ddlbench.spec import Config, Data
 from ddlbench.workloads import models
+from ddlbench.workloads.copies import arranged
 
 # The settings of glibc's mallopt.
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -2, -3, -4, -8
@@ -41,12 +42,6 @@ def suits_channels_last(config: Config, model: nn.Module, data: Data) -> bool:
 def arrange(model: nn.Module, channels_last: bool) -> None:
     for parameter in model.parameters():
         parameter.data = arranged(parameter.data, channels_last)
-
-
-def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
-    if channels_last and tensor.dim() == 4:
-        return tensor.to(memory_format=torch.channels_last)
-    return tensor.contiguous()
 
 
 def try_channels_last(model: nn.Module, data: Data) -> bool:

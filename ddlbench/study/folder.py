@@ -80,6 +80,15 @@ def lock(folder: Path, name: str = "driver") -> Iterator[None]:
         yield
 
 
+def is_driven(folder: Path) -> bool:
+    """Whether a `run` or a benchmark notebook is at work there."""
+    for path in folder.glob(".*.lock"):
+        with path.open("r+") as file:
+            if _is_taken(file.fileno()):
+                return True
+    return False
+
+
 def _is_taken(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -24,6 +24,7 @@ from ddlbench.spec import Config, Spec
 from ddlbench.worker import heartbeat
 from ddlbench.worker.usage import memory_of_node
 from ddlbench.workloads import models
+from ddlbench.workloads.copies import arranged
 from ddlbench.workloads.layers import Layers, forward_keeping
 
 
@@ -101,7 +102,7 @@ def _layers(
     layers: Layers, spec: Spec, rows: int, device: torch.device, channels_last: bool
 ) -> list[Record]:
     """A layer at a time, so that the whole model never has to fit on the device."""
-    x, costs = tuning.arranged(models.example(spec.data, rows, device), channels_last), []
+    x, costs = arranged(models.example(spec.data, rows, device), channels_last), []
     for index in range(len(layers)):
         layer = _materialised(layers.stage(range(index, index + 1)), device)
         tuning.arrange(layer, channels_last)

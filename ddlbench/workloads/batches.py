@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ddlbench.planning.layout import Share
 from ddlbench.spec import Data
-from ddlbench.workloads.copies import upload
+from ddlbench.workloads.copies import arranged, take, upload
 from ddlbench.workloads.samples import open_split
 
 PADDING = 4
@@ -70,7 +70,6 @@ class Batches(Dataset):
     ) -> Iterator[Batch]:
         """Inputs go to the first device and labels to the last. Pixels travel as bytes."""
         move: Callable[[Tensor, torch.device], Tensor] = upload if tuned else Tensor.to
-        form = torch.channels_last if channels_last else torch.preserve_format
         if tuned and devices[0].type != "cpu" and self.share.inputs:
             self.samples.keep_on(devices[0])
         source: Iterator = map(self.__getitem__, range(steps))
@@ -86,15 +85,23 @@ class Batches(Dataset):
             )
             source = iter(loader)
         if self.data.mean is not None and self.data.std is not None:
-            axes = [-1] + [1] * (len(self.data.shape) - 1)
-            mean, std = (torch.tensor(v).view(axes) for v in (self.data.mean, self.data.std))
-            scale, shift = move(1 / (255 * std), devices[0]), move(mean / std, devices[0])
+            # For every pixel, not every channel: a short innermost axis is slow to broadcast over.
+            shape = self.data.shape
+            mean, std = (
+                torch.tensor(values).view(-1, *[1] * (len(shape) - 1)).expand(1, *shape)
+                for values in (self.data.mean, self.data.std)
+            )
+            stored = torch.channels_last if self.data.is_pixels else torch.contiguous_format
+            scale, shift = (
+                move(values.to(dtype, memory_format=stored), devices[0])
+                for values in (1 / (255 * std), mean / std)
+            )
         for inputs, labels, size in source:
             if inputs is not None:
                 inputs = move(inputs, devices[0])
                 if self.data.mean is not None:
                     inputs = inputs.to(dtype).mul_(scale).sub_(shift)
-                inputs = inputs.to(memory_format=form)
+                inputs = arranged(inputs, channels_last)
             if labels is not None:
                 labels = move(labels, devices[-1])
             yield Batch(_floats_as(inputs, dtype), _floats_as(labels, dtype), size)
@@ -113,15 +120,13 @@ class Batches(Dataset):
 def crop_and_flip(images: Tensor, dice: np.ndarray) -> Tensor:
     """Pad with black, crop at random and mirror half, for a whole batch of bytes at once."""
     count, _, height, width = images.shape
-    top, left = upload(
-        torch.from_numpy((dice[:, :2] * (2 * PADDING + 1)).astype(int)), images.device
-    ).T
-    windows = pad(images, [PADDING] * 4).unfold(2, height, 1).unfold(3, width, 1)
-    crops = windows[torch.arange(count, device=images.device), :, top, left]
-    # By number: indexing by a mask would make a GPU wait.
-    mirrored = upload(torch.from_numpy(np.flatnonzero(dice[:, 4] < 0.5)), images.device)
-    crops[mirrored] = crops[mirrored].flip(3)
-    return crops.contiguous()
+    each, (top, left) = np.arange(count), (dice[:, :2] * (2 * PADDING + 1)).astype(int).T
+    padded = pad(images.permute(0, 2, 3, 1), [0, 0, *[PADDING] * 4])
+    windows = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
+    crops = take(windows, each, top, left)
+    mirrored = crops.permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)
+    chosen = take(torch.cat([crops, mirrored]), each + count * (dice[:, 4] < 0.5))
+    return chosen.permute(0, 3, 1, 2)
 
 
 def _floats_as(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

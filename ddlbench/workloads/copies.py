@@ -1,7 +1,8 @@
-"""Copies to a GPU that make neither the host nor the compute stream stand idle."""
+"""Moving samples about without making the host or a GPU stand idle."""
 
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,3 +22,16 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
+
+
+def take(tensor: Tensor, *indices: np.ndarray) -> Tensor:
+    """`tensor[indices]`. On the CPU, NumPy copies whole rows, ten times as fast as torch."""
+    if tensor.device.type == "cpu":
+        return torch.from_numpy(tensor.numpy()[indices])
+    return tensor[tuple(upload(torch.from_numpy(np.stack(indices)), tensor.device))]
+
+
+def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
+    """With one channel both forms are the same bytes, and only `to` restates the strides."""
+    form = torch.channels_last if channels_last and tensor.dim() == 4 else torch.contiguous_format
+    return tensor.contiguous(memory_format=form).to(memory_format=form)

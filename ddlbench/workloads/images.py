@@ -3,11 +3,12 @@
 import io
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from PIL import Image, UnidentifiedImageError
+from torch.nn.functional import interpolate
 
 from ddlbench.errors import InputError
 
@@ -51,38 +52,21 @@ def pixels(
 ) -> np.ndarray:
     """Channels first. With `resized_crop`, no dice means the evaluation's centre crop."""
     channels, height, width = shape
-    if augment != "resized_crop":
-        image = _decoded(content, name, channels).resize((width, height), Image.Resampling.BILINEAR)
-        return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
-    whole = _quickly_decoded(content, name, channels)
-    size = whole.shape[2], whole.shape[1]
-    left, top, right, bottom = _centre_box(*size) if dice is None else _random_box(*size, dice)
-    crop = whole[None, :, int(top) : math.ceil(bottom), int(left) : math.ceil(right)]
-    # Bytes with their channels last are what torch resizes fastest.
-    crop = crop.contiguous(memory_format=torch.channels_last)
-    resized = torch.nn.functional.interpolate(
-        crop, (height, width), mode="bilinear", antialias=True
-    )
-    planes = resized[0].contiguous()
-    return (planes.flip(2) if dice is not None and dice[4] < 0.5 else planes).numpy()
-
-
-def _decoded(content: bytes, name: str, channels: int) -> Image.Image:
+    mode = "L" if channels == 1 else "RGB"
     with opened(content, name) as image:
-        return _eight_bit(image).convert("L" if channels == 1 else "RGB")
-
-
-def _quickly_decoded(content: bytes, name: str, channels: int) -> torch.Tensor:
-    """torchvision decodes an ordinary JPEG faster. PIL reads the rest, or names the fault."""
-    from torchvision.io import decode_jpeg
-
-    with suppress(RuntimeError, ValueError):
-        found = decode_jpeg(torch.frombuffer(bytearray(content), dtype=torch.uint8))
-        if len(found) == channels:
-            return found
-    return torch.from_numpy(np.atleast_3d(np.array(_decoded(content, name, channels)))).permute(
-        2, 0, 1
+        image.load()
+        image = image if image.mode == mode else _eight_bit(image).convert(mode)
+    if augment != "resized_crop":
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+        return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+    left, top, right, bottom = (
+        _centre_box(*image.size) if dice is None else _random_box(*image.size, dice)
     )
+    crop = np.array(image.crop((int(left), int(top), math.ceil(right), math.ceil(bottom))))
+    # torch resizes bytes with their channels last four times as fast as PIL.
+    planes = torch.from_numpy(np.atleast_3d(crop))[None].permute(0, 3, 1, 2)
+    resized = interpolate(planes, (height, width), mode="bilinear", antialias=True)
+    return (resized.flip(3) if dice is not None and dice[4] < 0.5 else resized)[0].numpy()
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

@@ -19,7 +19,7 @@ from torch.nn.functional import cross_entropy
 from ddlbench.errors import InputError
 from ddlbench.spec import Code, Data
 from ddlbench.workloads import images, usercode
-from ddlbench.workloads.copies import upload
+from ddlbench.workloads.copies import take
 from ddlbench.workloads.models import seed_everything
 
 IN_MEMORY_BYTES = 2**30
@@ -41,15 +41,15 @@ class Samples:
     def read(
         self, ids: np.ndarray, dice: np.ndarray, inputs: bool, labels: bool
     ) -> tuple[Tensor | None, Tensor | None]:
-        return (
-            torch.as_tensor(self.inputs(ids, dice)) if inputs else None,
-            torch.from_numpy(self.labels(ids, dice).astype(np.int64)) if labels else None,
-        )
+        x = self.inputs(ids, dice) if inputs else None
+        y = torch.from_numpy(self.labels(ids, dice).astype(np.int64)) if labels else None
+        return x.permute(0, 3, 1, 2) if x is not None and self.data.is_pixels else x, y
 
     def keep_on(self, device: torch.device) -> None:
         """Hold the inputs on the device from now on, if they are few enough."""
 
-    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray | Tensor:
+    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> Tensor:
+        """Each in the data's stored shape."""
         raise NotImplementedError
 
     def labels(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray:
@@ -57,7 +57,7 @@ class Samples:
 
     def array(self, name: str) -> np.ndarray:
         path = self.folder / f"{name}_{'train' if self.training else 'test'}.npy"
-        return np.load(path, mmap_mode="r" if path.stat().st_size > IN_MEMORY_BYTES else None)
+        return np.load(path, mmap_mode="c" if path.stat().st_size > IN_MEMORY_BYTES else None)
 
     @cached_property
     def _labels(self) -> np.ndarray:
@@ -65,47 +65,35 @@ class Samples:
 
 
 class Arrays(Samples):
-    _resident: Tensor | None = None
-
     def keep_on(self, device: torch.device) -> None:
-        if self._resident is None and self._inputs.nbytes <= ON_DEVICE_BYTES:
-            self._resident = torch.from_numpy(self._inputs).to(device)
+        if self._inputs.nbytes <= ON_DEVICE_BYTES:
+            self._inputs = self._inputs.to(device)
 
-    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray | Tensor:
-        if self._resident is None:
-            return self._inputs[ids]
-        return self._resident[upload(torch.from_numpy(ids), self._resident.device)]
+    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> Tensor:
+        return take(self._inputs, ids)
 
     @cached_property
-    def _inputs(self) -> np.ndarray:
-        return self.array("x")
+    def _inputs(self) -> Tensor:
+        return torch.from_numpy(self.array("x"))
 
 
-class Noise(Samples):
+class Noise(Arrays):
     """Each sample is a window, at a random place, on one bounded pool of noise."""
 
-    _resident: Tensor | None = None
-
-    def keep_on(self, device: torch.device) -> None:
-        self._resident = torch.from_numpy(self._pool).to(device)
-
-    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray | Tensor:
-        size, shape = math.prod(self.data.shape), (len(ids), *self.data.shape)
-        starts = (dice[:, 0] * (len(self._pool) - size + 1)).astype(int)
-        if self._resident is None:
-            return np.lib.stride_tricks.sliding_window_view(self._pool, size)[starts].reshape(shape)
-        places = upload(torch.from_numpy(starts), self._resident.device)
-        return self._resident.unfold(0, size, 1)[places].view(shape)
+    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> Tensor:
+        windows = self._inputs.unfold(0, math.prod(self.data.shape), 1)
+        starts = (dice[:, 0] * len(windows)).astype(int)
+        return take(windows, starts).view(len(ids), *self.data.stored_shape)
 
     def labels(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray:
         return dice[:, 1] * self.data.classes
 
     @cached_property
-    def _pool(self) -> np.ndarray:
+    def _inputs(self) -> Tensor:
         size, generator = math.prod(self.data.shape), np.random.default_rng(self.seed)
         if self.data.mean is None:
-            return generator.standard_normal(size + NOISE_BYTES // 4, dtype=np.float32)
-        return generator.integers(256, size=size + NOISE_BYTES, dtype=np.uint8)
+            return torch.from_numpy(generator.standard_normal(size + NOISE_BYTES // 4, dtype="f4"))
+        return torch.from_numpy(generator.integers(256, size=size + NOISE_BYTES, dtype=np.uint8))
 
 
 class Files(Samples):
@@ -114,13 +102,14 @@ class Files(Samples):
     def is_slow(self, inputs: bool, labels: bool) -> bool:
         return inputs
 
-    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray:
-        batch = np.empty((len(ids), *self.data.shape), dtype=np.uint8)
+    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> Tensor:
+        batch = np.empty((len(ids), *self.data.stored_shape), dtype=np.uint8)
         for row, sample in enumerate(ids):
             name, content = self._file(sample)
             throw = dice[row] if self.training else None
-            batch[row] = images.pixels(content, name, self.data.shape, self.data.augment, throw)
-        return batch
+            planes = images.pixels(content, name, self.data.shape, self.data.augment, throw)
+            batch[row] = planes.transpose(1, 2, 0)
+        return torch.from_numpy(batch)
 
     def _file(self, sample: int) -> tuple[str, bytes]:
         names, index, root = self._index

@@ -64,7 +64,10 @@ class Arrays:
 
     def save(self, prepared: Path) -> None:
         for key in KEYS:
-            np.save(prepared / f"{key}.npy", np.ascontiguousarray(getattr(self, key)))
+            array = getattr(self, key)
+            if array.dtype == np.uint8 and array.ndim == 4:  # see Data.stored_shape
+                array = array.transpose(0, 2, 3, 1)
+            np.save(prepared / f"{key}.npy", np.ascontiguousarray(array))
 
 
 def tidy(where: object, *arrays: np.ndarray) -> Arrays:

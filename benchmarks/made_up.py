@@ -1,0 +1,78 @@
+"""Study folders of invented records, for trying the analysis on what would take days to run."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ddlbench import records
+from ddlbench.records import Record
+from ddlbench.spec import Config, Model, Spec
+from ddlbench.study import folder as folders
+from ddlbench.workloads.catalog import DATASETS
+
+BASE = Config(
+    "pytorch", "mnist", "lenet", "", None, 1, 1, "cpu", 1, "fp32", False, "strong", 64, 5,
+    0.1, 0.9, 0.0, "constant", epochs=10, evals_per_epoch=1, target=0.9,
+)  # fmt: skip
+ENVIRONMENT = {"site": "local", "cpu": "A made-up CPU", "torch": "2.9"}
+
+
+def add(
+    study: Path,
+    implementation: str,
+    workers: int,
+    rates: list[float],
+    results: dict[int, Record] | None = None,
+    node: str | None = None,
+    **settings: Any,
+) -> None:
+    """A run for each rate. `results` changes the records of some repeats."""
+    config = replace(BASE, implementation=implementation, workers=workers, **settings)
+    plan = records.read(study / "plan.json") or folders.plan(folders.claim(study))
+    for repeat, rate in enumerate(rates):
+        spec = Spec(
+            "run",
+            config,
+            DATASETS["mnist"],
+            Model(config.model),
+            "local",
+            workers,
+            repeat,
+            node=node,
+        )
+        spec.save(study)
+        task, generator = study / spec.path, np.random.default_rng(int(spec.id[-8:], 16))
+        curve = [
+            {
+                "step": 100 * epoch,
+                "epoch": epoch,
+                "samples": 6400 * epoch,
+                "seconds": 6400 * epoch / rate,
+            }
+            | {
+                "train_loss": 2 / epoch,
+                "score": 0.96 - 0.3 * math.exp(-epoch / 2) + generator.normal(0, 0.003),
+            }
+            for epoch in range(1, (config.epochs or 0) + 1)
+        ]
+        (task / "metrics.jsonl").write_text("".join(map(records.dumps, curve)))
+        step = config.global_batch / rate
+        records.write(
+            task / "steps.json",
+            {"steps": [[5 * n, step * generator.lognormal(0, 0.1)] for n in range(2, 201)]},
+        )
+        result = {"status": "ok", "reason": None, "samples_per_second": rate, "step_seconds": step}
+        result |= {"timed_seconds": 995 * step, "data_wait_seconds": 50 * step, "samples": 63680}
+        result |= {
+            "seconds_to_target": config.target and 25600 / rate,
+            "score": curve[-1]["score"] if curve else None,
+        }
+        result |= {"peak_memory_bytes": 2**30 + 2**30 // workers, "cuts": []}
+        result |= {"environment": ENVIRONMENT, "environment_id": "e", "platform_id": "p"}
+        result |= {"hosts": [node or "host7"], "ended_at": 1.8e9 + rate}
+        records.write(task / "result.json", result | (results or {}).get(repeat, {}))
+        plan["tasks"].append(spec.path)
+    records.write(study / "plan.json", plan)
