@@ -30,7 +30,7 @@ def hand_written(spec: Spec, world: World) -> Callable[[], None]:
     model = models.build(spec.model, spec.data, 0).to(device)
     x = torch.randn(config.batch_size // world.size, *spec.data.shape, device=device)
     y = torch.randint(spec.data.classes, [len(x)], device=device)
-    model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = model.to(memory_format=torch.channels_last)
     x = x.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.001, 0.9, weight_decay=5e-4, fused=True)
     if config.implementation == "ddp":

@@ -64,7 +64,12 @@ def add(
             task / "steps.json",
             {"steps": [[5 * n, step * generator.lognormal(0, 0.1)] for n in range(2, 201)]},
         )
-        result = {"status": "ok", "reason": None, "samples_per_second": rate, "step_seconds": step}
+        result: Record = {
+            "status": "ok",
+            "reason": None,
+            "samples_per_second": rate,
+            "step_seconds": step,
+        }
         result |= {"timed_seconds": 995 * step, "data_wait_seconds": 50 * step, "samples": 63680}
         result |= {
             "seconds_to_target": config.target and 25600 / rate,

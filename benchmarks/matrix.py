@@ -18,6 +18,7 @@ study = Study.load(
     steps=1,
     warmup_steps=0,
     repeats=1,
+    breakdown=False,
 )
 out = sys.argv[1] if sys.argv[1:] else "results/matrix"
 notebook.benchmark(study, out)

@@ -9,4 +9,5 @@ microbatches: 4
 steps: 10
 lr: 0.001
 trace: true
+memory_run: true
 repeats: 3

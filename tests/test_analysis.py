@@ -6,6 +6,7 @@ from functools import partial
 import made_up
 import numpy as np
 import pytest
+import vl_convert
 import yaml
 from helpers import ddlbench
 from scipy import stats
@@ -218,7 +219,8 @@ def test_sweeps_memory_and_cost(add, tmp_path):
     assert values(found["Cost to the target, in EUR"], series="ddp") == [256]
     assert values(found["Cost to the target, in watt-hours of the GPUs"]) == [2] * 4
     for chart in found.values():
-        chart.to_altair().to_dict(validate=True)
+        drawn = chart.to_altair().to_dict(validate=True)
+        assert chart.title in vl_convert.vegalite_to_svg(drawn, vl_version="5.20")  # as JupyterLab
 
 
 def test_twelve_implementations_look_different(add):

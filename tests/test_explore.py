@@ -30,7 +30,7 @@ def page(tmp_path, chromium):
     try:
         wait_for(lambda: list(private.glob("jpserver-*.html")))
         info = json.loads(next(private.glob("jpserver-*.json")).read_text())
-        expect.set_options(timeout=120_000)
+        expect.set_options(timeout=90_000)
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=chromium)
             page = browser.new_page(viewport={"width": 1366, "height": 1500})
@@ -61,7 +61,7 @@ def test_design_start_watch_cancel_and_read_a_log(page, tmp_path):
         front.get_by_label(name, exact=True).uncheck()
     fields = {"workers": "2", "repeats": "1", "batch size": "10", "other data": "points.npz"}
     fields |= {"other models": "net.py:faulty", "name": "trial"}
-    fields["other keys"] = "evals_per_epoch: 5\nbreakdown: false\ndevice: cpu\nseed: 1"
+    fields["other keys"] = "evals_per_epoch: 5\nbreakdown: false\ndevice: cpu"
     for label, text in fields.items():
         front.get_by_label(label, exact=True).fill(text)
     expect(front).to_contain_text("The plan: 2 runs")

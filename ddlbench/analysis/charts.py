@@ -10,6 +10,7 @@ from typing import Any
 import altair as alt
 
 from ddlbench.analysis.report import bundle
+from ddlbench.analysis.tables import group
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.records import Record, without_nan
 
@@ -84,17 +85,17 @@ def _figure(
     columns: int = 1, width: Any = None, own_scales: str = "x y",
 ) -> Figure:  # fmt: skip
     order = {panel: index for index, panel in enumerate(dict.fromkeys(r["panel"] for r in rows))}
-    rows = [row | {"order": order[row["panel"]]} for row in rows]
+    # Numbered, since JupyterLab's Vega-Lite cannot sort panels of layers by another field.
+    rows = [row | {"panel": f"{order[row['panel']]:05}\n{row['panel']}"} for row in rows]
     width = width or WIDTH // columns - 25 * (columns > 1)
     header = alt.Header(
-        title=None, labelExpr="split(datum.value, '\\n')", labelFontSize=11, labelPadding=4,
+        title=None, labelExpr="slice(split(datum.value, '\\n'), 1)", labelFontSize=11, labelPadding=4,
         labelLimit=WIDTH // columns + 20, labelColor="#333333",
     )  # fmt: skip
-    panels = alt.Facet("panel:N", header=header, sort=alt.EncodingSortField("order", "min"))
+    panels = alt.Facet("panel:N", header=header)
     layered = alt.layer(*layers, data=alt.NamedData("rows")).properties(width=width, height=height)
-    chart = layered.facet(panels, columns=columns).resolve_scale(
-        **dict.fromkeys(own_scales.split(), "independent")
-    )
+    scales: Any = dict.fromkeys(own_scales.split(), "independent")
+    chart = layered.facet(panels, columns=columns).resolve_scale(**scales)
     for key in SELECTORS:
         if len(options := list(dict.fromkeys(row[key] for row in rows))) > 1:
             menu = alt.binding_select(options=options, name=f"{key} ")
@@ -114,20 +115,25 @@ def points(
 ) -> Figure:
     """A `value` with its interval at each `x`. Rows with no series are the ideal line."""
     colour, shape, pick = _by_series(rows)
-    across = alt.X("x:O", title=x, axis=alt.Axis(labelAngle=0), scale=alt.Scale(paddingInner=0.45))
-    up = alt.Y("value:Q", title=y, axis=alt.Axis(format=",~g"))
-    offset = alt.XOffset("series:N", sort=alt.EncodingSortField("place", "min"))
-    places = {name: i for i, name in enumerate(dict.fromkeys(row.get("series") for row in rows))}
-    rows = [row | {"place": places[row.get("series")]} for row in rows]
+    ticks = alt.Axis(values=sorted({row["x"] for row in rows}), format=",d", grid=False)
+    across = alt.X("x:Q", title=x, axis=ticks, scale=alt.Scale(type="log", padding=45, nice=False))
+    up = alt.Y("value:Q", title=y)
+    # Points at one size stand side by side, in pixels.
+    for same in group(
+        (row for row in rows if "series" in row), lambda row: (row["panel"], row["x"])
+    ):
+        gap = min(9, 70 / columns / len(same))
+        for place, row in enumerate(same):
+            row["shift"] = round(gap * (place - (len(same) - 1) / 2), 1)
+    aside: Any = {"xOffset": alt.ExprRef("datum.shift")}
     base = alt.Chart().transform_filter("datum.series").transform_filter(pick)
-    base = base.encode(x=across, xOffset=offset, color=colour)
-    dots = base.mark_point(filled=True, size=70, opacity=1)
+    base = base.encode(x=across, color=colour)
+    dots = base.mark_point(filled=True, size=70, opacity=1, **aside).add_params(pick)
+    interval = base.transform_filter("isValid(datum.low)").mark_rule(strokeWidth=1.5, **aside)
     layers = [
-        base.transform_filter("!datum.note").mark_line(strokeWidth=1).encode(y=up),
-        base.mark_rule(strokeWidth=1.5).encode(y=alt.Y("low:Q", title=y), y2="high:Q"),
-        dots.encode(y=up, shape=shape, tooltip=[*_tooltip(y or "value"), "note:N"]).add_params(
-            pick
-        ),
+        base.transform_filter("!datum.note").mark_line(strokeWidth=1, **aside).encode(y=up),
+        interval.encode(y=alt.Y("low:Q", title=y), y2="high:Q"),
+        dots.encode(y=up, shape=shape, tooltip=[*_tooltip(y or "value"), "note:N"]),
     ]
     if any("series" not in row for row in rows):
         ideal = (
@@ -143,37 +149,33 @@ def lines(
 ) -> Figure:  # fmt: skip
     """A row is a whole line: lists `x`, `value`, `low` and `high`, and perhaps a `target`."""
     colour, shape, pick = _by_series(rows)
-    base = alt.Chart().transform_filter(pick).transform_flatten(["x", "value", "low", "high"])
-    base = base.encode(
-        x=alt.X("x:Q", title=x, axis=alt.Axis(format=",~g", tickCount=5)), color=colour
-    )
-    scale = alt.Scale(zero=False)
-    line = base.encode(y=alt.Y("value:Q", title=y, scale=scale), detail="line:N")
-    dashes = alt.StrokeDash(
-        "workers:N", legend=alt.Legend(symbolType="stroke", symbolStrokeColor="#333")
-    )
+    for panel in group(rows, lambda row: row["panel"]):
+        # Bands are cut off near the lines: one wide band would flatten all of them.
+        least, most = (f(value for row in panel for value in row["value"]) for f in (min, max))
+        for row in panel:
+            row.update(least=least - (most - least) / 4, most=most + (most - least) / 4)
+    base = alt.Chart().transform_filter(pick).encode(color=colour, detail="line:N")
+    base = base.encode(x=alt.X("x:Q", title=x, axis=alt.Axis(tickCount=5)))
+    line = base.encode(y=alt.Y("value:Q", title=y, scale=alt.Scale(zero=False)))
+    legend = alt.Legend(symbolType="stroke", symbolStrokeColor="#333333", symbolSize=400)
     tooltip = [*_tooltip(y or "value", band), alt.Tooltip("x:Q", title=x, format=",.4~r")]
-    # Bands are clipped to the range of the lines: a wide early one would flatten them all.
-    bands = base.transform_calculate(
-        floor="isValid(datum.low) ? max(datum.low, datum.least) : null",
-        ceiling="min(datum.high, datum.most)",
-    )
-    target = alt.Chart().transform_aggregate(target="max(target)")
+    target = alt.Chart().transform_filter("isValid(datum.target)")
     layers = [
-        bands.mark_area(opacity=0.08).encode(
-            y=alt.Y("floor:Q", title=y), y2="ceiling:Q", detail="line:N"
+        base.mark_area(opacity=0.08).encode(y=alt.Y("floor:Q", title=y), y2="ceiling:Q"),
+        line.mark_line(strokeWidth=1.4).encode(
+            strokeDash=alt.StrokeDash("workers:N", legend=legend)
         ),
-        line.mark_line(strokeWidth=1.4).encode(strokeDash=dashes),
         line.mark_point(filled=True, size=22).encode(shape=shape, tooltip=tooltip).add_params(pick),
         target.mark_rule(color="#777777", strokeDash=[2, 2]).encode(y=alt.Y("target:Q", title=y)),
     ]
-    ranges: dict[str, list[float]] = {}
-    for row in rows:
-        ranges.setdefault(row["panel"], []).extend([min(row["value"]), max(row["value"])])
-    for row in rows:
-        least, most = min(ranges[row["panel"]]), max(ranges[row["panel"]])
-        row.update(least=least - (most - least) / 4, most=most + (most - least) / 4)
-    return _figure(layers, rows, title, subtitle, columns=columns)
+    figure = _figure(layers, rows, title, subtitle, columns=columns)
+    figure.chart = figure.chart.transform_flatten(
+        ["x", "value", "low", "high"]
+    ).transform_calculate(
+        floor="isValid(datum.low) ? max(datum.low, datum.least) : datum.value",
+        ceiling="isValid(datum.high) ? min(datum.high, datum.most) : datum.value",
+    )
+    return figure
 
 
 def stacked(rows: list[Record], title: str, subtitle: str, x: str) -> Figure:

@@ -80,7 +80,7 @@ def views(chart: Block) -> Iterator[tuple[str, Block]]:
 
 
 def _blocks(notebook: Path) -> Iterator[Block]:
-    cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
+    cells: list[Block] = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
     for cell, following in zip(cells, [*cells[1:], {}], strict=True):
         tags = cell["metadata"].get("tags", [])
         if "not-in-report" in tags or ("needs-output" in tags and not following.get("outputs")):

@@ -95,7 +95,7 @@ class Pool:
     def speed_up(self) -> Estimate | None:
         if self.base is self:
             return Estimate(1.0)
-        return self.base and statistics.ratio(self.rates, self.base.rates)
+        return statistics.ratio(self.rates, self.base.rates) if self.base else None
 
     @property
     def target_speed_up(self) -> Estimate | None:

@@ -15,7 +15,7 @@ STYLE = {"description_width": "8em"}
 def html(*parts: Any) -> str:
     """Tables and texts, which escape what they hold."""
     shown = "".join((Text(part) if isinstance(part, str) else part)._repr_html_() for part in parts)
-    style = "line-height:1.4;overflow:auto;max-height:30em"
+    style = "line-height:1.4;display:inline-block;max-width:100%;overflow:auto;max-height:30em"
     return f'<div class="jp-RenderedHTMLCommon" style="{style}">{shown}</div>'
 
 

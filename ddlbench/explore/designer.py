@@ -62,7 +62,7 @@ class Designer:
             "steps": _text("or timed steps", hint="instead of epochs"),
             "synthetic": widgets.Checkbox(description="noise instead of the data", style=STYLE),
         }
-        self.more = _text("other keys", hint="lr: 0.01", kind=widgets.Textarea)
+        self.more = _text("other keys", hint="lr: 0.01", kind=widgets.Textarea, rows=3)
         self.name = _text("name", "my-study")
         self.plan, self.message = widgets.HTML(), widgets.HTML()
         self.save_button = widgets.Button(description="Save study file", icon="save")
@@ -149,4 +149,5 @@ class Designer:
         plan = make_plan(study)
         jobs = jobs_of(plan, to_do(plan, None))
         heading = Text(f"The plan: {len(plan.of_kind('run')):,} runs in {len(jobs):,} jobs", "h4")
-        self.plan.value = html(heading, overview.jobs(jobs)[-1], *overview.runs(plan))
+        cost = [] if plan.site.is_local else overview.jobs(jobs)[-1:]
+        self.plan.value = html(heading, *cost, *overview.runs(plan))

@@ -165,7 +165,7 @@ class Training:
         losses, joules = zip(
             *self.setup.world.gather([float(self._loss), self.sensors.joules]), strict=True
         )
-        point = {
+        point: Record = {
             "step": self.updates,
             "epoch": self.updates / self.batches.per_epoch,
             "samples": self.updates * self.setup.config.global_batch,
