@@ -89,8 +89,8 @@ def _figure(
     rows = [row | {"panel": f"{order[row['panel']]:05}\n{row['panel']}"} for row in rows]
     width = width or WIDTH // columns - 25 * (columns > 1)
     header = alt.Header(
-        title=None, labelExpr="slice(split(datum.value, '\\n'), 1)", labelFontSize=11, labelPadding=4,
-        labelLimit=WIDTH // columns + 20, labelColor="#333333",
+        title=None, labelExpr="slice(split(datum.value, '\\n'), 1)", labelFontSize=11,
+        labelPadding=4, labelLimit=WIDTH // columns + 20, labelColor="#333333",
     )  # fmt: skip
     panels = alt.Facet("panel:N", header=header)
     layered = alt.layer(*layers, data=alt.NamedData("rows")).properties(width=width, height=height)

@@ -19,6 +19,12 @@ from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.inspection import Inspection, inspect
 from ddlbench.workloads.sources.prepare import prepare
 
+#: Runs that differ in any of these are verified apart.
+_CHECKED_KEYS = (
+    *("workers", "nodes", "device", "backend", "tuned", "layout"),
+    *("checkpoint", "deferred_batch_norm"),
+)
+
 
 @dataclass
 class Plan:
@@ -160,8 +166,7 @@ def _runs(plan: Plan, specs: list[Spec]) -> Iterator[Spec]:
     for spec in specs:
         config, verdict = spec.config, None
         if config.id in to_verify:  # whichever of these runs comes first does it
-            keys = ("workers", "nodes", "device", "layout", "checkpoint", "deferred_batch_norm")
-            unique = records.digest([code, spec.site, *(getattr(config, key) for key in keys)])
+            unique = records.digest([code, spec.site, *(getattr(config, k) for k in _CHECKED_KEYS)])
             verdict = f"verdicts/{config.implementation}-{unique}.json"
         run = replace(spec, save_weights=study.save_weights, verdict=verdict)
         for node in nodes if config.nodes == 1 else [None]:

@@ -40,7 +40,8 @@ def perform(spec: Spec, task: Path, logs: Path) -> None:
     tuned = tuning.tune_process(spec.config, is_for_memory=spec.kind == "memory")
     world = placement.join(spec, logs)
     heartbeat.beat()
-    result = records.read(task / "started.json") or {}
+    # On a network file system, the other nodes may not see it yet.
+    result: Record = world.gather(None if world.rank else records.read(task / "started.json"))[0]
     result["oversubscribed"] = placement.take_cores(world, spec)
     result |= provenance.environment(spec, world, variables)
     if world.rank == 0:  # so that a run that fails has its provenance too
@@ -65,7 +66,7 @@ def perform(spec: Spec, task: Path, logs: Path) -> None:
             _resume_collecting()
             result |= verification.verify(setup, study)
         else:
-            result |= _train(spec, setup, task)
+            result |= _train(spec, setup, task, result["started_at"])
     world.gather(None)
     if world.rank == 0:
         records.write(task / "result.json", result | {"ended_at": time.time()})
@@ -118,7 +119,7 @@ def _shortened(spec: Spec, layout: Layout) -> Config:
     return config
 
 
-def _train(spec: Spec, setup: Setup, task: Path) -> Record:
+def _train(spec: Spec, setup: Setup, task: Path, started_at: float) -> Record:
     world, config = setup.world, setup.config
     parameters = sum(parameter.numel() for parameter in setup.model.parameters())
     trainer = trainer_class(config.implementation)(setup)
@@ -126,7 +127,7 @@ def _train(spec: Spec, setup: Setup, task: Path) -> Record:
     torch.manual_seed(spec.seed * world.size + world.rank)  # replicas draw different dropout masks
     _resume_collecting()
     origins = stages.origins(world)
-    setup_seconds = time.time() - (records.read(task / "started.json") or {})["started_at"]
+    setup_seconds = time.time() - started_at
     if spec.kind == "profiler":
         with torch.profiler.profile(record_shapes=True) as profiler:
             training.run()
