@@ -11,7 +11,7 @@ setup: $(VENV)/.installed $(VENV)/.horovod
 $(VENV)/.installed: pyproject.toml environments/tested.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ddlbench needs Python 3.11 or later; try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint environments/tested.txt --editable '.[lab,dev]'
+	$(BIN)/python -m pip install --quiet --constraint environments/tested.txt --editable '.[lab,dev,deepspeed,lightning]'
 	touch $@
 
 # A failed build says why, and is not tried again until `make horovod`.

@@ -34,4 +34,4 @@ dependencies:
   - make
   - pip
   - pip:
-      - --editable .
+      - --editable .[deepspeed,lightning]

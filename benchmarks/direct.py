@@ -49,6 +49,7 @@ def spec_of(
         settings |= {"layout": "straight", "cuts": [3] if workers > 1 else None}
     if "microbatches" in description.options:
         settings |= {"microbatches": 4, "checkpoint": "never", "deferred_batch_norm": False}
+    settings |= {"zero_stage": 3} if "zero_stage" in description.options else {}
     names = implementation, data.recipe, model, "", None
     config = Config(*names, workers=workers, workers_per_node=workers, **settings | keys)
     code = usercode.locate(model) if ":" in model else None

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Study", "load_curves", "load_results", "run"]
+__all__ = ["InputError", "Study", "load_collectives", "load_curves", "load_results", "run"]
 
 if TYPE_CHECKING:
-    from ddlbench.analysis.results import load_curves, load_results
+    from ddlbench.analysis.results import load_collectives, load_curves, load_results
     from ddlbench.driver import run
     from ddlbench.errors import InputError
     from ddlbench.study.parameters import Study
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "InputError": "errors",
     "Study": "study.parameters",
+    "load_collectives": "analysis.results",
     "load_curves": "analysis.results",
     "load_results": "analysis.results",
     "run": "driver",

@@ -91,7 +91,8 @@ def _parser() -> argparse.ArgumentParser:
     add(verify, "study").add_argument("--out", metavar="DIR", help="keep the records here")
     command = add(summary)
     command.add_argument("model", metavar="MODEL", help="a name, or file.py:factory")
-    command.add_argument("--dataset", default="cifar10", help="for its shape (default: cifar10)")
+    command.add_argument("--dataset", help="for its shape (default: cifar10, or tokens)")
+    add(support)
     command = add(doctor)
     command.add_argument("--site", default="local", help="as in a study (default: local)")
     command.add_argument("--data-dir", metavar="DIR", help="default: the site's")
@@ -304,11 +305,21 @@ def _folder(
             shutil.rmtree(out, ignore_errors=True)
 
 
+def support(arguments: argparse.Namespace) -> None:
+    """show what each installed implementation can do, as a Markdown table"""
+    from ddlbench.analysis import overview
+
+    print(overview.support().to_markdown(), end="")
+
+
 def summary(arguments: argparse.Namespace) -> None:
     """show a model's layers, shapes, parameters, FLOPs and activation bytes"""
     from ddlbench.analysis import overview
     from ddlbench.study.parameters import Study
     from ddlbench.study.plan import summarise
+    from ddlbench.workloads.catalog import LANGUAGE_MODELS
 
-    study = Study(models=[arguments.model], datasets=[arguments.dataset])
+    (model,) = Study(models=[arguments.model]).models
+    usual = "tokens" if model in LANGUAGE_MODELS else "cifar10"
+    study = Study(models=[model], datasets=[arguments.dataset or usual])
     print(*overview.model(*summarise(study)), sep="\n")

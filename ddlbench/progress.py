@@ -80,6 +80,7 @@ class Progress:
 def _line(spec: Spec, result: Record) -> str:
     config = spec.config
     what = f"{config.model} on {dataset_label(config.dataset, config.synthetic)}"
+    what = "collectives" if config.phase == "collectives" else what
     if spec.kind == "profile":
         what = f"profile of {what}"
     elif spec.kind == "doctor":
@@ -95,4 +96,6 @@ def _line(spec: Spec, result: Record) -> str:
         facts.append(f"{figure(result['samples_per_second'])} samples/s")
     if result.get("accuracy") is not None:
         facts.append(f"{result['accuracy']:.1%} accuracy")
+    if result.get("perplexity"):
+        facts.append(f"perplexity {figure(result['perplexity'])}")
     return f"{what}: {', '.join(filter(None, facts))}"

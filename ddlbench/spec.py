@@ -1,6 +1,6 @@
 """A fully resolved task: what planning writes to spec.json and the worker reads from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Data:
-    kind: str  # arrays, files, noise or factory
+    kind: str  # arrays, files, noise, tokens or factory
     shape: list[int]
     classes: int
     train: int
@@ -52,6 +52,11 @@ class Data:
     metric: str = "accuracy"
     higher_is_better: bool = True
     notes: list[str] = field(default_factory=list)
+
+    def in_sequences(self, length: int) -> "Data":
+        """Of a text: whole sequences that do not overlap, each token labelled with the next."""
+        train, held_out = self.train // length, self.held_out // length
+        return replace(self, shape=[length], train=train, held_out=held_out)
 
     @property
     def is_pixels(self) -> bool:
@@ -111,6 +116,15 @@ class Config:
     tuned: bool = True
     tf32: bool | None = None
     backend: str | None = None
+    phase: str = "training"
+    optimizer: str = "sgd"
+    clip: float | None = None
+    accumulation: int | None = None
+    sharding: str | None = None
+    zero_stage: int | None = None
+    sequence_length: int | None = None
+    collectives: str | None = None  # their names, with spaces between
+    max_message: int | None = None
 
     @cached_property
     def id(self) -> str:
@@ -126,9 +140,18 @@ class Config:
         return self.batch_size * (self.workers if self.scaling == "weak" else 1)
 
     @property
+    def data_label(self) -> str:
+        return dataset_label(self.dataset, self.synthetic, self.sequence_length)
+
+    @property
+    def pieces(self) -> int:
+        """The forward and backward passes that make one update."""
+        return self.microbatches or self.accumulation or 1
+
+    @property
     def rows(self) -> int:
         """Of one pass: a pipeline's whole micro-batch, or one worker's part of the batch."""
-        return -(-self.global_batch // ((self.microbatches or 1) if self.layout else self.workers))
+        return -(-self.global_batch // (self.pieces * (1 if self.layout else self.workers)))
 
     @property
     def peak_lr(self) -> float:
@@ -176,7 +199,7 @@ class Spec:
         if self.kind == "profile":
             model = [config.model, config.model_fingerprint, self.data.shape, self.data.classes]
             worker = [self.site, config.device, config.threads, config.precision]
-            worker += [config.tuned, config.tf32]
+            worker += [config.tuned, config.tf32, config.optimizer]
             return f"profile-{records.digest([model, worker])}"
         unique = records.digest([config.id, self.seed, self.repeat, *filter(None, [self.node])])
         return f"{config.implementation}-w{config.workers}-r{self.repeat}-{unique}"
@@ -204,9 +227,10 @@ class Spec:
         return cls(**values)
 
 
-def dataset_label(name: str, synthetic: str | None) -> str:
+def dataset_label(name: str, synthetic: str | None, length: int | None = None) -> str:
     """Noise is never shown under the bare name of the dataset whose shape it has."""
-    return f"{name} ({synthetic})" if synthetic else name
+    notes = ", ".join(filter(None, [synthetic, f"length {length}" if length else None]))
+    return f"{name} ({notes})" if notes else name
 
 
 def with_code(cls: type, values: records.Record) -> Any:

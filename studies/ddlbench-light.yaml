@@ -10,4 +10,4 @@ batch_size: 8
 steps: 4
 warmup_steps: 2
 lr: 0.001
-repeats: 3
+repeats: 2

@@ -14,7 +14,7 @@ SBIN = f"{os.environ['PATH']}:/usr/sbin"
 PRESENT = {
     "slurm": all(shutil.which(name, path=SBIN) for name in ("slurmctld", "slurmd", "munged")),
     "chromium": shutil.which("chromium") or shutil.which("chromium-browser"),
-    "horovod": find_spec("horovod"),
+    **{name: find_spec(name) for name in ("horovod", "deepspeed", "lightning")},
     "lmod": os.path.exists("/usr/share/lmod/lmod/init/bash"),  # noqa: PTH110
     "accounting": all(shutil.which(name, path=SBIN) for name in ("slurmdbd", "mariadbd")),
     "namespaces": shutil.which("tc", path=SBIN)

@@ -14,11 +14,15 @@ from torch import nn
 
 from ddlbench.implementations import pipedream
 from ddlbench.implementations.base import Setup
+from ddlbench.implementations.pipelining import Pipelining
 from ddlbench.implementations.world import World
 from ddlbench.planning.layout import Layout
-from ddlbench.spec import Config
+from ddlbench.spec import Config, Model
 from ddlbench.worker import verification
 from ddlbench.worker.training import Training, trainer_class
+from ddlbench.workloads import models
+from ddlbench.workloads.catalog import TEXT
+from ddlbench.workloads.samples import criterion
 
 
 def summed():
@@ -38,6 +42,12 @@ def no_stashing():
     return mock.patch.object(pipedream.Stash, "__init__", lambda s, p, delay: start(s, p, 0))
 
 
+def local_norm():
+    """Each stage clips by the norm of its own gradients."""
+    clip = torch.nn.utils.clip_grad_norm_
+    return mock.patch.object(Pipelining, "_clip", lambda s, most: clip(s.module.parameters(), most))
+
+
 def nccl_order():
     schedule = pipedream.one_f_one_b
     return mock.patch.object(pipedream, "one_f_one_b", lambda *a: schedule(*a[:-1], True))
@@ -45,14 +55,22 @@ def nccl_order():
 
 def check(world, implementation, layout, patch=None, model=None, drains=None, **options):
     replicas = [int(r) for r in layout.split("-")]
+    per_node = options.pop("workers_per_node", world.size)
     config = Config(
-        implementation, "d", "m", "", None, world.size, world.size, "cpu", 1, "fp32", False,
-        "strong", 1, 0, 0.1, 0.9, 0.0, "constant", **options,
+        implementation, "d", "m", "", None, world.size, per_node, "cpu", 1, "fp32", False,
+        "strong", 1, 0, 0.1, 0.9, 0.0, "constant", layout=layout if "-" in layout else None,
+        **options,
     )  # fmt: skip
     setup = verification.tiny(Setup(config, None, None, Layout(replicas, []), world, None))
     if model == "bare stages":  # the first and third have nothing to train
         blocks = nn.Tanh(), nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(36, 5)
         setup = replace(setup, model=nn.Sequential(*blocks), layout=Layout(replicas, [1, 2, 3]))
+    if model == "gpt-tiny":
+        data = replace(TEXT, shape=[5], classes=11, train=1000)
+        setup = replace(
+            setup, data=data, model=models.build(Model(model), data, 0), criterion=criterion(data),
+            layout=Layout(replicas, [1, 4, 8][: len(replicas) - 1]), channels_last=False,
+        )  # fmt: skip
     if drains:  # evaluate one or two samples, so fewer than there are replicas, every few steps
         data = replace(setup.data, train=setup.config.batch_size * drains, held_out=drains % 2 + 1)
         setup = replace(setup, data=data, config=replace(setup.config, epochs=3))
@@ -66,6 +84,9 @@ def check(world, implementation, layout, patch=None, model=None, drains=None, **
 if __name__ == "__main__":
     rank, size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), CUDA_VISIBLE_DEVICES=""
+    )
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), size)
     world = World(rank, size, 0, "127.0.0.1", "lo", [torch.device("cpu")], store)

@@ -39,7 +39,7 @@ def runs(out, workload):
     table = benchmark(
         out,
         **workload,
-        implementations="all",
+        implementations=[name for name, _ in ALL],
         workers=[2, 3],
         exclude=[{"implementation": name, "workers": n} for name, n in left_out],
         epochs=EPOCHS,

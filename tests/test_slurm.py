@@ -39,7 +39,8 @@ def keys(tmp_path):
 @pytest.fixture(scope="module")
 def spread(lab, tmp_path_factory, workload):
     out = tmp_path_factory.mktemp("spread") / '50% of $HOME\'s "study" %j'
-    keys = {"implementations": "pytorch, ddp, horovod, gpipe, pipedream", "workers": 2, "epochs": 2}
+    names = "pytorch, ddp, horovod, gpipe, pipedream, fsdp, deepspeed, lightning, allreduce"
+    keys = {"implementations": names, "workers": 2, "epochs": 2, "zero_stage": 3}
     with pytest.MonkeyPatch.context() as patch:  # as if submitted from inside another job
         patch.setenv("SLURM_NTASKS", "7")
         patch.setenv("SLURM_PROCID", "5")
@@ -57,6 +58,10 @@ def spread(lab, tmp_path_factory, workload):
         pytest.param("horovod", 2, marks=pytest.mark.needs("horovod")),
         ("pipedream", 2),
         ("gpipe", 1),
+        ("fsdp", 2),
+        pytest.param("deepspeed", 2, marks=pytest.mark.needs("deepspeed")),
+        pytest.param("lightning", 2, marks=pytest.mark.needs("lightning")),
+        ("allreduce", 2),
     ],
 )
 def test_a_job_across_nodes(spread, name, nodes):
@@ -67,7 +72,9 @@ def test_a_job_across_nodes(spread, name, nodes):
         ask("squeue", "-h", "-t", "all", "-j", run["job_id"], "-o", "%D %T") == f"{nodes} COMPLETED"
     )
     assert len(list(task.parents[1].glob(f"jobs/{name}-*.log"))) == 1
+    assert run["peak_memory_bytes"] > 1e8 and run["eval_samples"] == 37
     if name != "pipedream":
+        assert run["accuracy"] == spread["pytorch"][0]["accuracy"]
         found, baseline = (torch.load(t / "weights.pt") for t in (task, spread["pytorch"][1]))
         torch.testing.assert_close(found, baseline, atol=1e-5, rtol=0)
 

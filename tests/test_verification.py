@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -40,6 +41,26 @@ WRONG |= case("ddp", "4", patch="summed") | case("pipedream", "2-2", patch="summ
 WRONG |= case("pipedream", "1-1-1-1", patch="no_stashing") | case(
     "pipedream", "3-1", patch="no_stashing"
 )
+
+EVERYTHING = {"optimizer": "adamw", "clip": 1, "accumulation": 3, "checkpoint": "always"}
+FRAMEWORKS = [name for name in ("lightning", "deepspeed", "horovod") if find_spec(name)]
+for name in ("ddp", "allreduce", "fsdp", *FRAMEWORKS):
+    own = {"zero_stage": 3} if name == "deepspeed" else {}
+    RIGHT |= case(name, "4", **own) | case(name, "4", **own, **EVERYTHING)
+    RIGHT |= case(name, "4", **own, model="gpt-tiny")
+    DRAINING |= case(name, "4", **own, drains=2)
+    WRONG |= case(name, "4", **own, patch="summed", optimizer="adamw", clip=1)
+for stage in (0, 1, 2) if "deepspeed" in FRAMEWORKS else ():
+    RIGHT |= case("deepspeed", "4", zero_stage=stage)
+    RIGHT |= case("deepspeed", "4", zero_stage=stage, **EVERYTHING)
+RIGHT |= case("fsdp", "4", sharding="node", workers_per_node=2)
+RIGHT |= case("pipedream", "3-1", optimizer="adamw") | case(
+    "pipedream", "1-1-1-1", model="gpt-tiny"
+)
+for name in ("gpipe-dist", "pipedream-flush", "pipedream-2bw"):
+    RIGHT |= case(name, "2-2", microbatches=2, model="gpt-tiny", optimizer="adamw")
+RIGHT |= case("pipedream-flush", "2-2", microbatches=2, clip=1)
+WRONG |= case("pipedream-flush", "2-2", microbatches=2, clip=1, patch="local_norm")
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +103,28 @@ def test_torchgpipe_in_every_mode(checkpoint, deferred):
     world = World(0, 1, 0, "127.0.0.1", "lo", [torch.device("cpu")] * 3, dist.HashStore())
     options = {"microbatches": 4, "checkpoint": checkpoint, "deferred_batch_norm": deferred}
     verdict = check(world, "gpipe", "1-1-1", **options)
+    assert verdict["verified"], verdict["reason"]
+
+
+@pytest.mark.parametrize(("name", "layout"), [("gpipe", "1-1-1"), ("pytorch", "1")])
+def test_a_decoder_under_adamw_with_clipping_in_one_process(name, layout):
+    devices = [torch.device("cpu")] * len(layout.split("-"))
+    world = World(0, 1, 0, "127.0.0.1", "lo", devices, dist.HashStore())
+    own = (
+        {"microbatches": 2, "deferred_batch_norm": False}
+        if name == "gpipe"
+        else {"accumulation": 2}
+    )
+    verdict = check(
+        world,
+        name,
+        layout,
+        model="gpt-tiny",
+        optimizer="adamw",
+        clip=1,
+        checkpoint="except_last",
+        **own,
+    )
     assert verdict["verified"], verdict["reason"]
 
 

@@ -112,23 +112,32 @@ def points(
     y: str | None,
     x: str = "workers",
     columns: int = 1,
+    in_bytes: bool = False,
+    y_scale: Any = "linear",
 ) -> Figure:
     """A `value` with its interval at each `x`. Rows with no series are the ideal line."""
     colour, shape, pick = _by_series(rows)
     ticks = alt.Axis(values=sorted({row["x"] for row in rows}), format=",d", grid=False)
+    if in_bytes:
+        power = "floor(log(datum.value) / log(1024) + 1e-9)"
+        unit = f"[' B', ' KiB', ' MiB', ' GiB'][{power}]"
+        label = f"datum.value / pow(1024, {power}) + {unit}"
+        ticks = alt.Axis(values=[4**n for n in range(1, 17, 2)], labelExpr=label, grid=False)
     across = alt.X("x:Q", title=x, axis=ticks, scale=alt.Scale(type="log", padding=45, nice=False))
-    up = alt.Y("value:Q", title=y)
+    up = alt.Y("value:Q", title=y, scale=alt.Scale(type=y_scale))
     # Points at one size stand side by side, in pixels.
     for same in group(
         (row for row in rows if "series" in row), lambda row: (row["panel"], row["x"])
     ):
-        gap = min(9, 70 / columns / len(same))
+        gap = min(9, (15 if in_bytes else 70) / columns / len(same))
         for place, row in enumerate(same):
             row["shift"] = round(gap * (place - (len(same) - 1) / 2), 1)
     aside: Any = {"xOffset": alt.ExprRef("datum.shift")}
     base = alt.Chart().transform_filter("datum.series").transform_filter(pick)
     base = base.encode(x=across, color=colour)
-    dots = base.mark_point(filled=True, size=70, opacity=1, **aside).add_params(pick)
+    dots = base.mark_point(filled=True, size=30 if in_bytes else 70, opacity=1, **aside).add_params(
+        pick
+    )
     interval = base.transform_filter("isValid(datum.low)").mark_rule(strokeWidth=1.5, **aside)
     layers = [
         base.transform_filter("!datum.note").mark_line(strokeWidth=1, **aside).encode(y=up),

@@ -34,6 +34,12 @@ def table(workload: Workload) -> Table:
                 "workers": pool["workers"],
                 "runs": len(pool.runs),
                 "samples/s": with_interval(pool.rate),
+                "tokens/s": with_interval(pool.across_all("tokens_per_second")),
+                **{
+                    f"p{percent} ms": with_interval(latency and latency.times(1000))
+                    for percent in (50, 95, 99)
+                    for latency in [pool.across_all(f"latency_p{percent}_seconds")]
+                },
                 "speed-up": with_interval(pool.speed_up),
                 f"final {metric}": with_interval(pool.score, percent=metric == "accuracy"),
                 "seconds to target": None if pool["target"] is None else to_target,
@@ -68,7 +74,7 @@ def _fastest(workload: Workload) -> str:
     best, *others = workload.ranked
     rate = f"{figure(statistics.geometric_mean(best.rates).value)} samples a second"
     if not others:
-        return f"{best.name} trains at {rate}. There is nothing to rank it against."
+        return f"{best.name} runs at {rate}. There is nothing to rank it against."
     gain = ""
     if workload.baselines and best.base is not best:
         gain = f" That is {with_interval(best.speed_up)} times the rate of {workload.baseline}."

@@ -10,7 +10,7 @@ from ddlbench.analysis.tables import Table, Text, group
 from ddlbench.records import Record
 
 _SETTINGS = """device threads precision tf32 tuned scaling batch_size steps epochs lr
-momentum weight_decay schedule parameters"""
+optimizer clip sequence_length momentum weight_decay schedule parameters"""
 
 
 def section(runs: list[Record], workloads: list[Workload], studies: dict[str, str]) -> list[Any]:

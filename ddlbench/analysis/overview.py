@@ -1,10 +1,12 @@
 """What a study will do, in tables: for `ddlbench plan`, `summary` and the first two notebooks."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ddlbench.analysis.tables import Table, Text, figure, group
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.records import Record
-from ddlbench.spec import Data, dataset_label, plain
+from ddlbench.spec import Config, Data, dataset_label, plain
 from ddlbench.workloads.catalog import RECIPES
 
 if TYPE_CHECKING:
@@ -16,18 +18,22 @@ _SETTINGS = (
     *("device", "threads", "precision", "compile", "steps", "epochs", "target", "lr", "momentum"),
     *("weight_decay", "schedule", "layout", "cuts", "microbatches", "checkpoint"),
     *("deferred_batch_norm", "memory_limit", "scaling", "evals_per_epoch", "stop_at_target"),
-    *("stage_data", "tuned", "tf32", "backend"),
+    *("stage_data", "tuned", "tf32", "backend", "phase", "optimizer", "clip"),
+    *("accumulation", "sharding", "zero_stage", "sequence_length"),
 )
 
 
 def datasets(plan: "Plan") -> list[Any]:
     notes = [Text(f"{name}: {note}.") for name, data in plan.data.items() for note in data.notes]
-    return [Table([_dataset(name, data) for name, data in plan.data.items()]), *notes]
+    rows = [_dataset(name, data) for name, data in plan.data.items()]
+    return [Table(rows), *notes] if rows else [Text("This study needs no data.")]
 
 
 def _dataset(name: str, data: Data) -> Record:
     recipe = RECIPES[data.recipe]
-    sgd = f"batch {recipe.batch_size}, lr {recipe.lr}, momentum {recipe.momentum}"
+    settings = (
+        f"{recipe.optimizer}, batch {recipe.batch_size}, lr {recipe.lr}, momentum {recipe.momentum}"
+    )
     return {
         "dataset": name,
         "shape": "x".join(map(str, data.shape)),
@@ -35,7 +41,7 @@ def _dataset(name: str, data: Data) -> Record:
         "train": data.train,
         "held out": data.held_out,
         "augmentation": "its own" if data.code else _AUGMENTATION[data.augment],
-        "recipe": f"{data.recipe} ({sgd})",
+        "recipe": f"{data.recipe} ({settings})",
     }
 
 
@@ -82,6 +88,29 @@ def model(title: str, layers: list[Record]) -> list[Any]:
     )
     rows = [{key.replace("_", " "): value for key, value in row.items()} for row in layers]
     return [Text(title, "h3"), Text(text), Table(rows)]
+
+
+def support() -> Table:
+    """What each implementation can do, found by asking its description."""
+    plain = Config(
+        "", "", "", "", None, 2, 2, "cpu", 1, "fp32", False, "strong", 64, 0, 1, 0, 0, "",
+        microbatches=2,
+    )  # fmt: skip
+    trials: dict[str, Record] = {
+        "fp16": {"precision": "fp16"},
+        "compile": {"compile": True},
+        "clip": {"clip": 1},
+    }
+    rows = []
+    for found in IMPLEMENTATIONS.values():
+        base = replace(plain, phase=found.phases[0])
+        row = {"name": found.name, "engine": found.summary, "phases": ", ".join(found.phases)}
+        row["across nodes"] = "no" if found.one_worker or found.one_process else "yes"
+        for name, change in trials.items():
+            is_used = "training" in found.phases or (name != "clip" and "inference" in found.phases)
+            row[name] = ("no" if found.refusal(replace(base, **change)) else "yes") * is_used
+        rows.append(row | {"its own keys": ", ".join(found.options)})
+    return Table(rows)
 
 
 def jobs(planned: list["Job"]) -> list[Any]:

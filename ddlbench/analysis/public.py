@@ -24,7 +24,9 @@ def runs(found: list[Record], studies: dict[str, str]) -> list[Record]:
     for run in found:
         reason = run["reason"] and (_cut(run["reason"]) if run["status"] in _OURS else LEFT_OUT)
         outcome = {
-            k: run["outcome"][k] for k in ("layout", "cuts", "stages") if k in run["outcome"]
+            k: run["outcome"][k]
+            for k in ("layout", "cuts", "stages", "measurements")
+            if k in run["outcome"]
         }
         outcome["environment"] = {
             key: LEFT_OUT if re.search("HOST|ADDR|URL", key) or "/" in str(value) else value

@@ -23,7 +23,8 @@ study site node hosts seed platform_id commit ended_at asked_layout asked_cuts""
 _FRACTIONAL = """timed_seconds samples_per_second step_seconds train_loss accuracy seconds_to_target
 training_seconds setup_seconds eval_seconds data_wait_seconds eval_loss score target
 flops_per_second share_of_peak gpu_utilisation power_watts energy_joules joules_to_target
-loss_scale"""
+loss_scale tokens_per_second perplexity latency_p50_seconds latency_p95_seconds
+latency_p99_seconds"""
 COLUMNS = list(dict.fromkeys([*_WORDS.split(), *_FRACTIONAL.split(), *Config.__annotations__]))
 _PER_STAGE = ("busy_seconds", "idle_seconds", "peak_memory_bytes", "sent_bytes")
 
@@ -99,7 +100,7 @@ def _row(spec: Spec, outcome: Record, verified: dict[str, bool]) -> Record:
         node=spec.node,
         hosts=_spaced(outcome.get("hosts")),
         metric=spec.data.metric if config.evals_per_epoch else None,
-        verified=verified.get(config.implementation),
+        verified=verified.get(config.implementation) if config.phase == "training" else None,
         layout=config.layout and values["layout"],
         cuts=_spaced(values["cuts"]),
         asked_layout=config.layout,
@@ -141,4 +142,18 @@ def load_curves(*studies: str | Path) -> "pd.DataFrame":
         for point in records.read_lines(run["folder"] / "metrics.jsonl")
     ]
     figures = "step epoch samples seconds joules train_loss eval_loss accuracy score"
+    return pd.DataFrame(points, columns=[*keys.split(), *figures.split()])
+
+
+def load_collectives(*studies: str | Path) -> "pd.DataFrame":
+    """One row for each collective and message size of each run."""
+    import pandas as pd
+
+    keys = "run_id config_id environment_id study implementation backend workers nodes repeat"
+    figures = "collective bytes seconds algorithm_bytes_per_second bus_bytes_per_second"
+    points = [
+        {key: run[key] for key in keys.split()} | point
+        for run in launches(*studies)
+        for point in run["outcome"].get("measurements", [])
+    ]
     return pd.DataFrame(points, columns=[*keys.split(), *figures.split()])

@@ -1,6 +1,7 @@
 """The charts with one figure for each configuration: rates, speed-ups, memory and cost."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from ddlbench.analysis import charts
 from ddlbench.analysis.charts import Figure
@@ -142,6 +143,33 @@ def sweeps(workloads: list[Workload]) -> Iterator[Figure]:
             yield charts.points(
                 rows, f"Throughput against {words}", _notes(rows), "samples a second", x
             )
+
+
+def latency(workloads: list[Workload]) -> Iterator[Figure]:
+    rows = []
+    for key, words in (("p50", "median"), ("p95", "95th percentile"), ("p99", "99th percentile")):
+        for workload in (w for w in workloads if w["phase"] == "inference"):
+            own = {
+                k: v for k, v in workload.settings.items() if k not in ("batch_size", "precision")
+            }
+            panel = about(replace(workload, settings=own), words)
+            for pool in workload.pools:
+                if seconds := pool.across_all(f"latency_{key}_seconds"):
+                    name = ", ".join(
+                        filter(None, [pool.name, workload["precision"], workload.origin])
+                    )
+                    rows.append(
+                        panel
+                        | _point(workload, pool, seconds.times(1000))
+                        | {
+                            "series": name,
+                            "name": name,
+                            "x": -(-pool["global_batch"] // pool["workers"]),
+                        }
+                    )
+    if rows:
+        title, x = "Latency against batch size and precision", "batch of one replica (samples)"
+        yield charts.points(rows, title, _notes(rows), "latency (ms)", x, y_scale="log")
 
 
 def memory(workloads: list[Workload]) -> Iterator[Figure]:

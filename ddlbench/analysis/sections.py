@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ddlbench import records
-from ddlbench.analysis import findings, methods, nodes, outcomes, results
+from ddlbench.analysis import findings, methods, network, nodes, outcomes, results
 from ddlbench.analysis import public as publicly
 from ddlbench.analysis.summary import (
     SETTING_KEYS,
@@ -37,21 +37,30 @@ class Analysis:
             self.studies = {study: names[name] for study, name in self.studies.items()}
             self.runs = publicly.runs(self.runs, names)
             self.verdicts = [*map(publicly.verdict, self.verdicts)]
-        self.workloads = workloads(self.runs)
+        everything = workloads(self.runs)
+        self.workloads = [w for w in everything if w["phase"] != "collectives"]
+        self._networks = [w for w in everything if w["phase"] == "collectives" and w.pools]
         self._finished = [workload for workload in self.workloads if workload.pools]
 
     def findings(self) -> Section:
         parts: Section = [Text(outcomes.tally(self.runs) + ".")]
-        if not self._finished:
+        if not (self._finished or self._networks):
             parts.append(Text("No run has finished with a result, so there is nothing to compare."))
         if rates := nodes.node_rates(self.runs):
             parts.append(Text(nodes.finding(rates)))
         for workload in self._finished:
             parts += [Text(workload.title, "h3"), *map(Text, findings.sentences(workload))]
+        for workload in self._networks:
+            parts += [Text(workload.title, "h3"), *map(Text, network.sentences(workload))]
         return parts
 
     def figures(self) -> Section:
-        return [x for w in self._finished for x in (Text(w.title, "h3"), findings.table(w))]
+        tables = [(w, findings.table(w)) for w in self._finished]
+        tables += [(w, network.table(w)) for w in self._networks]
+        return [part for w, table in tables for part in (Text(w.title, "h3"), table)]
+
+    def collectives(self) -> Section:
+        return [*network.figures(self._networks)]
 
     def scaling(self) -> Section:
         from ddlbench.analysis import scaling
@@ -66,7 +75,7 @@ class Analysis:
     def batches(self) -> Section:
         from ddlbench.analysis import scaling
 
-        return [*scaling.sweeps(self.workloads)]
+        return [*scaling.sweeps(self.workloads), *scaling.latency(self.workloads)]
 
     def memory(self) -> Section:
         from ddlbench.analysis import scaling
@@ -148,7 +157,9 @@ class Analysis:
 
     def verification(self) -> Section:
         rows = []
-        for name in dict.fromkeys(run["implementation"] for run in self.runs):
+        for name in dict.fromkeys(
+            r["implementation"] for r in self.runs if r["phase"] == "training"
+        ):
             own = [verdict for verdict in self.verdicts if verdict["implementation"] == name]
             rows += [verdict_row(verdict) for verdict in own or [{"implementation": name}]]
         return [Table(rows, "verification")] if rows else []
@@ -181,6 +192,7 @@ def verdict_row(verdict: Record) -> Record:
         "verdict": words[verdict.get("verified")],
         "steps": verdict.get("steps"),
         "largest error": None if error is None else f"{error:.0e}",
+        "limit": verdict.get("limit") and f"{verdict['limit']:.0e}",
         "reason": verdict.get("reason"),
     }
 

@@ -15,8 +15,9 @@ from ddlbench.spec import Config, dataset_label
 VARIANT_KEYS = (
     *("asked_layout", "asked_cuts", "microbatches", "checkpoint", "deferred_batch_norm"),
     *("backend", "memory_limit", "workers_per_node", "warmup_steps"),
+    *("accumulation", "sharding", "zero_stage"),
 )
-_NAME_KEYS = ("model", "dataset", "synthetic")
+_NAME_KEYS = ("model", "dataset", "synthetic", "phase")
 _OTHER_KEYS = ("implementation", "workers", "layout", "cuts", *_NAME_KEYS, *VARIANT_KEYS)
 #: Every other setting makes another workload, so a new one can never be overlooked.
 SETTING_KEYS = tuple(key for key in Config.__annotations__ if key not in _OTHER_KEYS)
@@ -142,7 +143,8 @@ class Workload:
         return dataset_label(self["dataset"], self["synthetic"])
 
     def heading(self, without: str = "", origin: str = "") -> str:
-        name = f"{self['model']} on {self.dataset}"
+        name = f"{self['model']} on {self.dataset}" + ", inference" * (self["phase"] == "inference")
+        name = "collectives" if self["phase"] == "collectives" else name
         return bracketed(name, spelt(self.settings, without), origin)
 
     @property

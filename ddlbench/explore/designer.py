@@ -40,7 +40,7 @@ class Designer:
         self.started, self.saved = started, set[Path]()
         self.ticks = {
             "implementations": _ticks(IMPLEMENTATIONS, ("pytorch", "ddp")),
-            "models": _ticks(catalog.MODELS, ("lenet",)),
+            "models": _ticks(catalog.MODELS + catalog.LANGUAGE_MODELS, ("lenet",)),
             "datasets": _ticks(catalog.DATASETS, ("mnist-5k",)),
         }
         self.own = {

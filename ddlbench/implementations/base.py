@@ -1,8 +1,9 @@
 """What the worker hands an implementation, and what it asks of one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,31 +31,37 @@ class Setup:
     dtype: torch.dtype = torch.float32
     meter: Meter = field(default_factory=Meter)
     channels_last: bool = False
+    epsilon: float = 1e-8  # AdamW's
 
     @property
     def is_fused(self) -> bool:
         """Whether the optimiser's step is one pass over the weights."""
         is_sparse = any(getattr(module, "sparse", False) is True for module in self.model.modules())
-        return self.config.tuned and not is_sparse
+        return self.config.tuned and self.config.phase == "training" and not is_sparse
 
-    def optimizer(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
-        config, trained = self.config, [p for p in parameters if p.requires_grad]
-        optimizer = torch.optim.SGD(
-            [{"params": trained}],  # as a group, since a stage may have none
-            config.lr,
-            config.momentum,
-            weight_decay=config.weight_decay,
-            fused=self.is_fused or None,
-        )
+    def optimizer(self, parameters: Iterable[Tensor], prime: bool = True) -> torch.optim.Optimizer:
+        trained = [p for p in parameters if p.requires_grad]
+        found = optimizer(self.config, trained, self.is_fused, self.epsilon)
         # The fused step would leave these unset if loss scaling skipped the first update.
-        for parameter in trained if config.momentum and self.is_fused else ():
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        return optimizer
+        if prime and self.is_fused and self.config.optimizer == "sgd" and self.config.momentum:
+            for parameter in trained:
+                found.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return found
 
     def loss(self, output: Tensor, labels: Tensor | None, batch_size: int) -> Tensor:
         """These rows' part of the mean over the global batch, so uneven slices weigh rightly."""
         assert labels is not None
         return self.criterion(output.to(self.dtype), labels).mean() * (len(labels) / batch_size)
+
+
+def optimizer(
+    config: Config, parameters: list[Any], fused: bool, epsilon: float = 1e-8
+) -> torch.optim.Optimizer:
+    groups = [{"params": parameters}]  # as a group, since a stage may have none
+    common: Any = {"lr": config.lr, "weight_decay": config.weight_decay, "fused": fused or None}
+    if config.optimizer == "adamw":
+        return torch.optim.AdamW(groups, betas=(config.momentum, 0.999), eps=epsilon, **common)
+    return torch.optim.SGD(groups, momentum=config.momentum, **common)
 
 
 def autocast(config: Config) -> torch.autocast:
@@ -83,6 +90,7 @@ class Trainer(ABC):
     share: Share  # what this rank needs of each batch
     module: nn.Module  # what this rank holds of the model
     scaler: torch.amp.GradScaler | None = None  # with fp16
+    latencies: Sequence[float] = ()  # of each batch, in inference
 
     @abstractmethod
     def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:

@@ -1,12 +1,13 @@
 """PyTorch's DistributedDataParallel."""
 
 import inspect
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
-from ddlbench.implementations.pytorch import PyTorch
+from ddlbench.implementations.base import Setup
+from ddlbench.implementations.distributed import Distributed
 
 # As for every implementation, buffers are shared only before an evaluation. torch renamed the flag.
 _IS_RENAMED = (
@@ -17,18 +18,18 @@ UNSHARED_BUFFERS: dict[str, Any] = {
 }
 
 
-class DDP(PyTorch):
-    def wrap(self) -> nn.Module:
-        world = self.setup.world
-        world.start_torch_distributed()
-        return nn.parallel.DistributedDataParallel(
-            self.module,
-            device_ids=[world.device] if world.device.type == "cuda" else None,
-            find_unused_parameters=self.setup.dynamic,
-            gradient_as_bucket_view=self.setup.config.tuned,
-            **UNSHARED_BUFFERS,
-        )
+def options(setup: Setup) -> dict[str, Any]:
+    tuned = {"gradient_as_bucket_view": setup.config.tuned}
+    return {"find_unused_parameters": setup.dynamic, **tuned, **UNSHARED_BUFFERS}
 
-    def share_buffers(self) -> None:
-        for buffer in self.module.buffers():
-            dist.broadcast(buffer, src=0)
+
+class DDP(Distributed):
+    def wrap(self) -> nn.Module:
+        device = self.setup.world.device
+        self.parallel = nn.parallel.DistributedDataParallel(
+            super().wrap(), [device] if device.type == "cuda" else None, **options(self.setup)
+        )
+        return self.parallel
+
+    def accumulating(self) -> AbstractContextManager:
+        return self.parallel.no_sync()

@@ -1,7 +1,9 @@
 """What planning needs to know of each implementation. No torch."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 
 from ddlbench.planning.layout import chunk, split
 from ddlbench.planning.schedules import Rule
@@ -10,7 +12,7 @@ from ddlbench.spec import Config
 #: The study keys that only some implementations use.
 OPTIONS = (
     *("backend", "layout", "cuts", "memory_limit", "microbatches", "checkpoint"),
-    "deferred_batch_norm",
+    *("deferred_batch_norm", "accumulation", "sharding", "zero_stage"),
 )
 
 
@@ -18,7 +20,7 @@ OPTIONS = (
 class Description:
     name: str
     summary: str
-    trainer: str  # module:Class, within this package
+    trainer: str  # package.module:Class
     package: str | None = None  # what it needs beside torch
     options: tuple[str, ...] = ()
     rule: Rule = Rule.SYNCHRONOUS
@@ -27,6 +29,13 @@ class Description:
     equal_replicas: bool = False
     equal_microbatches: bool = False
     pieces: Callable[[range, int], list[range]] = split  # how it makes micro-batches
+    phases: tuple[str, ...] = ("training",)
+    even_nodes: bool = False  # every node must have as many workers
+    fp16: bool = False
+    fp64: bool = True  # without it, verification is in fp32, and coarser
+    compiles: bool = True
+    channels_last: bool = True
+    gloo_on_gpus: bool = False
 
     @property
     def is_pipeline(self) -> bool:
@@ -45,15 +54,26 @@ class Description:
 
     def refusal(self, config: Config) -> str | None:
         """Why it cannot run this configuration, whatever the model and the site."""
-        batch, replicas, pieces = config.global_batch, config.replicas, config.microbatches or 1
-        if config.precision == "fp16" and self.is_pipeline:
-            return "fp16 needs all stages to skip an overflow together, which they cannot; use bf16"
+        batch, replicas, pieces = config.global_batch, config.replicas, config.pieces
+        if config.phase not in self.phases:
+            able = ", ".join(d.name for d in IMPLEMENTATIONS.values() if config.phase in d.phases)
+            return f"{self.name} is not for {config.phase}; use {able}"
+        if config.precision == "fp16" and not self.fp16:
+            return (
+                f"{self.name} cannot here skip an fp16 overflow on all workers together; use bf16"
+            )
+        if config.clip and self.rule.delay(2):
+            return "clipping needs the whole gradient's norm, and these stages update out of step"
+        if self.even_nodes and config.workers % config.workers_per_node:
+            return f"{self.name} needs the same number of workers on every node"
         if config.backend == "nccl" and config.device == "cpu":
             return "NCCL needs GPUs"
-        if config.backend == "gloo" and config.device == "cuda" and self.name != "ddp":
+        if config.backend == "gloo" and config.device == "cuda" and not self.gloo_on_gpus:
             return f"{self.name} cannot use Gloo on GPUs"
-        if config.compile and self.is_pipeline:
-            return "pipeline stages cannot be compiled"
+        if config.compile and not self.compiles:
+            return f"{self.name} cannot run a compiled model"
+        if config.phase == "collectives":
+            return "collectives need two workers or more" if config.workers < 2 else None
         if replicas and sum(replicas) != config.workers:
             return (
                 f"layout {config.layout} adds up to {sum(replicas)} workers, not {config.workers}"
@@ -79,57 +99,76 @@ class Description:
 
 
 _PIPELINE = ("backend", "layout", "cuts", "memory_limit")
+_PLAIN = ("accumulation", "checkpoint")
+_PARALLEL = (*_PLAIN, "backend")
+_OURS = "ddlbench.implementations"
 _ALL = (
-    Description("pytorch", "one device; the baseline", "pytorch:PyTorch", one_worker=True),
-    Description("ddp", "PyTorch's DistributedDataParallel", "ddp:DDP", options=("backend",)),
     Description(
-        "horovod",
-        "Horovod's DistributedOptimizer",
-        "horovod:Horovod",
-        package="horovod",
-        options=("backend",),
+        "pytorch", "one device; the baseline", f"{_OURS}.pytorch:PyTorch",
+        options=_PLAIN, one_worker=True, fp16=True, phases=("training", "inference"),
     ),
     Description(
-        "gpipe",
-        "torchgpipe: one process drives every stage",
-        "gpipe:GPipe",
-        package="torchgpipe",
+        "ddp", "PyTorch's DistributedDataParallel", f"{_OURS}.ddp:DDP",
+        options=_PARALLEL, fp16=True, gloo_on_gpus=True,
+    ),
+    Description(
+        "horovod", "Horovod's DistributedOptimizer", f"{_OURS}.horovod:Horovod", "horovod",
+        options=_PARALLEL, fp16=True, phases=("training", "collectives"),
+    ),
+    Description(
+        "gpipe", "torchgpipe: one process drives every stage", f"{_OURS}.gpipe:GPipe", "torchgpipe",
         options=("cuts", "memory_limit", "microbatches", "checkpoint", "deferred_batch_norm"),
-        rule=Rule.GPIPE,
-        one_process=True,
-        pieces=chunk,
+        rule=Rule.GPIPE, one_process=True, pieces=chunk, compiles=False,
     ),
     Description(
-        "pipedream",
-        "asynchronous 1F1B with weight stashing",
-        "pipedream:PipeDream",
-        options=_PIPELINE,
-        rule=Rule.STASH,
+        "pipedream", "asynchronous 1F1B with weight stashing", f"{_OURS}.pipedream:PipeDream",
+        options=_PIPELINE, rule=Rule.STASH, compiles=False,
     ),
     Description(
-        "pipedream-2bw",
-        "asynchronous 1F1B with two weight versions",
-        "pipedream:PipeDream",
-        options=(*_PIPELINE, "microbatches"),
-        rule=Rule.DOUBLE_BUFFERED,
+        "pipedream-2bw", "asynchronous 1F1B with two versions", f"{_OURS}.pipedream:PipeDream",
+        options=(*_PIPELINE, "microbatches"), rule=Rule.DOUBLE_BUFFERED, compiles=False,
     ),
     Description(
-        "pipedream-flush",
-        "1F1B, drained after each batch, on torch.distributed.pipelining",
-        "pipelining:Pipelining",
-        options=(*_PIPELINE, "microbatches"),
-        rule=Rule.FLUSH,
-        equal_replicas=True,
-        equal_microbatches=True,
+        "pipedream-flush", "torch's Schedule1F1B", f"{_OURS}.pipelining:Pipelining",
+        options=(*_PIPELINE, "microbatches"), rule=Rule.FLUSH,
+        equal_replicas=True, equal_microbatches=True, compiles=False,
     ),
     Description(
-        "gpipe-dist",
-        "GPipe's schedule with a process a stage, on torch.distributed.pipelining",
-        "pipelining:Pipelining",
-        options=(*_PIPELINE, "microbatches"),
-        rule=Rule.GPIPE,
-        equal_replicas=True,
-        equal_microbatches=True,
+        "gpipe-dist", "torch's ScheduleGPipe", f"{_OURS}.pipelining:Pipelining",
+        options=(*_PIPELINE, "microbatches"), rule=Rule.GPIPE,
+        equal_replicas=True, equal_microbatches=True, compiles=False,
     ),
-)
+    Description(
+        "fsdp", "PyTorch's fully_shard, by block", f"{_OURS}.fsdp:FSDP",
+        options=(*_PARALLEL, "sharding"), even_nodes=True, channels_last=False,
+    ),
+    Description(
+        "deepspeed", "DeepSpeed's ZeRO, stages 0 to 3", f"{_OURS}.deepspeed:DeepSpeed", "deepspeed",
+        options=(*_PARALLEL, "zero_stage"), channels_last=False, fp64=False, compiles=False,
+    ),
+    Description(
+        "lightning", "Lightning's Trainer, with DDP", f"{_OURS}.lightning:Lightning", "lightning",
+        options=_PARALLEL, even_nodes=True,
+    ),
+    Description(
+        "allreduce", "an all-reduce after the backward pass", f"{_OURS}.allreduce:AllReduce",
+        options=_PARALLEL, fp16=True, gloo_on_gpus=True,
+    ),
+    Description(
+        "replicas", "independent copies of the model", f"{_OURS}.pytorch:PyTorch",
+        fp16=True, phases=("inference",),
+    ),
+    Description(
+        "distributed", "torch.distributed itself", f"{_OURS}.distributed:Distributed",
+        options=("backend",), phases=("collectives",),
+    ),
+)  # fmt: skip
 IMPLEMENTATIONS = {description.name: description for description in _ALL}
+
+for _entry in entry_points(group="ddlbench.implementations"):
+    try:
+        _found = _entry.load()
+        if IMPLEMENTATIONS.setdefault(_found.name, _found) is not _found:
+            raise ValueError(f'the name "{_found.name}" is taken')
+    except Exception as error:  # somebody else's fault must not stop every command
+        warnings.warn(f"the implementation {_entry.value} was not added: {error}", stacklevel=1)

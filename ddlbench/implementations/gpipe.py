@@ -88,6 +88,8 @@ class GPipe(Trainer):
         for batch in batches:
             loss = self.setup.loss(self.module(batch.inputs), batch.labels, batch.size)
             loss.backward()
+            if clip := self.setup.config.clip:
+                nn.utils.clip_grad_norm_(self.module.parameters(), clip)
             for part, optimizer in zip(self.partitions, self.optimizers, strict=True):
                 with self.setup.meter.span(part.index, "update", part.forwards - 1, part.device):
                     step(optimizer, batch.lr)

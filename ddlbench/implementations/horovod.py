@@ -9,6 +9,7 @@ from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPSer
 from torch import Tensor, nn
 
 from ddlbench.errors import Unavailable
+from ddlbench.implementations.distributed import Collectives
 from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import PATIENCE, World
 
@@ -32,8 +33,8 @@ class Horovod(PyTorch):
     def wrap(self) -> nn.Module:
         if not hvd.is_initialized():
             _start(self.setup.world)
-        plain, named = self.optimizer, self.module.named_parameters()
-        self.optimizer = hvd.DistributedOptimizer(plain, named, compression=InMemoryOrder)
+        named, plain = super().wrap().named_parameters(), self.optimizer
+        self.optimizer = hvd.DistributedOptimizer(plain, named, InMemoryOrder, len(self.rows))
         # Horovod builds a new optimiser from the groups alone.
         self.optimizer.state = plain.state
         self.optimizer._step_supports_amp_scaling = self.setup.is_fused
@@ -46,6 +47,17 @@ class Horovod(PyTorch):
 
     def share_buffers(self) -> None:
         hvd.broadcast_parameters(dict(self.module.named_buffers()), root_rank=0)
+
+    @staticmethod
+    def collectives(world: World) -> Collectives:
+        """Horovod has no point-to-point."""
+        _start(world)
+        return {
+            "all-reduce": lambda x, _: hvd.allreduce_(x, op=hvd.Sum),
+            "all-gather": lambda x, _: hvd.allgather(x),
+            "reduce-scatter": lambda x, _: hvd.reducescatter(x, op=hvd.Sum),
+            "broadcast": lambda x, _: hvd.broadcast_(x, 0),
+        }
 
 
 def require_nccl() -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
@@ -78,6 +79,13 @@ class Pipelining(Staged):
         index = self.updates * self.share.microbatches + piece
         return self.setup.meter.span(self.stage, kind, index, self.device)
 
+    def _clip(self, most: float) -> None:
+        """By the norm over all stages, each of which is counted once for all its replicas."""
+        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
+        norm = nn.utils.get_total_norm(gradients).to(self.device, self.setup.dtype)
+        dist.all_reduce(squares := norm.square() / self.share.replicas)
+        nn.utils.clip_grads_with_norm_(self.parameters.values(), most, squares.sqrt())
+
     def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
         for batch in batches:
             losses: list[Tensor] = []
@@ -85,6 +93,8 @@ class Pipelining(Staged):
             self.schedule.step(*inputs, target=batch.labels, losses=losses)
             self.setup.meter.sent_bytes[self.stage] += self.bytes_a_pass * self.share.microbatches
             self.sum_gradients()
+            if self.setup.config.clip:
+                self._clip(self.setup.config.clip)
             with self.span("update", self.share.microbatches - 1):
                 step(self.optimizer, batch.lr)
             self.updates += 1

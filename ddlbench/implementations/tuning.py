@@ -6,6 +6,7 @@ import platform
 import torch
 from torch import nn
 
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.spec import Config, Data
 from ddlbench.workloads import models
 from ddlbench.workloads.copies import arranged
@@ -36,7 +37,8 @@ def tune_process(config: Config, is_for_memory: bool = False) -> list[str]:
 
 def suits_channels_last(config: Config, model: nn.Module, data: Data) -> bool:
     has_convolutions = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    return config.tuned and len(data.shape) == 3 and has_convolutions
+    is_able = IMPLEMENTATIONS[config.implementation].channels_last
+    return config.tuned and is_able and len(data.shape) == 3 and has_convolutions
 
 
 def arrange(model: nn.Module, channels_last: bool) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice, product
 from typing import Any
 
@@ -10,17 +11,25 @@ from ddlbench.implementations.descriptions import IMPLEMENTATIONS, OPTIONS
 from ddlbench.spec import Config, Data, Model
 from ddlbench.study.parameters import CONVERGENCE_KEYS, MAX_RUNS, RUN_KEYS, Study
 from ddlbench.study.sites import Site
-from ddlbench.workloads.catalog import RECIPES
+from ddlbench.workloads.catalog import ONLY_NOISE, RECIPES
 
 #: One value, or None, for each of RUN_KEYS.
 Choice = dict[str, Any]
-DEFAULT_STEPS = 20
+#: Inference has enough for a 99th percentile.
+DEFAULT_STEPS = {"training": 20, "inference": 200}
 DEFAULT_WARMUP = 5
+_MACHINE_KEYS = ("workers", "workers_per_node", "device", "threads", "backend")
+_LEARNING_KEYS = ("optimizer", "clip", "lr", "momentum", "weight_decay", "schedule")
+_IGNORED_IN = {
+    "training": set[str](),
+    "inference": {*CONVERGENCE_KEYS, *_LEARNING_KEYS, *OPTIONS},
+    "collectives": set(RUN_KEYS) - set(_MACHINE_KEYS),
+}
 
 
 def choices(study: Study) -> list[Choice]:
     """Every combination that is not excluded. This needs no data and no models, so it is quick."""
-    grids = [_grid(study, name) for name in study.implementations]
+    grids = [_grid(study, name, phase) for phase in study.phase for name in study.implementations]
     size = sum(math.prod(map(len, grid.values())) for grid in grids)
     every = (dict(zip(grid, row, strict=True)) for grid in grids for row in product(*grid.values()))
     most = MAX_RUNS // study.repeats
@@ -34,15 +43,16 @@ def choices(study: Study) -> list[Choice]:
     return found
 
 
-def _grid(study: Study, name: str) -> dict[str, list[Any]]:
-    """A key that the implementation ignores has the single value None."""
+def _grid(study: Study, name: str, phase: str) -> dict[str, list[Any]]:
+    """A key that the implementation or the phase ignores has the single value None."""
     description = IMPLEMENTATIONS[name]
-    ignored = set(OPTIONS) - set(description.options)
+    ignored = set(OPTIONS) - set(description.options) | _IGNORED_IN[phase]
     if description.one_worker or description.one_process:
         ignored.add("workers_per_node")
     grid = {key: (key not in ignored and getattr(study, key)) or [None] for key in RUN_KEYS}
     return grid | {
         "implementations": [name],
+        "phase": [phase],
         "workers": [1] if description.one_worker else study.workers,
     }
 
@@ -58,37 +68,64 @@ def _wanted(study: Study) -> Callable[[Choice], bool]:
 def noise_kind(choice: Choice) -> str | None:
     if choice["synthetic"] == "jpeg":
         return "jpeg"
-    return "noise" if choice["synthetic"] or choice["datasets"] == "highres" else None
+    return "noise" if choice["synthetic"] or choice["datasets"] in ONLY_NOISE else None
+
+
+def _machine(choice: Choice, site: Site) -> dict[str, Any]:
+    """What runs it, and on what."""
+    description = IMPLEMENTATIONS[choice["implementations"]]
+    workers, gpus, cores = choice["workers"], site.gpus_per_node or 0, site.cores_per_node or 1
+    device = choice["device"].replace("auto", "cuda" if gpus else "cpu")
+    share = site.cores_per_gpu or max(1, min(cores // max(gpus, 1), 8))
+    threads = choice["threads"] or (share if device == "cuda" and gpus else 1)
+    room = gpus if device == "cuda" else cores // threads
+    per_node = workers if site.is_local or description.one_process else _even_share(workers, room)
+    backend = choice["backend"] or ("nccl" if device == "cuda" else "gloo")
+    return {
+        "implementation": description.name,
+        "phase": choice["phase"],
+        "workers": workers,
+        "workers_per_node": min(choice["workers_per_node"] or per_node, workers),
+        "device": device,
+        "threads": threads,
+        "backend": backend if "backend" in description.options else None,
+    }
+
+
+def configure_collectives(choice: Choice, site: Site, study: Study) -> Config:
+    """They have no workload."""
+    return Config(
+        **_machine(choice, site), dataset="none", model="none", data_fingerprint="",
+        model_fingerprint=None, precision="fp32", compile=False, scaling="strong", batch_size=0,
+        warmup_steps=0, lr=0, momentum=0, weight_decay=0, schedule="constant",
+        collectives=" ".join(study.collectives), max_message=study.max_message,
+    )  # fmt: skip
 
 
 def configure(choice: Choice, site: Site, dataset: str, data: Data, model: Model) -> Config:
     description, recipe = IMPLEMENTATIONS[choice["implementations"]], RECIPES[data.recipe]
+    recipe = recipe.under(choice["optimizer"] or recipe.optimizer)
+    if choice["phase"] == "inference":
+        recipe = replace(recipe, optimizer="sgd", lr=0, momentum=0, weight_decay=0, lr_batch=None)
 
     def chosen(key: str, default: Any) -> Any:
         return default if choice[key] is None else choice[key]
 
-    workers, gpus, cores = choice["workers"], site.gpus_per_node or 0, site.cores_per_node or 1
-    device = choice["device"].replace("auto", "cuda" if gpus else "cpu")
-    share = site.cores_per_gpu or max(1, min(cores // max(gpus, 1), 8))
-    threads = chosen("threads", share if device == "cuda" and gpus else 1)
-    room = gpus if device == "cuda" else cores // threads
-    per_node = workers if site.is_local or description.one_process else _even_share(workers, room)
+    machine, workers = _machine(choice, site), choice["workers"]
     batch_size = chosen("batch_size", recipe.batch_size)
     batch = batch_size * (workers if choice["scaling"] == "weak" else 1)
 
-    options = {key: choice[key] for key in description.options}
-    layout = options.get("layout", "straight") if description.is_pipeline else None
+    options = {key: choice[key] for key in description.options if key != "backend"}
+    layout = (options.get("layout") or "straight") if description.is_pipeline else None
     stages = workers if layout in ("straight", "auto") else (layout or "").count("-") + 1
     if "microbatches" in options:
         options["microbatches"] = chosen(
             "microbatches", description.default_microbatches(batch, stages)
         )
-    if "backend" in options:
-        options["backend"] = chosen("backend", "nccl" if device == "cuda" else "gloo")
     if workers == 1:
         options.update(cuts=None, memory_limit=None)
 
-    length: dict[str, Any] = {"steps": chosen("steps", DEFAULT_STEPS)}
+    length: dict[str, Any] = {"steps": chosen("steps", DEFAULT_STEPS[choice["phase"]])}
     warmup, schedule = max(DEFAULT_WARMUP, stages), "constant"
     if any(choice[key] is not None for key in CONVERGENCE_KEYS):
         length = {"epochs": chosen("epochs", recipe.epochs)}
@@ -100,34 +137,39 @@ def configure(choice: Choice, site: Site, dataset: str, data: Data, model: Model
         schedule = recipe.schedule if choice["lr"] is None else schedule
     if data.metric == "accuracy" and not 0 < (target := chosen("target", 1)) <= 1:
         raise InputError(f"target: {target:g} is not an accuracy; write it as 0.93 or 93%")
+    if data.metric == "perplexity" and (target := chosen("target", 2)) <= 1:
+        raise InputError(f"target: {target:g} is not a perplexity, which is above 1")
 
     return Config(
-        implementation=description.name,
+        **machine,
         dataset=dataset,
         model=model.name,
         data_fingerprint=data.fingerprint,
         model_fingerprint=model.code.fingerprint if model.code else None,
-        workers=workers,
-        workers_per_node=min(chosen("workers_per_node", per_node), workers),
-        device=device,
-        threads=threads,
         precision=choice["precision"],
         compile=choice["compile"],
         tuned=choice["tuned"],
-        tf32=chosen("tf32", choice["tuned"] or None) if device == "cuda" else None,
+        tf32=chosen("tf32", choice["tuned"] or None) if machine["device"] == "cuda" else None,
         scaling=choice["scaling"],
         batch_size=batch_size,
         warmup_steps=chosen("warmup_steps", warmup),
+        optimizer=recipe.optimizer,
+        clip=choice["clip"],
+        sequence_length=data.shape[0] if data.kind == "tokens" else None,
         lr=chosen("lr", recipe.lr),
         lr_batch=recipe.lr_batch if choice["lr"] is None else None,
         momentum=chosen("momentum", recipe.momentum),
         weight_decay=chosen("weight_decay", recipe.weight_decay),
         schedule=chosen("schedule", schedule),
         synthetic=noise_kind(choice),
-        stage_data=(choice["stage_data"] and data.kind in ("arrays", "files")) or None,
+        stage_data=(choice["stage_data"] and _is_stored(choice, data)) or None,
         **length,
         **options | {"layout": layout},
     )
+
+
+def _is_stored(choice: Choice, data: Data) -> bool:
+    return data.kind != "factory" and noise_kind(choice) != "noise"
 
 
 def _is_named(choice: Choice, data: Data) -> bool:
@@ -151,6 +193,8 @@ def refusals(config: Config, site: Site, data: Data) -> Iterator[str]:
         yield reason
     if data.train < config.global_batch:
         yield too_few(config.dataset, data, config.global_batch)
+    if config.evals_per_epoch and not data.held_out:
+        yield f"the held-out text of {config.dataset} is shorter than one sequence"
     if config.epochs and config.warmup_steps >= config.epochs * (data.train // config.global_batch):
         yield f"{config.warmup_steps} warm-up steps leave none to time"
     if config.backend == "mpi" and site.is_local:

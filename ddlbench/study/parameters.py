@@ -15,6 +15,7 @@ from ddlbench.study import files, spelling
 from ddlbench.workloads import catalog
 
 MAX_RUNS = 10_000
+COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "point-to-point")
 CONVERGENCE_KEYS = ("epochs", "target", "evals_per_epoch", "stop_at_target")
 
 
@@ -144,18 +145,22 @@ Switches = Annotated[list[bool], many(spelling.boolean)]
 Switch = Annotated[bool, BeforeValidator(spelling.boolean)]
 Seconds = Annotated[float, BeforeValidator(spelling.seconds), Field(gt=0)]
 _implementation = spelling.choice("implementation", IMPLEMENTATIONS)
+_collective = spelling.choice("collective", COLLECTIVES)
+_TRAINERS = [name for name, found in IMPLEMENTATIONS.items() if "training" in found.phases]
 
 
 class Study(files.Parameters):
     """A flat set of parameters; docs/studies.md explains each. Lists multiply."""
 
     site: Annotated[str, BeforeValidator(_site)] = "local"
-    implementations: Annotated[list[str], many(_implementation, every=IMPLEMENTATIONS)] = [
-        "pytorch"
+    phase: Annotated[list[str], _choices("phase", "training", "inference", "collectives")] = [
+        "training"
     ]
-    datasets: Annotated[list[str], many(_dataset, every=catalog.DATASETS)] = ["mnist-5k"]
+    implementations: Annotated[list[str], many(_implementation, every=_TRAINERS)] = ["pytorch"]
+    datasets: Annotated[list[str], many(_dataset, every=catalog.IMAGE_DATASETS)] = ["mnist-5k"]
     models: Annotated[list[str], many(_model, every=catalog.MODELS)] = ["lenet"]
     synthetic: Annotated[list[bool | str], many(_synthetic)] = [False]
+    sequence_length: Sizes | None = None
     data_dir: Annotated[str, BeforeValidator(lambda value: str(spelling.path(value)))] | None = None
 
     workers: Sizes = [1]
@@ -176,11 +181,16 @@ class Study(files.Parameters):
     target: Annotated[list[float], _real] | None = None
     evals_per_epoch: Sizes | None = None
     stop_at_target: Switches | None = None
+    optimizer: Annotated[list[str], _choices("optimizer", "sgd", "adamw")] | None = None
+    clip: Annotated[list[Annotated[float, Field(gt=0)]], _real] | None = None
     lr: Annotated[list[Annotated[float, Field(gt=0)]], _real] | None = None
     momentum: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], _real] | None = None
     weight_decay: Annotated[list[Annotated[float, Field(ge=0)]], _real] | None = None
     schedule: Annotated[list[str], _choices("schedule", "constant", "cosine", "step")] | None = None
 
+    accumulation: Sizes = [1]
+    sharding: Annotated[list[str], _choices("sharding", "all", "node")] = ["all"]
+    zero_stage: Annotated[list[Annotated[int, Field(ge=0, le=3)]], _whole] = [2]
     microbatches: Sizes | None = None
     layout: Annotated[list[str], many(_layout)] = ["straight"]
     cuts: Annotated[list[list[int]], many(_cuts, _sets_of_cuts)] | None = None
@@ -190,6 +200,9 @@ class Study(files.Parameters):
     ]
     deferred_batch_norm: Switches = [False]
     stage_data: Switches = [False]
+
+    collectives: Annotated[list[str], many(_collective, every=COLLECTIVES)] = list(COLLECTIVES)
+    max_message: Annotated[int, BeforeValidator(spelling.size), Field(ge=4, le=2**33)] = 2**28
 
     repeats: Annotated[int, BeforeValidator(spelling.integer), Field(ge=1)] = 3
     seed: Annotated[int, BeforeValidator(spelling.integer), Field(ge=0, le=2**32)] = 0
@@ -209,6 +222,8 @@ class Study(files.Parameters):
     def _is_one_kind_of_run(self) -> Self:
         if self.steps and (other := [key for key in CONVERGENCE_KEYS if getattr(self, key)]):
             raise ValueError(f"steps makes a speed run and {other[0]} a convergence run; keep one")
+        if "collectives" in self.model_fields_set and "collectives" not in self.phase:
+            raise ValueError("collectives are measured only with phase: collectives")
         return self
 
     @classmethod
@@ -263,6 +278,7 @@ class Study(files.Parameters):
 _STUDY_WIDE = (
     *("site", "data_dir", "repeats", "seed", "exclude", "timeout", "stall_timeout", "pack"),
     *("each_node", "save_weights", "verify", "breakdown", "trace", "memory_run", "profile"),
+    *("collectives", "max_message"),
 )
 #: The keys that describe a run, and so multiply.
 RUN_KEYS = tuple(key for key in Study.model_fields if key not in _STUDY_WIDE)

@@ -1,5 +1,6 @@
 """Evaluation, which counts each held-out sample exactly once on any number of workers."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -13,7 +14,8 @@ from ddlbench.workloads.samples import own_data
 @torch.no_grad()
 def evaluate(trainer: Trainer, batches: Iterable[Batch]) -> Record:
     setup = trainer.setup
-    metric = own_data(setup.data.code).metric
+    is_text = setup.data.kind == "tokens"
+    metric = setup.criterion if is_text else own_data(setup.data.code).metric
     trainer.share_buffers()
     trainer.module.eval()
     count, loss, score = 0, 0.0, 0.0
@@ -30,5 +32,8 @@ def evaluate(trainer: Trainer, batches: Iterable[Batch]) -> Record:
     count, loss, score = map(sum, zip(*setup.world.gather([count, loss, score]), strict=True))
     if count != setup.data.held_out:
         raise RuntimeError(f"evaluation saw {count} samples of {setup.data.held_out}")
-    point = {"eval_samples": count, "eval_loss": loss / count, "score": score / count}
-    return point | ({"accuracy": score / count} if setup.data.metric == "accuracy" else {})
+    score = math.exp(min(score / count, 700)) if is_text else score / count
+    point = {"eval_samples": count, "eval_loss": loss / count, "score": score}
+    return point | (
+        {setup.data.metric: score} if is_text or setup.data.metric == "accuracy" else {}
+    )

@@ -41,6 +41,8 @@ def join(spec: Spec, logs: Path) -> World:
     if config.nodes == 1:
         env["GLOO_SOCKET_IFNAME"] = env["NCCL_SOCKET_IFNAME"] = interface
     interface = env.setdefault("GLOO_SOCKET_IFNAME", interface).split(",")[0]
+    if config.device == "cpu":  # or a framework might help itself to a GPU
+        env["CUDA_VISIBLE_DEVICES"] = ""
     env.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(size))
     devices = _devices(config.device, local_rank, config.workers // size)
     backend = config.backend or ("nccl" if config.device == "cuda" else "gloo")

@@ -4,7 +4,7 @@ import copy
 import os
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ddlbench import records
 from ddlbench.errors import Unsupported
-from ddlbench.implementations import tuning
+from ddlbench.implementations import base, tuning
 from ddlbench.implementations.base import autocast
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
@@ -57,7 +57,7 @@ def profile(spec: Spec, world: World, task: Path) -> None:
             between or Link(),
             IMPLEMENTATIONS[config.implementation].rule,
             config.microbatches or 1,
-            optimiser_copies=int(config.momentum > 0),
+            optimiser_copies=2 if config.optimizer == "adamw" else int(config.momentum > 0),
             memory_limit=config.memory_limit or _memory(config, world.device),
             recompute=config.checkpoint not in (None, "never"),
         )
@@ -123,9 +123,7 @@ def _materialised(layer: nn.Module, device: torch.device) -> nn.Module:
 
 def _layer(layer: nn.Module, x: Tensor, config: Config) -> tuple[LayerCost, Tensor]:
     weights = [parameter for parameter in layer.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.SGD(
-        [{"params": weights}], lr=0, momentum=0.9, fused=config.tuned or None
-    )
+    optimizer = base.optimizer(replace(config, lr=0), weights, config.tuned)
     with autocast(config):
         y, kept = forward_keeping(layer, x)
     gradient, outputs = torch.randn_like(y), []

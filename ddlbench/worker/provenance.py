@@ -42,11 +42,12 @@ def environment(spec: Spec, world: World, variables: dict[str, str]) -> Record:
         "cpu": ", ".join(sorted(set(cpus))),
         "gpu": ", ".join(sorted({gpu for gpus in all_gpus for gpu in gpus})) or None,
     }
+    description = IMPLEMENTATIONS.get(spec.config.implementation)
     packages = [
         "torchvision",
         "numpy",
         "pillow",
-        IMPLEMENTATIONS[spec.config.implementation].package,
+        description and description.package,
     ]
     software = {
         "ddlbench": __version__,

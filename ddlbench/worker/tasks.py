@@ -19,6 +19,7 @@ from ddlbench.records import Record
 from ddlbench.spec import Config, Spec
 from ddlbench.worker import (
     checkup,
+    collectives,
     heartbeat,
     placement,
     profiling,
@@ -32,7 +33,7 @@ from ddlbench.worker.supervisor import describe_check
 from ddlbench.worker.training import Training, trainer_class
 from ddlbench.workloads import models
 from ddlbench.workloads.catalog import BUILT_IN_MODELS
-from ddlbench.workloads.samples import own_data
+from ddlbench.workloads.samples import criterion
 
 
 def perform(spec: Spec, task: Path, logs: Path) -> None:
@@ -56,6 +57,9 @@ def perform(spec: Spec, task: Path, logs: Path) -> None:
         result["all_reduce"] = checkup.all_reduce(world)
     elif spec.kind == "profile":
         profiling.profile(spec, world, task)
+    elif spec.config.phase == "collectives":
+        operations = trainer_class(spec.config.implementation).collectives(world)
+        result["measurements"] = collectives.measure(spec.config, world, operations)
     else:
         trainer_class(spec.config.implementation)  # if it is unavailable, say so before any work
         setup = setup_of(spec, world, study)
@@ -92,7 +96,6 @@ def setup_of(spec: Spec, world: World, study: Path) -> Setup:
         if "reason" in chosen:
             raise Unsupported(chosen["reason"])
         layout = Layout(chosen["replicas"], chosen["cuts"])
-    criterion = own_data(spec.data.code).loss
     model = models.build(spec.model, spec.data, spec.seed)
     # In NumPy, whose sums do not depend on the number of threads.
     checksum = sum(float(p.detach().float().numpy().sum()) for p in model.parameters())
@@ -104,8 +107,8 @@ def setup_of(spec: Spec, world: World, study: Path) -> Setup:
     elif channels_last:
         tuning.arrange(model, True)
     return Setup(
-        _shortened(spec, layout), spec.data, model, layout, world, criterion, spec.model.dynamic,
-        meter=Meter(keep_spans=spec.kind == "trace"), channels_last=channels_last,
+        _shortened(spec, layout), spec.data, model, layout, world, criterion(spec.data),
+        spec.model.dynamic, meter=Meter(spec.kind == "trace"), channels_last=channels_last,
     )  # fmt: skip
 
 
@@ -127,7 +130,6 @@ def _train(spec: Spec, setup: Setup, task: Path, started_at: float) -> Record:
     torch.manual_seed(spec.seed * world.size + world.rank)  # replicas draw different dropout masks
     _resume_collecting()
     origins = stages.origins(world)
-    setup_seconds = time.time() - started_at
     if spec.kind == "profiler":
         with torch.profiler.profile(record_shapes=True) as profiler:
             training.run()
@@ -135,7 +137,8 @@ def _train(spec: Spec, setup: Setup, task: Path, started_at: float) -> Record:
     else:
         training.run()
 
-    figures = training.figures() | {"parameters": parameters, "setup_seconds": setup_seconds}
+    figures = training.figures() | {"parameters": parameters}
+    figures["setup_seconds"] = training.began_at - started_at
     figures |= usage.figures(spec, training, figures)
     steps = training.step_times.slowest()
     if spec.kind == "run" and world.rank == 0:
@@ -152,8 +155,8 @@ def _train(spec: Spec, setup: Setup, task: Path, started_at: float) -> Record:
 def _save_weights(trainer: Trainer, task: Path) -> None:
     world, layout = trainer.setup.world, trainer.setup.layout
     parts = [task / f".stage{stage}.pt" for stage in range(layout.stages)]
-    if layout.place(world.rank)[1] == 0:
-        for stage, state in trainer.states().items():
+    for stage, state in trainer.states().items():  # on every rank, as shards have to be gathered
+        if layout.place(world.rank)[1] == 0:
             torch.save(state, parts[stage])
     world.gather(None)
     if world.rank == 0:

@@ -4,17 +4,18 @@ import importlib
 import math
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ddlbench import records
 from ddlbench.errors import Unavailable, one_line
-from ddlbench.implementations.base import Setup, Trainer
+from ddlbench.implementations.base import Trainer
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.records import Record
 from ddlbench.spec import Config, Data
@@ -26,11 +27,12 @@ from ddlbench.workloads.batches import Batch, Batches
 from ddlbench.workloads.catalog import learning_rate
 
 
-def trainer_class(implementation: str) -> Callable[[Setup], Trainer]:
-    description = IMPLEMENTATIONS[implementation]
+def trainer_class(implementation: str) -> Any:
+    if not (description := IMPLEMENTATIONS.get(implementation)):
+        raise Unavailable(f"the package that adds {implementation} is not installed there")
     module, _, name = description.trainer.partition(":")
     try:
-        return getattr(importlib.import_module(f"ddlbench.implementations.{module}"), name)
+        return getattr(importlib.import_module(module), name)
     except ImportError as error:
         needed = description.package or implementation
         raise Unavailable(f"{needed} is not installed there ({one_line(error)})") from None
@@ -58,7 +60,7 @@ class Training:
         gpus = [d for d in self.setup.world.devices if d.type == "cuda"]
         self.sensors = Sensors([f"GPU-{torch.cuda.get_device_properties(d).uuid}" for d in gpus])
         self.step_times = StepTimes(self.setup.world, self.drains[-1])
-        self.data_wait_seconds = self.eval_seconds = 0.0
+        self.data_wait_seconds = self.eval_seconds = self.began_at = 0.0
         self.updates = 0
         self.points: list[Record] = []
         self.reached: Record | None = None
@@ -67,18 +69,20 @@ class Training:
         self._loss_since = 0
 
     def run(self) -> None:
-        if self.setup.config.warmup_steps == 0:
-            self.clock.end_warmup()
-        self._resume()
-        self.trainer.train(self.stream(), self._on_update)
+        self.trainer.train(self._stream(), self._on_update)
         if self.updates != (self.points[-1]["step"] if self.points else None):
             raise RuntimeError(
                 f"the implementation stopped by itself, after {self.updates} updates"
             )
         self.trainer.share_buffers()
 
-    def stream(self) -> Iterator[Batch]:
+    def _stream(self) -> Iterator[Batch]:
+        """The clock starts when the first batch is asked for; a framework may set up until then."""
         config, total = self.setup.config, self.drains[-1]
+        self.began_at = time.time()
+        if config.warmup_steps == 0:
+            self.clock.end_warmup()
+        self._resume()
         batches = self._read(self.batches, total)
         for step in range(total):
             asked = time.perf_counter()
@@ -100,6 +104,8 @@ class Training:
             "samples": steps * config.global_batch,
             "timed_seconds": seconds,
             "samples_per_second": steps * config.global_batch / seconds if steps > 0 else None,
+            "tokens_per_second": config.sequence_length
+            and steps * config.global_batch * config.sequence_length / (seconds or 1),
             "step_seconds": seconds / steps if steps > 0 else None,
             "data_wait_seconds": mean(self.setup.world.gather(self.data_wait_seconds)),
         }
@@ -111,7 +117,8 @@ class Training:
             "updates": self.updates,
             "training_seconds": self.clock.training_seconds,
             **{key: last.get(key) for key in ("train_loss", "eval_loss", "eval_samples", "score")},
-            "accuracy": last.get("accuracy"),
+            **{key: last.get(key) for key in ("accuracy", "perplexity")},
+            **({} if config.phase == "training" else {"train_loss": None}),
             "seconds_to_target": reached.get("seconds"),
             "samples_to_target": reached.get("samples"),
             "eval_seconds": self.eval_seconds if self.held_out else None,

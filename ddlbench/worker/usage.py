@@ -5,6 +5,7 @@ import resource
 import sys
 from statistics import mean
 
+import numpy as np
 import torch
 
 from ddlbench.records import Record
@@ -30,7 +31,9 @@ def figures(spec: Spec, training: Training, timed: Record) -> Record:
         raise RuntimeError(f"the ranks' loss scales have drifted apart: {sorted(set(scales))}")
     # By convention, a backward pass is twice a forward pass; recomputation does not count.
     rate = spec.model.flops and timed.get("samples_per_second")
-    flops = 3 * (spec.model.flops or 0) * rate if rate else None
+    flops = (
+        (3 if config.phase == "training" else 1) * (spec.model.flops or 0) * rate if rate else None
+    )
     peak = len(set(names)) == 1 and gpus.peak_flops(names[0], config.precision, config.tf32)
     joules = timed.get("energy_joules")
     return {
@@ -42,6 +45,17 @@ def figures(spec: Spec, training: Training, timed: Record) -> Record:
         "gpu_utilisation": None if None in busy else mean(busy),
         "power_watts": joules and joules / timed["training_seconds"] / config.workers,
         "loss_scale": scales[0],
+        **_latencies(world.gather(training.trainer.latencies[config.warmup_steps :])),
+    }
+
+
+def _latencies(ranks: list[list[float]]) -> Record:
+    """Over all replicas' batches. A percentile needs at least one batch to lie beyond it."""
+    seconds = [latency for rank in ranks for latency in rank]
+    return {
+        f"latency_p{percent}_seconds": float(np.percentile(seconds, percent))
+        for percent in (50, 95, 99)
+        if len(seconds) * (100 - percent) >= 100
     }
 
 

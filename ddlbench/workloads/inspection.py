@@ -11,8 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ddlbench.errors import InputError, Unsupported, one_line
 from ddlbench.records import Record
-from ddlbench.spec import Data, Model
+from ddlbench.spec import Config, Data, Model
 from ddlbench.workloads import models
+from ddlbench.workloads.blocks import blocks
 from ddlbench.workloads.layers import Layers, forward_keeping
 from ddlbench.workloads.tracing import trace
 
@@ -34,6 +35,22 @@ class Inspection:
             return str(reason)
         except Exception as error:
             return f"the model cannot be cut into layers: {one_line(error)}"
+
+    def refusal(self, config: Config) -> str | None:
+        """Why the model cannot be cut, or recomputed, as this configuration asks."""
+        if not config.layout:
+            has_nothing = config.checkpoint not in (None, "never") and not blocks(self.module)
+            return f"{config.model} has no blocks of layers to recompute" if has_nothing else None
+        if isinstance(layers := self.layers, str):
+            return layers
+        if (stages := len(config.replicas or [])) > len(layers):
+            named = list(self.module.named_parameters(remove_duplicate=False))
+            is_tied = len({id(parameter) for _, parameter in named}) < len(named)
+            why = "; no cut can part its tied weights" * is_tied
+            return f"{stages} stages are more than the {len(layers)} layers of {config.model}{why}"
+        if config.cuts and config.cuts[-1] >= len(layers):
+            return f"cut {config.cuts[-1]} is past the {len(layers)} layers of {config.model}"
+        return None
 
     def summary(self) -> list[Record]:
         """A row for each layer, with figures for one sample's forward pass."""
@@ -114,9 +131,12 @@ def _check_output(model: Model, data: Data, output: Any) -> None:
     if not isinstance(output, Tensor):
         kind = type(output).__name__
         raise Unsupported(f"{model.name} returns a {kind}, not logits or an object with .logits")
-    if data.kind != "factory" and (output.dim() != 2 or output.shape[1] < data.classes):
-        shape = tuple(output.shape[1:])
-        raise Unsupported(f"{model.name} gives {shape} for a sample, not {data.classes} logits")
+    shape, places = tuple(output.shape[1:]), tuple(data.shape) if data.kind == "tokens" else ()
+    if data.kind != "factory" and (not shape or shape[:-1] != places or shape[-1] < data.classes):
+        each = " for each token" * bool(places)
+        raise Unsupported(
+            f"{model.name} gives {shape} for a sample, not {data.classes} logits{each}"
+        )
 
 
 def _with_unused(model: Model, module: nn.Module, output: Tensor) -> Model:

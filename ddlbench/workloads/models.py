@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ddlbench.errors import InputError, Unsupported
 from ddlbench.spec import Data, Model
-from ddlbench.workloads import catalog, usercode
+from ddlbench.workloads import catalog, language, usercode
 
 # torchvision is imported where it is used: it would add a second to every lenet run.
 
@@ -33,6 +33,8 @@ def build(model: Model, data: Data, seed: int) -> nn.Module:
     factory = model.code and usercode.load(model.code)
     seed_everything(seed)
     shape = tuple(data.shape)
+    if not factory and model.name in catalog.LANGUAGE_MODELS and data.kind != "tokens":
+        raise Unsupported(f"{model.name} takes text")
     module = factory(shape, data.classes) if factory else _built_in(model.name, shape, data.classes)
     if not isinstance(module, nn.Module):
         raise InputError(f"{model.name} returned {type(module).__name__}, not a torch.nn.Module")
@@ -68,6 +70,8 @@ def logits(output: Any) -> Tensor:
 
 
 def _built_in(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
+    if name in catalog.LANGUAGE_MODELS:
+        return language.build(name, shape[0], classes)
     if len(shape) != 3:
         raise Unsupported(f"{name} takes images (channels, height, width), not shape {shape}")
     channels, side = shape[0], min(shape[1:])

@@ -96,6 +96,26 @@ class Noise(Arrays):
         return torch.from_numpy(generator.integers(256, size=size + NOISE_BYTES, dtype=np.uint8))
 
 
+class Tokens(Samples):
+    """Stretches of one stream of token numbers: a text's, or with no location, noise."""
+
+    def read(
+        self, ids: np.ndarray, dice: np.ndarray, inputs: bool, labels: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        (length,) = self.data.shape
+        windows = np.lib.stride_tricks.sliding_window_view(self._stream, length + 1)
+        starts = ids * length if self.data.location else (dice[:, 0] * len(windows)).astype(int)
+        rows = torch.from_numpy(windows[starts].astype(np.int64))
+        return rows[:, :-1] if inputs else None, rows[:, 1:] if labels else None
+
+    @cached_property
+    def _stream(self) -> np.ndarray:
+        if self.data.location:
+            return self.array("x")
+        size = self.data.shape[0] + NOISE_BYTES // 4
+        return np.random.default_rng(self.seed).integers(self.data.classes, size=size, dtype="i4")
+
+
 class Files(Samples):
     """Image files, decoded on demand. The index is arrays: Python strings would cost far more."""
 
@@ -151,8 +171,14 @@ class Factory(Samples):
 
 
 def open_split(data: Data, study: Path, training: bool, seed: int) -> Samples:
-    kinds = {"arrays": Arrays, "noise": Noise, "files": Files, "factory": Factory}
+    kinds = {"arrays": Arrays, "noise": Noise, "tokens": Tokens, "files": Files, "factory": Factory}
     return kinds[data.kind](data, study / (data.location or ""), training, seed)
+
+
+def criterion(data: Data) -> Callable[[Tensor, Tensor], Tensor]:
+    if data.kind == "tokens":
+        return lambda output, labels: cross_entropy(output.flatten(0, 1), labels.flatten())
+    return own_data(data.code).loss
 
 
 def accuracy(output: Tensor, labels: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def in_this_process(spec, study):
 
 
 @on_gpu
-@pytest.mark.parametrize("name", IMPLEMENTATIONS)
+@pytest.mark.parametrize("name", [n for n, d in IMPLEMENTATIONS.items() if "training" in d.phases])
 def test_each_implementation_is_verified_on_gpus(study, name):
     result = launch(spec_of(name, "lenet", pixels(study), usable(name), "verify", steps=1), study)
     assert result["verified"], result["reason"]

@@ -11,17 +11,18 @@ from ddlbench import __version__, records
 from ddlbench.errors import InputError
 from ddlbench.spec import Data, plain, with_code
 from ddlbench.workloads.catalog import DATASETS
-from ddlbench.workloads.sources import arrays, classfolders, factory, synthetic
+from ddlbench.workloads.sources import arrays, classfolders, factory, synthetic, text
 from ddlbench.workloads.sources.download import DOWNLOADS, download
 from ddlbench.workloads.sources.tree import Archive, Folder, walk
 
-Source = arrays.Arrays | classfolders.Files
+Source = arrays.Arrays | classfolders.Files | text.Text
 #: What a dataset's file or folder may be called, without case, punctuation or suffixes.
 _CALLED = {
     "mnist": ("mnist",),
     "fashion-mnist": ("fashionmnist",),
     "cifar10": ("cifar10", "cifar10batchespy", "cifar10python"),
     "imagenet": ("imagenet", "imagenet1k", "ilsvrc2012"),
+    "wikitext2": ("wikitext2", "wikitext2v1"),
 }
 _SUFFIX = re.compile(r"\.(npz|tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
 
@@ -49,9 +50,12 @@ def _real(entry: str, data_dir: Path, study: Path | None) -> Data:
     path = _find(entry, data_dir) if published else Path(entry)
     if published and path is None:
         if entry not in DOWNLOADS:
+            parts = (
+                "train and valid texts" if published.kind == "tokens" else "train and val folders"
+            )
             raise InputError(
-                f"{entry} is not in {data_dir}. Put its class folders in {data_dir / entry}/train "
-                "and val, name another data_dir, or set synthetic: true"
+                f"{entry} is not in {data_dir}. Put its {parts} in {data_dir / entry}, "
+                "name another data_dir, or set synthetic: true"
             )
         if study is None:
             return replace(published, notes=[f"will be downloaded to {data_dir / entry}"])
@@ -83,12 +87,14 @@ def _find(name: str, data_dir: Path) -> Path | None:
 
 
 def _read(path: Path, published: Data | None) -> Source:
+    if words := text.read(path):
+        return words
     if path.suffix.lower() == ".npz" and path.is_file():
         return arrays.read_npz(path)
     if path.is_file() and "idx" in path.name and not _SUFFIX.search(path.name):
         path = path.parent
     if path.is_file() and not _SUFFIX.search(path.name) and not tarfile.is_tarfile(path):
-        raise InputError(f"{path} is not a folder, a tar archive or an .npz file")
+        raise InputError(f"{path} is not a folder, a tar archive, an .npz file or a .txt file")
     tree = Folder(path) if path.is_dir() else Archive(path)
     if source := arrays.read_idx(tree) or arrays.read_cifar(tree):
         return source

@@ -27,7 +27,7 @@ def noise(like: Data, kind: str) -> Data:
         raise InputError("synthetic: jpeg needs a dataset of grey or colour images")
     return replace(
         like,
-        kind="files" if kind == "jpeg" else "noise",
+        kind="files" if kind == "jpeg" else "tokens" if like.kind == "tokens" else "noise",
         fingerprint=digest([kind, like.shape, like.classes, like.train]),
         augment=like.augment if kind == "jpeg" else "none",
         location=None,

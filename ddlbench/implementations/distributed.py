@@ -1,0 +1,61 @@
+"""What the data-parallel trainers on torch.distributed share, and its collectives."""
+
+from collections.abc import Callable
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ddlbench.implementations.base import Setup
+from ddlbench.implementations.pytorch import PyTorch
+from ddlbench.implementations.world import World
+from ddlbench.workloads.batches import Batch
+
+#: By name: a function of this rank's tensor, and of room for the result, that gives the result.
+Collectives = dict[str, Callable[[Tensor, Tensor], Tensor]]
+
+
+class Distributed(PyTorch):
+    def __init__(self, setup: Setup) -> None:
+        setup.world.start_torch_distributed()
+        super().__init__(setup)
+
+    def share_buffers(self) -> None:
+        for buffer in self.module.buffers():
+            dist.broadcast(buffer, src=0)
+
+    def predict_together(self, batch: Batch) -> Tensor | None:
+        """Where weights are sharded, a rank with no rows must still join in gathering them."""
+        assert batch.inputs is not None
+        x = (
+            batch.inputs
+            if len(batch.inputs)
+            else batch.inputs.new_zeros(1, *batch.inputs.shape[1:])
+        )
+        output = self.forward(self.network, x)
+        return output if len(batch.inputs) else None
+
+    @staticmethod
+    def collectives(world: World) -> Collectives:
+        world.start_torch_distributed()
+        last = world.size - 1
+
+        def there_and_back(x: Tensor, out: Tensor) -> None:
+            if world.rank == 0:
+                dist.send(x, last)
+                dist.recv(out, last)
+            elif world.rank == last:
+                dist.recv(out, 0)
+                dist.send(out, 0)
+
+        calls: dict[str, tuple[Callable[[Tensor, Tensor], object], bool]] = {
+            "all-reduce": (lambda x, _: dist.all_reduce(x), True),
+            "all-gather": (lambda x, out: dist.all_gather_into_tensor(out, x), False),
+            "reduce-scatter": (lambda x, out: dist.reduce_scatter_tensor(out, x), False),
+            "broadcast": (lambda x, _: dist.broadcast(x, 0), True),
+            "point-to-point": (there_and_back, False),
+        }
+
+        def giving(call: Callable, is_in_place: bool) -> Callable[[Tensor, Tensor], Tensor]:
+            return lambda x, out: (call(x, out), x if is_in_place else out)[1]
+
+        return {name: giving(*call) for name, call in calls.items()}
