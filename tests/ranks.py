@@ -20,7 +20,7 @@ from ddlbench.planning.layout import Layout
 from ddlbench.spec import Config, Model
 from ddlbench.worker import verification
 from ddlbench.worker.training import Training, trainer_class
-from ddlbench.workloads import models
+from ddlbench.workloads import language, models
 from ddlbench.workloads.catalog import TEXT
 from ddlbench.workloads.samples import criterion
 
@@ -67,8 +67,10 @@ def check(world, implementation, layout, patch=None, model=None, drains=None, **
         setup = replace(setup, model=nn.Sequential(*blocks), layout=Layout(replicas, [1, 2, 3]))
     if model == "gpt-tiny":
         data = replace(TEXT, shape=[5], classes=11, train=1000)
+        with mock.patch.dict(language.DECODERS, {model: (4, 8, 2, 8)}):  # narrower, for speed
+            decoder = models.build(Model(model), data, 0)
         setup = replace(
-            setup, data=data, model=models.build(Model(model), data, 0), criterion=criterion(data),
+            setup, data=data, model=decoder, criterion=criterion(data),
             layout=Layout(replicas, [1, 4, 8][: len(replicas) - 1]), channels_last=False,
         )  # fmt: skip
     if drains:  # evaluate one or two samples, so fewer than there are replicas, every few steps

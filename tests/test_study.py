@@ -64,7 +64,7 @@ def test_spellings(tmp_path, line, expected):
 
 
 def test_all():
-    assert len(Study(implementations="ALL").implementations) == 8
+    assert len(Study(implementations="ALL").implementations) == 12
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

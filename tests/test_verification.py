@@ -49,7 +49,8 @@ for name in ("ddp", "allreduce", "fsdp", *FRAMEWORKS):
     RIGHT |= case(name, "4", **own) | case(name, "4", **own, **EVERYTHING)
     RIGHT |= case(name, "4", **own, model="gpt-tiny")
     DRAINING |= case(name, "4", **own, drains=2)
-    WRONG |= case(name, "4", **own, patch="summed", optimizer="adamw", clip=1)
+    WRONG |= case(name, "4", **own, patch="summed", optimizer="adamw")
+WRONG |= case("ddp", "4", patch="summed", clip=1)  # though clipping hides a scale
 for stage in (0, 1, 2) if "deepspeed" in FRAMEWORKS else ():
     RIGHT |= case("deepspeed", "4", zero_stage=stage)
     RIGHT |= case("deepspeed", "4", zero_stage=stage, **EVERYTHING)

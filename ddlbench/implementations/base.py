@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.world import World
 from ddlbench.planning.layout import Layout, Share
@@ -37,7 +38,9 @@ class Setup:
     def is_fused(self) -> bool:
         """Whether the optimiser's step is one pass over the weights."""
         is_sparse = any(getattr(module, "sparse", False) is True for module in self.model.modules())
-        return self.config.tuned and self.config.phase == "training" and not is_sparse
+        config = self.config
+        is_able = config.optimizer in IMPLEMENTATIONS[config.implementation].fused and not is_sparse
+        return config.tuned and config.phase == "training" and is_able
 
     def optimizer(self, parameters: Iterable[Tensor], prime: bool = True) -> torch.optim.Optimizer:
         trained = [p for p in parameters if p.requires_grad]

@@ -35,6 +35,7 @@ class Description:
     fp64: bool = True  # without it, verification is in fp32, and coarser
     compiles: bool = True
     channels_last: bool = True
+    fused: tuple[str, ...] = ("sgd", "adamw")  # the optimisers whose fused step it can use
     gloo_on_gpus: bool = False
 
     @property
@@ -140,7 +141,7 @@ _ALL = (
     ),
     Description(
         "fsdp", "PyTorch's fully_shard, by block", f"{_OURS}.fsdp:FSDP",
-        options=(*_PARALLEL, "sharding"), even_nodes=True, channels_last=False,
+        options=(*_PARALLEL, "sharding"), even_nodes=True, channels_last=False, fused=("adamw",),
     ),
     Description(
         "deepspeed", "DeepSpeed's ZeRO, stages 0 to 3", f"{_OURS}.deepspeed:DeepSpeed", "deepspeed",

@@ -38,6 +38,9 @@ class Distributed(PyTorch):
     def collectives(world: World) -> Collectives:
         world.start_torch_distributed()
         last = world.size - 1
+        # torch is renaming these.
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
         def there_and_back(x: Tensor, out: Tensor) -> None:
             if world.rank == 0:
@@ -49,8 +52,8 @@ class Distributed(PyTorch):
 
         calls: dict[str, tuple[Callable[[Tensor, Tensor], object], bool]] = {
             "all-reduce": (lambda x, _: dist.all_reduce(x), True),
-            "all-gather": (lambda x, out: dist.all_gather_into_tensor(out, x), False),
-            "reduce-scatter": (lambda x, out: dist.reduce_scatter_tensor(out, x), False),
+            "all-gather": (lambda x, out: gather(out, x), False),
+            "reduce-scatter": (lambda x, out: scatter(out, x), False),
             "broadcast": (lambda x, _: dist.broadcast(x, 0), True),
             "point-to-point": (there_and_back, False),
         }

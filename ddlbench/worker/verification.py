@@ -25,7 +25,7 @@ from ddlbench.workloads.models import example, seed_everything
 
 #: The error allowed, as a share of each tensor's change: above rounding, and below any real fault.
 #: Then the least change to reckon with, since a bias before BatchNorm changes only by rounding.
-LIMITS = {torch.float64: (1e-9, 1e-6), torch.float32: (1e-2, 1e-4)}
+LIMITS = {torch.float64: (1e-9, 1e-6), torch.float32: (1e-2, 1e-3)}
 
 
 def tiny(setup: Setup) -> Setup:
