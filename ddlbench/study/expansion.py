@@ -122,6 +122,7 @@ def configure(choice: Choice, site: Site, dataset: str, data: Data, model: Model
         options["microbatches"] = chosen(
             "microbatches", description.default_microbatches(batch, stages)
         )
+    options["layout"] = layout
     if workers == 1:
         options.update(cuts=None, memory_limit=None)
 
@@ -164,7 +165,7 @@ def configure(choice: Choice, site: Site, dataset: str, data: Data, model: Model
         synthetic=noise_kind(choice),
         stage_data=(choice["stage_data"] and _is_stored(choice, data)) or None,
         **length,
-        **options | {"layout": layout},
+        **options,
     )
 
 
