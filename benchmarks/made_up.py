@@ -43,6 +43,7 @@ def add(
             repeat,
             node=node,
         )
+        spec = replace(spec, verdict=f"verdicts/{implementation}.json")
         spec.save(study)
         task, generator = study / spec.path, np.random.default_rng(int(spec.id[-8:], 16))
         curve = [

@@ -3,7 +3,7 @@
 python benchmarks/pipeline.py [ROUNDS]
 
 VGG-11 at CIFAR's shape, batch 32, on two one-core workers. Each round launches both pipelines and
-then times each of PipeDream's stages in a bare loop, with no transfers and no stashing.
+then times each of PipeDream's stages in a bare loop, tuned alike, with no transfers or stashing.
 """
 
 import os
@@ -11,15 +11,18 @@ import sys
 import tempfile
 import time
 
+import made_up
 import torch
 
 from ddlbench import Study, load_results, notebook
 from ddlbench.analysis import statistics
 from ddlbench.analysis.tables import with_interval
+from ddlbench.implementations import tuning
 from ddlbench.planning.layout import Layout
 from ddlbench.spec import Model
 from ddlbench.workloads import models
 from ddlbench.workloads.catalog import DATASETS
+from ddlbench.workloads.copies import arranged
 from ddlbench.workloads.layers import Layers
 
 BATCH, WARMUP, STEPS = 32, 4, 16
@@ -28,8 +31,10 @@ BATCH, WARMUP, STEPS = 32, 4, 16
 def stage_alone(layers: Layers, span: range) -> float:
     """Samples a second, on one core."""
     stage = layers.stage(span)
-    optimizer = torch.optim.SGD(stage.parameters(), lr=1e-4, momentum=0.9, weight_decay=5e-4)
-    x = torch.randn(BATCH, *layers.boundary(span.start).shape, requires_grad=span.start > 0)
+    tuning.arrange(stage, channels_last=True)
+    optimizer = torch.optim.SGD(stage.parameters(), 1e-4, 0.9, weight_decay=5e-4, fused=True)
+    x = arranged(torch.randn(BATCH, *layers.boundary(span.start).shape), channels_last=True)
+    x.requires_grad_(span.start > 0)
     gradient = torch.randn(BATCH, *layers.boundary(span.stop).shape) / 1000
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
@@ -47,6 +52,7 @@ def stage_alone(layers: Layers, span: range) -> float:
 
 def main(rounds: int) -> None:
     torch.set_num_threads(1)
+    tuning.tune_process(made_up.BASE)
     data = DATASETS["cifar10"]
     layers = Layers(models.build(Model("vgg11"), data, seed=0), data)
     alone = []
@@ -59,6 +65,7 @@ def main(rounds: int) -> None:
                 warmup_steps=WARMUP,
                 steps=STEPS,
                 trace=False,
+                memory_run=False,
                 repeats=done,
             )
             notebook.benchmark(study, out)

@@ -58,6 +58,10 @@ class Data:
         train, held_out = self.train // length, self.held_out // length
         return replace(self, shape=[length], train=train, held_out=held_out)
 
+    def read_ahead(self, threads: int) -> int:
+        """The batches that a worker's loader processes may have ready before they are asked for."""
+        return 2 * threads if self.kind in ("files", "factory") else 0
+
     @property
     def is_pixels(self) -> bool:
         return self.mean is not None and len(self.shape) == 3

@@ -8,7 +8,5 @@ models: [resnet18, resnet50, resnet152, vgg11, vgg16, mobilenetv2]
 datasets: [mnist, cifar10, imagenet, highres]
 synthetic: jpeg  # as the original: noise in JPEG files, so decoding is timed
 workers: [1, 2, 4]
-steps: 100
-warmup_steps: 10
 lr: 0.001  # noise cannot be learnt, and a rate that diverges on it would cost the timing
 repeats: 3

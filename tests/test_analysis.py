@@ -81,7 +81,9 @@ def test_without_the_baseline_each_is_compared_with_its_smallest_size(add):
 
 def test_unfair_and_unverified_runs_get_no_rank(add, tmp_path):
     add("gpipe", 2, [900, 901])
-    records.write(tmp_path / "verdicts/a.json", {"implementation": "horovod", "verified": False})
+    records.write(
+        tmp_path / "verdicts/horovod.json", {"implementation": "horovod", "verified": False}
+    )
     add("horovod", 2, [900, 901])
     add("ddp", 8, [900, 901], {0: {"oversubscribed": True}})
     analysis = add("pytorch", 1, [100, 101])
@@ -260,11 +262,12 @@ def test_a_public_analysis_has_no_accounts_hosts_or_paths(tmp_path):
         1: {"status": "failed", "reason": "JOB 6 ON secret2, account secret3"},
         2: {"status": "unsupported", "reason": "it stopped at /home/my secret/net.py:3"},
     }
-    made_up.add(study, "ddp", 2, [1, 2, 3], results, node="secret4")
+    made_up.add(study, "ddp", 2, [1, 2, 3], results, node="secret4", dataset="secret6/mnist")
     keys = {"site": "/secret/site.yaml", "data_dir": "/a/secret", "models": ["/secret/net.py:f"]}
     (study / "study.yaml").write_text(yaml.safe_dump(keys))
     records.write(
-        study / "verdicts/a.json", {"implementation": "ddp", "verified": False, "reason": "secret5"}
+        study / "verdicts/ddp.json",
+        {"implementation": "ddp", "verified": False, "reason": "secret5"},
     )
 
     def text(analysis):
@@ -272,7 +275,7 @@ def test_a_public_analysis_has_no_accounts_hosts_or_paths(tmp_path):
             [part.to_dict() if hasattr(part, "chart") else part for part in everything(analysis)]
         )
 
-    assert all(f"secret{n}" in text(Analysis(study)) for n in range(1, 6))
+    assert all(f"secret{n}" in text(Analysis(study)) for n in range(1, 7))
     public = text(Analysis(study, public=True))
     assert "secret" not in public and "net.py:f" in public and "it stopped at ..." in public
 
@@ -297,6 +300,7 @@ LOST = {"status": "failed", "reason": "it broke", "samples_per_second": None}
         ([100, 101, 102], {2: LOST}, "regression", "1 of 3 failed: it broke"),
         ([100], {0: LOST | {"status": "unavailable"}}, "regression", "unavailable"),
         ([100, 101, 1], {2: LOST | {"status": "running"}}, "inconclusive", "not finished"),
+        ([100, 101, 70], {2: {"environment_id": "f"}}, "inconclusive", "different software"),
         ([], {}, "regression", "does not have this configuration"),
     ],
 )
@@ -316,5 +320,32 @@ def test_compare_lists_changes_and_exits_0_only_if_all_pass(tmp_path):
     assert done.returncode == 0 and "torch 2.9 to 3.0" in done.stdout and "0.900 (" in done.stdout
     assert ddlbench("compare", old, new).returncode == 1
     assert ddlbench("compare", old, new, "--threshold", "5").returncode == 2
-    records.write(new / "verdicts/a.json", {"implementation": "ddp", "verified": False})
+    records.write(new / "verdicts/ddp.json", {"implementation": "ddp", "verified": False})
     assert compare(old, new, 0.15).verdicts == ["regression"]
+
+
+def test_cancelled_runs_do_not_excuse_new_failures(tmp_path):
+    stopped = dict.fromkeys(range(3, 10), LOST | {"status": "cancelled"})
+    made_up.add(tmp_path / "old", "ddp", 2, [99, 100, 101] + [1] * 7, stopped)
+    made_up.add(tmp_path / "new", "ddp", 2, [100, 101, 102, 1], {3: LOST})
+    assert compare(tmp_path / "old", tmp_path / "new", 0.05).verdicts == ["regression"]
+
+
+def test_variants_keep_their_own_lines_and_baselines(add):
+    for checkpoint, rate in (("never", 100), ("always", 50)):
+        add("pytorch", 1, [rate], checkpoint=checkpoint)
+    add("deepspeed", 2, [100], zero_stage=1, checkpoint="always")
+    add("deepspeed", 4, [100], zero_stage=3, checkpoint="always")
+    for workers, layout, pieces in ((2, "straight", 2), (4, "straight", 4), (4, "2-2", 2)):
+        analysis = add("pipedream-2bw", workers, [100], layout=layout, microbatches=pieces)
+    found = [(pool.series(), pool.speed_up.value) for pool in analysis.workloads[0].pools[2:6]]
+    assert [name for name, _ in found] == [
+        *("deepspeed (zero stage 1)", "deepspeed (zero stage 3)"),
+        *["pipedream-2bw (layout straight)"] * 2,
+    ]
+    assert [value for _, value in found] == pytest.approx([2, 2, 1, 1])
+
+
+def test_a_rival_with_one_repeat_is_no_tie(add):
+    add("ddp", 2, [1000, 1001])
+    assert "horovod on 2 workers has only one repeat" in words(add("horovod", 2, [10]))

@@ -1,7 +1,9 @@
 """Real sbatch and srun, on the lab cluster."""
 
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ from ddlbench.analysis.sections import Analysis
 from ddlbench.launch import slurm
 from ddlbench.launch.execution import execute
 from ddlbench.resources import commit
+from ddlbench.study import folder as folders
 from ddlbench.study.plan import make_plan
 
 
@@ -287,3 +290,23 @@ def test_a_full_disk(tmp_path, site):
         assert kept == first and run["status"] == "ok"
     finally:
         ask("umount", "--lazy", disk)
+
+
+@real
+def test_a_job_whose_sbatch_got_no_answer_is_not_submitted_again(tmp_path, keys, monkeypatch):
+    late = f'(sleep 4; {shutil.which("sbatch")} "$@") >/dev/null 2>&1 &'
+    answer = "echo 'Socket timed out on send/recv operation' >&2; exit 1"
+    (tmp_path / "sbatch").write_text(f"#!/bin/sh\necho call >> {tmp_path}/calls\n{late}\n{answer}")
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    (run,) = benchmark(tmp_path / "out", **keys | {"implementations": "pytorch"}, verify=False)
+    assert (run["status"], (tmp_path / "calls").read_text()) == ("ok", "call\n")
+
+
+def test_a_driver_on_another_host_holds_the_folder_until_its_lease_ends(tmp_path):
+    (tmp_path / ".driver.lock").write_text("login2")
+    with pytest.raises(InputError, match="on login2"), folders.lock(tmp_path):
+        pass
+    os.utime(tmp_path / ".driver.lock", (0, 0))
+    with folders.lock(tmp_path):
+        assert folders.is_driven(tmp_path)

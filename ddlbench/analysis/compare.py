@@ -10,6 +10,8 @@ from ddlbench.errors import InputError
 from ddlbench.records import Record
 from ddlbench.spec import dataset_label
 
+_UNTRIED = ("pending", "running", "cancelled")
+
 
 @dataclass
 class Comparison:
@@ -32,38 +34,39 @@ def compare(old: Path, new: Path, threshold: float) -> Comparison:
     )
     before = {key: runs for key, runs in before.items() if _latest(runs)}
     if not before:
-        raise InputError(f"{old} has no run with a rate, so there is nothing to compare with")
+        raise InputError(f"{old} has no run that is ok, so there is nothing to compare with")
     names, rows, changes = _names([runs[0] for runs in before.values()]), [], []
     for key, earlier in before.items():
         later = after.get(key, [])
-        rates = [[run["samples_per_second"] for run in _latest(runs)] for runs in (earlier, later)]
-        verdict, why = _fault(earlier, later) or _judge(rates[0], rates[1], 1 - threshold)
+        was, now = (
+            [r["samples_per_second"] for r in _latest(runs) if r["samples_per_second"]]
+            for runs in (earlier, later)
+        )
+        verdict, why = _fault(earlier, later) or _judge(was, now, 1 - threshold)
+        if was == now and {r["ended_at"] for r in earlier} == {r["ended_at"] for r in later}:
+            why = "these are the very same launches: nothing was run again"
         rows.append(
             names[key]
             | {
-                "old samples/s": figure(statistics.geometric_mean(rates[0]).value),
-                "new samples/s": figure(statistics.geometric_mean(rates[1]).value)
-                if rates[1]
-                else None,
-                "new / old": with_interval(statistics.ratio(rates[1], rates[0]))
-                if rates[1]
-                else None,
+                "old samples/s": figure(statistics.geometric_mean(was).value) if was else None,
+                "new samples/s": figure(statistics.geometric_mean(now).value) if now else None,
+                "new / old": with_interval(statistics.ratio(now, was)) if was and now else None,
                 "verdict": verdict,
                 "why": why,
             }
         )
-        if rates[1]:
-            environments = (_latest(runs)[0]["outcome"]["environment"] for runs in (earlier, later))
-            changes += outcomes.changes(*environments)
+        environment = _latest(earlier)[0]["outcome"]["environment"]
+        for run in (run for run in later if run["status"] == "ok"):
+            changes += outcomes.changes(environment, run["outcome"]["environment"])
     unmatched = sum(key not in before and bool(_latest(runs)) for key, runs in after.items())
     return Comparison(Table(rows, "comparison"), list(dict.fromkeys(changes)), unmatched)
 
 
 def _latest(runs: list[Record]) -> list[Record]:
-    """Those with a rate. A study that was resumed across a change is judged by its last state."""
-    timed = [run for run in runs if run["samples_per_second"]]
-    last = max(timed, key=lambda run: run["ended_at"], default={})
-    return [run for run in timed if run["environment_id"] == last["environment_id"]]
+    """Those that are ok, in the last environment that there was: environments are never pooled."""
+    done = [run for run in runs if run["status"] == "ok"]
+    last = max(done, key=lambda run: run["ended_at"], default={})
+    return [run for run in done if run["environment_id"] == last["environment_id"]]
 
 
 def _names(runs: list[Record]) -> dict[str, Record]:
@@ -87,21 +90,24 @@ def _fault(earlier: list[Record], later: list[Record]) -> tuple[str, str] | None
         return "regression", "the new study does not have this configuration"
     if later[0]["verified"] is False:
         return "regression", "it fails verification"
-    is_open = any(run["status"] in ("pending", "running") for run in later)
-    lost, lost_before = (
-        [r for r in runs if r["status"] not in ("ok", "pending", "running")]
-        for runs in (later, earlier)
+    tried_before, tried = (
+        [r for r in runs if r["status"] not in _UNTRIED] for runs in (earlier, later)
     )
-    if len(lost) / len(later) > len(lost_before) / len(earlier):
-        return "regression", f"{len(lost)} of {len(later)} {lost[0]['status']}: {lost[0]['reason']}"
-    if is_open or not _latest(later):
+    lost_before, lost = ([r for r in runs if r["status"] != "ok"] for runs in (tried_before, tried))
+    if lost and len(lost) / len(tried) > len(lost_before) / len(tried_before):
+        return "regression", f"{len(lost)} of {len(tried)} {lost[0]['status']}: {lost[0]['reason']}"
+    if len(tried) < len(later):
         return "inconclusive", "its runs have not finished"
+    if len({run["environment_id"] for run in later if run["status"] == "ok"}) > 1:
+        return "inconclusive", "its runs had different software or hardware"
     if earlier[0]["verified"] and not later[0]["verified"]:
         return "inconclusive", "it was verified before, and has not been now"
     return None
 
 
 def _judge(old: list[float], new: list[float], bound: float) -> tuple[str, str | None]:
+    if not old:
+        return "pass", "it still runs; it has no rate of samples to judge"
     if min(len(old), len(new)) < 2:
         return "inconclusive", "one repeat gives no interval; run 3 or more of each"
     ratio = statistics.ratio(new, old)

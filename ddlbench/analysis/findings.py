@@ -16,7 +16,13 @@ def sentences(workload: Workload) -> list[str]:
     if not workload.ranked:
         caveats = sorted({pool.caveat or "no run has a rate" for pool in workload.pools})
         return [f"No run can be ranked: {'; '.join(caveats)}."]
-    found = [_fastest(workload), _soonest(workload), _scaling(workload), _software(workload)]
+    found = [
+        _fastest(workload),
+        _soonest(workload),
+        _scaling(workload),
+        _software(workload),
+        _head_start(workload),
+    ]
     return [sentence for sentence in found if sentence]
 
 
@@ -64,6 +70,8 @@ def _doubt(ranked: list[Pool], values: Callable[[Pool], list[float]]) -> str | N
     best, *others = ranked
     if len(values(best)) < 2:
         return "one repeat cannot name a winner"
+    if single := [other.name for other in others if len(values(other)) < 2]:
+        return f"no winner can be named while {_listed(single)} has only one repeat"
     is_tied = statistics.inseparable(values(best), [values(other) for other in others])
     tied = [other.name for other, flag in zip(others, is_tied, strict=True) if flag]
     names = "any of the others" if len(tied) == len(others) > 1 else tied and _listed(tied, "or")
@@ -141,10 +149,26 @@ def _scaling(workload: Workload) -> str:
     return " ".join(sentence for sentence in found if sentence)
 
 
+def _head_start(workload: Workload) -> str | None:
+    ahead = workload["spec"].data.read_ahead(workload["threads"])
+    if workload["steps"] and workload["steps"] < 10 * ahead:
+        return (
+            f"Up to {ahead} of the {workload['steps']} timed batches may have been read during "
+            f"warm-up, which would flatter these rates; use {10 * ahead} steps or more."
+        )
+    return None
+
+
 def _software(workload: Workload) -> str | None:
     environments = [pool["outcome"]["environment"] for pool in workload.pools]
-    own = {description.package for description in IMPLEMENTATIONS.values()}
-    keys = {key for environment in environments for key in environment} - own
-    if differing := sorted(k for k in keys if len({e.get(k) for e in environments}) > 1):
+    frameworks = {description.package for description in IMPLEMENTATIONS.values()}
+
+    def values(key: str) -> set[str | None]:
+        """Only the runs of a framework record its version."""
+        return {found.get(key) for found in environments if key in found or key not in frameworks}
+
+    if differing := sorted(
+        {key for found in environments for key in found if len(values(key)) > 1}
+    ):
         return f"These runs did not all have the same {_listed(differing)}; see Methods."
     return None

@@ -10,7 +10,7 @@ from ddlbench.analysis.tables import Table, Text, group
 from ddlbench.records import Record
 
 _SETTINGS = """device threads precision tf32 tuned scaling batch_size steps epochs lr
-optimizer clip sequence_length momentum weight_decay schedule parameters"""
+lr_batch optimizer clip sequence_length momentum weight_decay schedule parameters"""
 
 
 def section(runs: list[Record], workloads: list[Workload], studies: dict[str, str]) -> list[Any]:
@@ -18,7 +18,11 @@ def section(runs: list[Record], workloads: list[Workload], studies: dict[str, st
     measured = [run for run in runs if run["environment_id"] and run["ended_at"]]
     parts: list[Any] = [Text(_summary(measured))] if measured else []
     settings = [
-        {"workload": w.title} | {key.replace("_", " "): w[key] for key in _SETTINGS.split()}
+        {"workload": w.title}
+        | {
+            key.replace("lr_batch", "lr given for a batch of").replace("_", " "): w[key]
+            for key in _SETTINGS.split()
+        }
         for w in workloads
     ]
     if settings:

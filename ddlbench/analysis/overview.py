@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 _AUGMENTATION = {"none": "none", "crop": "pad, crop, flip", "resized_crop": "resized crop, flip"}
 _SETTINGS = (
-    *("device", "threads", "precision", "compile", "steps", "epochs", "target", "lr", "momentum"),
+    *("device", "threads", "precision", "compile", "steps", "epochs", "target", "lr", "lr_batch"),
+    "momentum",
     *("weight_decay", "schedule", "layout", "cuts", "microbatches", "checkpoint"),
     *("deferred_batch_norm", "memory_limit", "scaling", "evals_per_epoch", "stop_at_target"),
     *("stage_data", "tuned", "tf32", "backend", "phase", "optimizer", "clip"),
@@ -31,9 +32,8 @@ def datasets(plan: "Plan") -> list[Any]:
 
 def _dataset(name: str, data: Data) -> Record:
     recipe = RECIPES[data.recipe]
-    settings = (
-        f"{recipe.optimizer}, batch {recipe.batch_size}, lr {recipe.lr}, momentum {recipe.momentum}"
-    )
+    lr = f"lr {recipe.lr}" + f" at batch {recipe.lr_batch}" * bool(recipe.lr_batch)
+    settings = f"{recipe.optimizer}, batch {recipe.batch_size}, {lr}, momentum {recipe.momentum}"
     return {
         "dataset": name,
         "shape": "x".join(map(str, data.shape)),

@@ -20,6 +20,9 @@ def runs(found: list[Record], studies: dict[str, str]) -> list[Record]:
     nodes = {
         name: f"node {n}" for n, name in enumerate(sorted({r["node"] for r in found} - {None}), 1)
     }
+    # A dataset or model is named by more of its path where its last part would be ambiguous.
+    paths = sorted({run[key] for run in found for key in ("dataset", "model") if "/" in run[key]})
+    aliases = {path: f"{PurePath(path).name} (own {n})" for n, path in enumerate(paths, 1)}
     cleaned = []
     for run in found:
         reason = run["reason"] and (_cut(run["reason"]) if run["status"] in _OURS else LEFT_OUT)
@@ -39,6 +42,9 @@ def runs(found: list[Record], studies: dict[str, str]) -> list[Record]:
             "node": nodes.get(run["node"]),
             "study": studies[run["study"]],
         }
+        names |= {key: aliases.get(run[key], run[key]) for key in ("dataset", "model")}
+        for path in paths if reason else ():
+            own["reason"] = own["reason"].replace(path, aliases[path])
         cleaned.append(run | own | names)
     return cleaned
 
@@ -54,7 +60,7 @@ def study_text(text: str) -> str:
             return {key: plain(item) for key, item in value.items() if key != "data_dir"}
         if isinstance(value, list):
             return [*map(plain, value)]
-        return PurePath(value).name if isinstance(value, str) else value
+        return f"./{PurePath(value).name}" if isinstance(value, str) and "/" in value else value
 
     values = plain(yaml.safe_load(text))
     return yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True)

@@ -1,6 +1,6 @@
 """One row for each run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ repeat status reason samples timed_seconds samples_per_second step_seconds train
 eval_samples seconds_to_target parameters peak_memory_bytes job_id memory_kind memory_run_bytes
 peak_reserved_bytes oversubscribed verified samples_to_target updates metric tuning layout cuts
 stage_busy_seconds stage_idle_seconds stage_peak_memory_bytes stage_sent_bytes
-study site node hosts seed platform_id commit ended_at asked_layout asked_cuts"""
+study site node hosts interface seed platform_id commit ended_at asked_layout asked_cuts"""
 _FRACTIONAL = """timed_seconds samples_per_second step_seconds train_loss accuracy seconds_to_target
 training_seconds setup_seconds eval_seconds data_wait_seconds eval_loss score target
 flops_per_second share_of_peak gpu_utilisation power_watts energy_joules joules_to_target
@@ -46,30 +46,34 @@ def tasks(
             raise InputError(f"{error}; run the study again to restore it") from None
 
 
-def verdicts(study: str | Path) -> list[Record]:
-    found = map(records.read, sorted(Path(study).expanduser().glob("verdicts/*.json")))
-    return [verdict for verdict in found if verdict]
+def verdicts(study: str | Path, specs: Iterable[Spec] = ()) -> list[Record]:
+    """Those that passed, and those that failed for one of these runs: not for one that has left."""
+    named = {spec.verdict for spec in specs}
+    files = sorted(Path(study).expanduser().glob("verdicts/*.json"))
+    found = {f"verdicts/{file.name}": records.read(file) for file in files}
+    return [v for name, v in found.items() if v and (v["verified"] or name in named)]
 
 
 def launches(*studies: str | Path, earlier: bool = False) -> list[Record]:
     """The rows, each with its `folder`, `spec` and `outcome` too."""
-    found: dict[tuple[str, float | None], Record] = {}
+    found: dict[tuple[str, object], Record] = {}
     for study, name in names(*studies).items():
         verified: dict[str, bool] = {}
-        for verdict in verdicts(study):
+        runs = list(tasks(study, earlier=earlier))
+        for verdict in verdicts(study, (spec for _, spec, _ in runs)):
             own = verdict["implementation"]
             verified[own] = verified.get(own, True) and verdict["verified"]
         memory = {
             (spec.config.id, outcome.get("platform_id")): outcome.get("peak_memory_bytes")
             for _, spec, outcome in tasks(study, "memory")
         }
-        for path, spec, outcome in tasks(study, earlier=earlier):
+        for path, spec, outcome in runs:
             row = _row(spec, outcome, verified) | {"folder": path, "spec": spec, "outcome": outcome}
             row.update(
                 study=name, memory_run_bytes=memory.get((spec.config.id, row["platform_id"]))
             )
             # A launch is one observation, however many copies of its folder are named.
-            found.setdefault((spec.id, outcome.get("ended_at")), row)
+            found.setdefault((spec.id, outcome.get("ended_at") or path), row)
     return list(found.values())
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ddlbench import records
 from ddlbench.analysis import findings, methods, network, nodes, outcomes, results
 from ddlbench.analysis import public as publicly
+from ddlbench.analysis.nodes import NodeRate
 from ddlbench.analysis.summary import (
     SETTING_KEYS,
     VARIANT_KEYS,
@@ -31,7 +32,10 @@ class Analysis:
     def __init__(self, *studies: str | Path, public: bool = False) -> None:
         self.studies, self.public = results.names(*studies), public
         self.runs = [run | {"notes": run["spec"].data.notes} for run in results.launches(*studies)]
-        self.verdicts = [verdict for study in self.studies for verdict in results.verdicts(study)]
+        specs = [run["spec"] for run in self.runs]
+        self.verdicts = [
+            verdict for study in self.studies for verdict in results.verdicts(study, specs)
+        ]
         if public:
             names = {name: f"study-{n}" for n, name in enumerate(self.studies.values(), 1)}
             self.studies = {study: names[name] for study, name in self.studies.items()}
@@ -46,8 +50,8 @@ class Analysis:
         parts: Section = [Text(outcomes.tally(self.runs) + ".")]
         if not (self._finished or self._networks):
             parts.append(Text("No run has finished with a result, so there is nothing to compare."))
-        if rates := nodes.node_rates(self.runs):
-            parts.append(Text(nodes.finding(rates)))
+        for name, rates in self._node_rates().items():
+            parts.append(Text(f"{name}: " * bool(name) + nodes.finding(rates)))
         for workload in self._finished:
             parts += [Text(workload.title, "h3"), *map(Text, findings.sentences(workload))]
         for workload in self._networks:
@@ -114,14 +118,22 @@ class Analysis:
 
     def nodes(self) -> Section:
         rows = [
-            {"node": rate.name, "runs": rate.runs, "failed": rate.failed or None}
+            {"study": name, "node": rate.name, "runs": rate.runs, "failed": rate.failed or None}
             | {
                 "of the median node's rate": rate.relative and f"{rate.relative:.1%}",
                 "verdict": rate.verdict,
             }
-            for rate in nodes.node_rates(self.runs)
+            for name, rates in self._node_rates().items()
+            for rate in rates
         ]
         return [Table(rows, "nodes")] if rows else []
+
+    def _node_rates(self) -> dict[str, list[NodeRate]]:
+        """For each study apart, by its name if there are several."""
+        placed = group((run for run in self.runs if run["node"]), lambda run: run["study"])
+        return {
+            runs[0]["study"] * (len(self.studies) > 1): nodes.node_rates(runs) for runs in placed
+        }
 
     def grid(self) -> Section:
         from ddlbench.analysis import charts

@@ -11,12 +11,14 @@ from ddlbench.analysis.tables import group
 from ddlbench.records import FINISHED, Record
 from ddlbench.spec import Config, dataset_label
 
-#: What can differ between configurations that are compared, beside implementation and size.
-VARIANT_KEYS = (
-    *("asked_layout", "asked_cuts", "microbatches", "checkpoint", "deferred_batch_norm"),
-    *("backend", "memory_limit", "workers_per_node", "warmup_steps"),
-    *("accumulation", "sharding", "zero_stage"),
+_CHOSEN_KEYS = (
+    *("asked_layout", "checkpoint", "deferred_batch_norm", "backend", "accumulation", "sharding"),
+    "zero_stage",
 )
+#: These may follow from the size, by default or of necessity.
+_FOLLOWING_KEYS = ("asked_cuts", "microbatches", "memory_limit", "workers_per_node", "warmup_steps")
+#: What can differ between configurations that are compared, beside implementation and size.
+VARIANT_KEYS = (*_CHOSEN_KEYS, *_FOLLOWING_KEYS)
 _NAME_KEYS = ("model", "dataset", "synthetic", "phase")
 _OTHER_KEYS = ("implementation", "workers", "layout", "cuts", *_NAME_KEYS, *VARIANT_KEYS)
 #: Every other setting makes another workload, so a new one can never be overlooked.
@@ -197,14 +199,19 @@ def workloads(runs: list[Record]) -> list[Workload]:
 
 
 def _name_variants(pools: list[Pool]) -> None:
-    """By what differs where all else is equal. A default that follows the size is no variant."""
+    """By what was chosen, and by whatever else differs where all that and the size are equal."""
+    fixed, others = (
+        ("workers", *_CHOSEN_KEYS, *SETTING_KEYS, *ORIGIN_KEYS),
+        (*_FOLLOWING_KEYS, "environment_id"),
+    )
     for same in group(pools, lambda pool: pool["implementation"]):
-        alike = group(same, lambda p: tuple(p[k] for k in ("workers", *SETTING_KEYS, *ORIGIN_KEYS)))
+        alike = group(same, lambda pool: tuple(pool[key] for key in fixed))
         keys = {
-            key for members in alike for key in varying(members, [*VARIANT_KEYS, "environment_id"])
+            *varying(same, _CHOSEN_KEYS),
+            *(k for members in alike for k in varying(members, others)),
         }
         for pool in same:
-            pool.settings = {k: pool[k] for k in (*VARIANT_KEYS, "environment_id") if k in keys}
+            pool.settings = {key: pool[key] for key in (*_CHOSEN_KEYS, *others) if key in keys}
 
 
 def _choose_bases(workload: Workload) -> None:
@@ -214,7 +221,9 @@ def _choose_bases(workload: Workload) -> None:
             pool.base = min(baselines or series, key=partial(_unlikeness, pool))
 
 
-def _unlikeness(pool: Pool, base: Pool) -> tuple[int, int, bool]:
+def _unlikeness(pool: Pool, base: Pool) -> tuple[int, ...]:
     own, other = (p["outcome"]["environment"] for p in (pool, base))
     changes = sum(own.get(key) != value for key, value in other.items())
-    return base["workers"], changes, base["warmup_steps"] != pool["warmup_steps"]
+    plain = {"checkpoint": "never", "accumulation": 1}
+    work = sum((base[key] or usual) != (pool[key] or usual) for key, usual in plain.items())
+    return base["workers"], work, changes, base["warmup_steps"] != pool["warmup_steps"]

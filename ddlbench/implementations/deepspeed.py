@@ -54,6 +54,7 @@ class DeepSpeed(Distributed):
                 "gradient_clipping": config.clip or 0.0,
                 "zero_optimization": {"stage": config.zero_stage, **sizes},
                 "zero_allow_untested_optimizer": True,
+                "timers": {"throughput": {"enabled": False}},  # it would wait for the device
             },
         )[0]
         return self.engine

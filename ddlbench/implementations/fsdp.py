@@ -20,6 +20,7 @@ class FSDP(Distributed):
             mesh = init_device_mesh(config.device, shape, mesh_dim_names=("replica", "shard"))
         else:
             mesh = init_device_mesh(config.device, (config.workers,))
+        blocks.keep_weights_in_place(self.module)
         for unit in [*blocks.shards(self.module), self.module]:
             fully_shard(unit, mesh=mesh)
         self.optimizer = self.setup.optimizer(self.module.parameters(), prime=False)

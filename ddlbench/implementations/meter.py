@@ -24,6 +24,7 @@ class Meter:
     def __init__(self, keep_spans: bool = False) -> None:
         self.busy_seconds: dict[int, float] = defaultdict(float)  # by stage
         self.sent_bytes: dict[int, int] = defaultdict(int)
+        self.peak_bytes: dict[torch.device, int] = defaultdict(int)  # of each GPU
         #: For a traced run: stage, kind, micro-batch, device, and the marks of its start and end.
         self.spans: list[tuple[int, str, int, torch.device, Any, Any]] = []
         self._keep_spans = keep_spans
@@ -48,6 +49,10 @@ class Meter:
             stage, start, end = self._unread.popleft()
             self.busy_seconds[stage] += between(start, end)
 
+    def note_peaks(self, gpus: list[torch.device]) -> None:
+        for gpu in gpus:
+            self.peak_bytes[gpu] = max(self.peak_bytes[gpu], torch.cuda.max_memory_allocated(gpu))
+
     def restart(self) -> None:
-        for counts in (self._unread, self.busy_seconds, self.sent_bytes):
+        for counts in (self._unread, self.busy_seconds, self.sent_bytes, self.peak_bytes):
             counts.clear()

@@ -18,6 +18,7 @@ from ddlbench.implementations.staged import Staged, Transfer
 from ddlbench.planning.layout import split
 from ddlbench.planning.schedules import Op, one_f_one_b
 from ddlbench.workloads.batches import Batch
+from ddlbench.workloads.blocks import keep_weights_in_place
 
 
 class Stash:
@@ -58,6 +59,7 @@ class PipeDream(Staged):
         self.depth = setup.layout.stages - self.stage
         self.delay = IMPLEMENTATIONS[setup.config.implementation].rule.delay(self.depth)
         self.strict = self.device.type == "cuda"  # NCCL's transfers can block the whole device
+        keep_weights_in_place(self.module)
         self.stash = Stash(self.parameters, self.delay)
         batch = setup.config.global_batch
         self.rows = [len(piece) for piece in split(range(batch), self.share.microbatches)]

@@ -1,5 +1,6 @@
 """A study folder's jobs that are not known to have ended. Any process can pick them up."""
 
+import os
 import re
 import socket
 import time
@@ -9,14 +10,17 @@ from pathlib import Path
 from ddlbench import records
 from ddlbench.errors import Trouble
 from ddlbench.launch.local import Local
-from ddlbench.launch.scheduler import Busy, Refused, Scheduler
+from ddlbench.launch.scheduler import Busy, Doubtful, Refused, Scheduler
 from ddlbench.launch.slurm import Slurm
 from ddlbench.records import Record
+from ddlbench.study import cluster
 from ddlbench.study import folder as folders
 from ddlbench.worker.supervisor import OUT_OF_MEMORY
 
 #: The name of the job that builds a detached study's report.
 REPORT = "report"
+#: How long a job whose sbatch got no answer is looked for, before it is submitted again.
+DOUBT_SECONDS = 120
 
 
 class Queue:
@@ -49,11 +53,16 @@ class Queue:
         job: Record = {"name": name, "token": f"ddlbench-{uuid.uuid4().hex}", "job_id": None}
         job |= {"scheduler": scheduler, "host": socket.gethostname(), "folder": str(self.folder)}
         job |= {"tasks": tasks, "detail": "submitted", **more}
+        job["allocation"] = os.environ.get("SLURM_JOB_ID") if scheduler == "local" else None
         job["log_from"] = log.stat().st_size if log.exists() else 0  # earlier attempts share it
         records.write(self._path(job), job)
         self.jobs.append(job)
         try:
             job["job_id"] = self.schedulers[scheduler].submit(path, job["token"], after)
+        except Doubtful:
+            job["doubted_until"] = time.time() + DOUBT_SECONDS
+            records.write(self._path(job), job)
+            raise
         except Refused as error:
             self._close(job, "failed", f"sbatch refused the job: {error}")
             if not tasks:
@@ -77,7 +86,11 @@ class Queue:
                 is_unsure = not state.job_id or (
                     name == "local" and job["host"] != socket.gethostname()
                 )
-                if state.hopeless and state.job_id:
+                if not state.job_id and time.time() < job.get("doubted_until", 0):
+                    self.trouble = "sbatch got no answer; looking out for its job"
+                elif self._is_elsewhere(job):
+                    job["detail"] = f"running on {job['host']}"
+                elif state.hopeless and state.job_id:
                     self._end_tasks(
                         job, "failed", f"job {state.job_id} can never start: {state.detail}"
                     )
@@ -98,6 +111,9 @@ class Queue:
 
     def cancel(self, reason: str) -> int:
         """Stop every job, and mark what has not finished. Gives the number of tasks marked."""
+        for job in filter(self._is_elsewhere, Queue(self.folder).jobs):
+            where = f"on {job['host']}, inside job {job['allocation']}"
+            raise Trouble(f"the study is running {where}; cancel it there, or scancel that job")
         tasks = [self.folder / path for path in folders.plan(self.folder)["tasks"]]
         tasks = [task for task in tasks if not (task / "result.json").exists()]
         for task in tasks:  # first, so that a driver that is still running submits no more
@@ -116,6 +132,11 @@ class Queue:
                 self._end_tasks(job, "cancelled", reason)
             time.sleep(0.2)
         return sum(task.parent.name == "runs" for task in tasks)
+
+    def _is_elsewhere(self, job: Record) -> bool:
+        """A process in an allocation that is still running, on a host that we cannot see into."""
+        is_remote = job["allocation"] and job["host"] != socket.gethostname()
+        return bool(is_remote) and cluster.is_running(job["allocation"])
 
     def _ending(self, job: Record, status: str) -> tuple[str, str]:
         """The status and reason for whatever a job left unfinished."""

@@ -12,6 +12,10 @@ class Busy(Trouble):
     """The scheduler cannot do this now, but may later."""
 
 
+class Doubtful(Busy):
+    """No answer came, so the scheduler may yet act on the request."""
+
+
 class Refused(Exception):
     """The scheduler will never take this job."""
 

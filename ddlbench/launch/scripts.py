@@ -114,6 +114,7 @@ def _python(site: Site, own: Environment | None, spec: Spec, folder: Path) -> li
     if spec.config.device == "cuda" and not {"--nv", "--rocm"} & set(command):
         command.append("--nv")
     roots = [code.root for code in (spec.model.code, spec.data.code) if code]
+    roots += [path for path in [spec.probe.get("data_dir")] if path and Path(path).exists()]
     for path in dict.fromkeys([str(folder), spec.data.source, *roots]):
         if path and Path(path).is_absolute():  # --mount takes CSV; --bind could not carry a comma
             path = path.replace('"', '""')

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ddlbench.launch.scheduler import Busy, Refused, State
+from ddlbench.launch.scheduler import Busy, Doubtful, Refused, State
 from ddlbench.records import Record
 from ddlbench.study.cluster import call, limit, show
 
@@ -26,9 +26,7 @@ _HOPELESS = re.compile(
     r"|NeverSat"
 )
 # A full queue and too long a job share one message, and differ only in the code before it.
-_PASSING = re.compile(
-    r"(Max|Grp)Submit|Unable to contact|timed out|Zero Bytes|temporarily|try again", re.IGNORECASE
-)
+_PASSING = re.compile(r"(Max|Grp)Submit|Unable to contact|temporarily|try again", re.IGNORECASE)
 
 
 class Slurm:
@@ -41,6 +39,8 @@ class Slurm:
         answer = call("sbatch", *options, str(script))
         if answer.returncode:
             message = " ".join(answer.stderr.replace("sbatch: error: ", "").split())
+            if re.search("timed out|Zero Bytes", message):
+                raise Doubtful(message)
             raise Busy(message) if _PASSING.search(message) else Refused(message)
         return answer.stdout.split()[-1].split(";")[0]  # on a federation it is "id;cluster"
 

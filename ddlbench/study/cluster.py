@@ -14,7 +14,7 @@ from ddlbench.study import spelling
 _INHERITED = ("SLURM_", "SRUN_", "SBATCH_", "SQUEUE_", "SINFO_", "SCANCEL_", "SACCT_")
 _KEPT = (
     *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"),
-    *("SBATCH_RESERVATION", "SBATCH_CONSTRAINT", "SBATCH_CLUSTERS"),
+    *("SBATCH_RESERVATION", "SBATCH_CONSTRAINT"),
 )
 
 
@@ -36,6 +36,8 @@ class Allocation:
 
 def call(*command: str) -> subprocess.CompletedProcess[str]:
     env = {k: v for k, v in os.environ.items() if k in _KEPT or not k.startswith(_INHERITED)}
+    if clusters := os.environ.get("SBATCH_CLUSTERS"):  # queries must go where the jobs do
+        env["SLURM_CLUSTERS"] = clusters
     try:
         return subprocess.run(command, capture_output=True, text=True, env=env, check=False)
     except FileNotFoundError:
@@ -87,6 +89,10 @@ def count_gpus(gres: str) -> int:
     return sum(
         int(entry.split(":")[-1]) for entry in entries if re.fullmatch(r"gpu:(.*:)?\d+", entry)
     )
+
+
+def is_running(job_id: str) -> bool:
+    return any(job["JobState"] == "RUNNING" for job in show("job", job_id))
 
 
 def enclosing() -> Allocation | None:

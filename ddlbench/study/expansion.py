@@ -126,8 +126,12 @@ def configure(choice: Choice, site: Site, dataset: str, data: Data, model: Model
     if workers == 1:
         options.update(cuts=None, memory_limit=None)
 
-    length: dict[str, Any] = {"steps": chosen("steps", DEFAULT_STEPS[choice["phase"]])}
-    warmup, schedule = max(DEFAULT_WARMUP, stages), "constant"
+    # What the loaders read ahead during warm-up comes free, so it must be a small part of the run.
+    ahead = data.read_ahead(machine["threads"])
+    length: dict[str, Any] = {
+        "steps": chosen("steps", max(DEFAULT_STEPS[choice["phase"]], 10 * ahead))
+    }
+    warmup, schedule = max(DEFAULT_WARMUP, stages, 2 * ahead), "constant"
     if any(choice[key] is not None for key in CONVERGENCE_KEYS):
         length = {"epochs": chosen("epochs", recipe.epochs)}
         if not noise_kind(choice):

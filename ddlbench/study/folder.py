@@ -2,11 +2,14 @@
 
 import errno
 import fcntl
+import os
 import shutil
+import socket
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +21,7 @@ from ddlbench.resources import PACKAGE
 #: What of the package the worker imports.
 WORKER_PARTS = ("worker", "implementations", "workloads", "planning")
 WORKER_FILES = ("__init__.py", "errors.py", "records.py", "spec.py")
+LEASE_SECONDS = 120
 
 
 def claim(out: str | Path) -> Path:
@@ -71,13 +75,32 @@ def outcome(task: Path) -> Record:
 @contextmanager
 def lock(folder: Path, name: str = "driver") -> Iterator[None]:
     """Held by the one process that may plan and submit. The system frees it if that one dies."""
-    with (folder / f".{name}.lock").open("a") as file:
+    path, host, done = folder / f".{name}.lock", socket.gethostname(), threading.Event()
+
+    def renew() -> None:
+        while not done.wait(LEASE_SECONDS / 4):
+            with suppress(OSError):
+                path.touch()
+
+    with path.open("a+") as file:
         deadline = time.monotonic() + 3  # a killed driver's kernel takes a moment to follow it
         while _is_taken(file.fileno()):
             if time.monotonic() > deadline:
                 raise InputError(f"another ddlbench is running the study in {folder}")
             time.sleep(0.1)
-        yield
+        # On some shared file systems a lock holds on one host only, so there is a lease too.
+        file.seek(0)
+        holder, age = file.read(), time.time() - path.stat().st_mtime
+        if holder not in ("", host) and age < LEASE_SECONDS:
+            raise InputError(f"another ddlbench is running the study in {folder}, on {holder}")
+        file.truncate(0)
+        os.write(file.fileno(), host.encode())
+        threading.Thread(target=renew, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+            file.truncate(0)
 
 
 def is_driven(folder: Path) -> bool:

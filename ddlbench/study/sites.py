@@ -32,6 +32,8 @@ def _options(value: Any) -> list[str]:
     for option in filter(None, options):
         if not shlex.split(option)[0].startswith("-"):
             raise ValueError(f'"{option}" is not an option; write it as --name=value')
+        if re.match("--clusters|-M", option):
+            raise ValueError("jobs on another cluster would be lost; set SLURM_CLUSTERS instead")
     return list(filter(None, options))
 
 

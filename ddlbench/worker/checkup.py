@@ -57,4 +57,4 @@ def all_reduce(world: World) -> str:
     dist.all_reduce(total)
     if not total.eq(world.size * (world.size + 1) / 2).all():
         raise RuntimeError("the all-reduce gave a wrong sum")
-    return f"{dist.get_backend()} over {world.interface}"
+    return world.backend + f" over {world.interface}" * (world.backend == "gloo")

@@ -21,7 +21,7 @@ class Clock:
         self._warm_since: float | None = None
 
     def start(self) -> None:
-        self._now()
+        self.now()
         self.world.gather(None)
         self._started = time.perf_counter()
         if self._warm_since is not None:
@@ -29,16 +29,16 @@ class Clock:
 
     def end_warmup(self) -> None:
         """With no barrier, so that a pipeline stays full."""
-        self._warm_since = self._now()
+        self._warm_since = self.now()
 
     def stop(self) -> None:
-        now = self._now()
+        now = self.now()
         timed = 0.0 if self._warm_since is None else now - self._warm_since
         stretches = self.world.gather([now - self._started, timed])
         self.training_seconds += max(whole for whole, _ in stretches)
         self.timed_seconds += max(timed for _, timed in stretches)
 
-    def _now(self) -> float:
+    def now(self) -> float:
         # Only the compute stream: the whole device would also wait for receives posted ahead.
         for device in self.world.devices:
             if device.type == "cuda":

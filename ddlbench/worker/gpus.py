@@ -32,6 +32,7 @@ class Sensors:
 
     def __init__(self, uuids: list[str]) -> None:
         self.joules: float | None = 0.0
+        self.warmup_joules = 0.0
         self._busy: list[float] = []
         self._handles = [ctypes.c_void_p() for _ in uuids]
         self._stopping, self._sampler = threading.Event(), threading.Thread()
@@ -61,6 +62,12 @@ class Sensors:
             self._count_energy(+1)
             self._stopping.set()
             self._sampler.join()
+
+    def end_warmup(self) -> None:
+        self.stop()
+        self.warmup_joules = self.joules or 0.0
+        self._busy.clear()
+        self.start()
 
     @property
     def utilisation(self) -> float | None:

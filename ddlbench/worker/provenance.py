@@ -64,6 +64,7 @@ def environment(spec: Spec, world: World, variables: dict[str, str]) -> Record:
         "environment_id": digest(hardware | software),
         "platform_id": digest(hardware),
         "hosts": list(dict.fromkeys(hosts)),
+        "interface": world.interface if world.size > 1 and world.backend == "gloo" else None,
         "variables": variables,
         "data_fingerprint": spec.data.fingerprint,
     }

@@ -16,7 +16,7 @@ def figures(trainer: Trainer, timed_seconds: float) -> list[Record]:
     setup, own = trainer.setup, []
     is_one_process = setup.config.device == "cpu" and len(setup.world.devices) > 1
     for stage, device in zip(trainer.states(), setup.world.devices, strict=True):
-        peak = None if is_one_process else usage.peak_memory(device)
+        peak = None if is_one_process else usage.peak_memory(device, setup.meter)
         own.append([stage, setup.meter.busy_seconds[stage], setup.meter.sent_bytes[stage], peak])
     everyone = [row for rows in setup.world.gather(own) for row in rows]
     stages = []

@@ -20,6 +20,7 @@ _SRUN_TASK_ENDED = re.compile(r"srun: error: .*: tasks? (\d+)[-,\d]*: (.+)")
 #: What a job, or a step around us, would impose on our own steps.
 _JOB_SHAPE = re.compile(
     r"DDLBENCH_RANK|SRUN_CPUS_PER_TASK|SLURM_(NTASKS.*|NPROCS|\w+_PER_TASK|DIST\w+|\w+_BIND.*)"
+    r"|SLURM_(GPUS|CPUS_PER_GPU)"
 )
 _RESOURCES = (
     *("JOB_PARTITION", "JOB_QOS", "JOB_NODELIST", "JOB_NUM_NODES", "JOB_CPUS_PER_NODE"),
@@ -86,10 +87,10 @@ def _start(spec: Spec, command: list[str], logs: Path) -> list[subprocess.Popen]
     env = {k: v for k, v in os.environ.items() if not _JOB_SHAPE.fullmatch(k)}
     if "SLURM_STEP_ID" in env:  # the driver is itself a step, and holds the cores
         env["SLURM_OVERLAP"] = "1"
-    if spec.scratch:  # for a container; srun has yet to set each node's own variables
-        env["APPTAINER_BIND"] = env["SINGULARITY_BIND"] = ",".join(
-            filter(None, [env.get("APPTAINER_BIND"), os.path.expandvars(spec.scratch)])
-        )
+    if scratch := os.path.expandvars(spec.scratch or spec.probe.get("scratch") or ""):
+        binds = env.get("APPTAINER_BIND") or env.get("SINGULARITY_BIND")  # for a container
+        paths = [binds, Path(scratch).is_dir() and scratch]
+        env["APPTAINER_BIND"] = env["SINGULARITY_BIND"] = ",".join(path for path in paths if path)
     cores = spec.config.threads * spec.config.workers // spec.processes
     env.update(OMP_NUM_THREADS=str(cores), MKL_NUM_THREADS=str(cores), PYTHONFAULTHANDLER="1")
     if srun and spec.config.nodes > 1:

@@ -17,6 +17,7 @@ from ddlbench import records
 from ddlbench.errors import Unavailable, one_line
 from ddlbench.implementations.base import Trainer
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.implementations.meter import Meter
 from ddlbench.records import Record
 from ddlbench.spec import Config, Data
 from ddlbench.worker import heartbeat
@@ -57,10 +58,11 @@ class Training:
         if config.epochs and not config.synthetic:
             whole = replace(share, microbatches=1)
             self.held_out = Batches(data, study, False, config.global_batch, whole, seed)
-        gpus = [d for d in self.setup.world.devices if d.type == "cuda"]
+        self.gpus = gpus = [d for d in self.setup.world.devices if d.type == "cuda"]
         self.sensors = Sensors([f"GPU-{torch.cuda.get_device_properties(d).uuid}" for d in gpus])
         self.step_times = StepTimes(self.setup.world, self.drains[-1])
-        self.data_wait_seconds = self.eval_seconds = self.began_at = 0.0
+        self.waits = Meter()  # on the device's own time: its host may be far ahead of it
+        self.eval_seconds = self.began_at = 0.0
         self.updates = 0
         self.points: list[Record] = []
         self.reached: Record | None = None
@@ -85,10 +87,8 @@ class Training:
         self._resume()
         batches = self._read(self.batches, total)
         for step in range(total):
-            asked = time.perf_counter()
-            batch = next(batches)
-            if self.updates >= config.warmup_steps:
-                self.data_wait_seconds += time.perf_counter() - asked
+            with self.waits.span(0, "data", step, self.setup.world.device):
+                batch = next(batches)
             lr = learning_rate(config, step, self.batches.per_epoch, total)
             yield replace(batch, lr=lr, until_drain=self._next_drain(step) - step)
 
@@ -107,7 +107,7 @@ class Training:
             "tokens_per_second": config.sequence_length
             and steps * config.global_batch * config.sequence_length / (seconds or 1),
             "step_seconds": seconds / steps if steps > 0 else None,
-            "data_wait_seconds": mean(self.setup.world.gather(self.data_wait_seconds)),
+            "data_wait_seconds": mean(self.setup.world.gather(self.waits.busy_seconds[0])),
         }
         reached = self.reached or {}
         return {
@@ -137,10 +137,16 @@ class Training:
             yield batch
 
     def _resume(self) -> None:
+        self._forget_peaks()
         self.sensors.start()
         self.clock.start()
         if self.updates >= self.setup.config.warmup_steps:
             self.step_times.resume(self.updates)
+
+    def _forget_peaks(self) -> None:
+        """Those of warm-up and evaluation, where cuDNN tries algorithms out in vast workspaces."""
+        for gpu in self.gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
 
     def _next_drain(self, updates: int) -> int:
         return self.drains[bisect_right(self.drains, updates)]
@@ -151,22 +157,33 @@ class Training:
         if loss is not None:
             self._loss = self._loss + loss  # stays on the device until the clock has stopped
         self.setup.meter.collect()
+        self.waits.collect()
         self.step_times.note(self.updates, is_drained)
         if self.updates == config.warmup_steps:
-            self.clock.end_warmup()
-            self.step_times.resume(self.updates)
-            self.setup.meter.restart()
+            self._end_warmup()
         if not is_drained:
             return True
         self.clock.stop()
         self.sensors.stop()
         self.setup.meter.collect()
+        self.setup.meter.note_peaks(self.gpus)
+        self.waits.collect()
         self._record(self._point())
         is_done = self.reached and config.stop_at_target
         if self.diverged or is_done or self.updates == self.drains[-1]:
             return False
         self._resume()
         return True
+
+    def _end_warmup(self) -> None:
+        if self.gpus:
+            self.clock.now()  # so that the sensors are read once the device has caught up
+            self.sensors.end_warmup()
+            self._forget_peaks()
+        self.setup.meter.restart()
+        self.waits.restart()
+        self.clock.end_warmup()
+        self.step_times.resume(self.updates)
 
     def _point(self) -> Record:
         losses, joules = zip(

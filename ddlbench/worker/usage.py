@@ -8,6 +8,7 @@ from statistics import mean
 import numpy as np
 import torch
 
+from ddlbench.implementations.meter import Meter
 from ddlbench.records import Record
 from ddlbench.spec import Spec
 from ddlbench.worker import gpus
@@ -19,14 +20,15 @@ def figures(spec: Spec, training: Training, timed: Record) -> Record:
     config, world, scaler = spec.config, training.setup.world, training.trainer.scaler
     on_gpus = config.device == "cuda"
     own = {
-        "peak": max(map(peak_memory, world.devices)),
+        "peak": max(peak_memory(device, training.setup.meter) for device in world.devices),
         "reserved": on_gpus and max(map(torch.cuda.max_memory_reserved, world.devices)),
         "gpu": on_gpus and torch.cuda.get_device_name(world.device),
         "busy": training.sensors.utilisation,
+        "joules": training.sensors.warmup_joules,
         "scale": scaler and scaler.get_scale(),
     }
     ranks = world.gather(own)
-    peaks, reserved, names, busy, scales = ([rank[key] for rank in ranks] for key in own)
+    peaks, reserved, names, busy, warmups, scales = ([rank[key] for rank in ranks] for key in own)
     if len(set(scales)) > 1:
         raise RuntimeError(f"the ranks' loss scales have drifted apart: {sorted(set(scales))}")
     # By convention, a backward pass is twice a forward pass; recomputation does not count.
@@ -35,7 +37,9 @@ def figures(spec: Spec, training: Training, timed: Record) -> Record:
         (3 if config.phase == "training" else 1) * (spec.model.flops or 0) * rate if rate else None
     )
     peak = len(set(names)) == 1 and gpus.peak_flops(names[0], config.precision, config.tf32)
-    joules = timed.get("energy_joules")
+    # NVML's counters move only every tenth of a second or so.
+    seconds, joules = timed.get("timed_seconds", 0), timed.get("energy_joules")
+    watts = (joules - sum(warmups)) / seconds / config.workers if joules and seconds >= 1 else None
     return {
         "peak_memory_bytes": max(peaks),
         "peak_reserved_bytes": max(reserved) or None,
@@ -43,7 +47,7 @@ def figures(spec: Spec, training: Training, timed: Record) -> Record:
         "flops_per_second": flops,
         "share_of_peak": flops / peak / config.workers if flops and peak else None,
         "gpu_utilisation": None if None in busy else mean(busy),
-        "power_watts": joules and joules / timed["training_seconds"] / config.workers,
+        "power_watts": watts,
         "loss_scale": scales[0],
         **_latencies(world.gather(training.trainer.latencies[config.warmup_steps :])),
     }
@@ -59,9 +63,9 @@ def _latencies(ranks: list[list[float]]) -> Record:
     }
 
 
-def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+def peak_memory(device: torch.device, meter: Meter | None = None) -> int:
+    if device.type == "cuda" and meter:
+        return meter.peak_bytes[device]
     # getrusage would report the parent's peak if that was higher: it survives exec.
     if own := field("/proc/self/status", r"VmHWM:\s*(\d+) kB"):
         return int(own) * 1024

@@ -51,6 +51,14 @@ def recompute(model: nn.Module, mode: str | None) -> None:
         )
 
 
+def keep_weights_in_place(model: nn.Module) -> None:
+    """Under cuDNN, a recurrent layer moves weights that were swapped in to a buffer of its own,
+    where the shard or version that they came from would no longer reach them."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = lambda: None
+
+
 def _is_callable(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 

@@ -24,6 +24,7 @@ from ddlbench.spec import Data
 from ddlbench.worker import gpus, placement, tasks
 from ddlbench.worker.training import Training, trainer_class
 from ddlbench.workloads.batches import Batches
+from ddlbench.workloads.catalog import TEXT
 
 slow = pytest.mark.slow
 on_gpu = pytest.mark.skipif(not GPUS, reason="there is no GPU")
@@ -55,8 +56,16 @@ def test_each_implementation_is_verified_on_gpus(study, name):
 
 
 @on_gpu
+@pytest.mark.parametrize("name", ["fsdp", "pipedream"])
+def test_recurrent_layers_learn_though_their_weights_are_swapped(study, name):
+    data = replace(TEXT, shape=[5], classes=11, train=1000)
+    result = launch(spec_of(name, "lstm", data, 1, "verify", steps=1, batch_size=4), study)
+    assert result["verified"], result["reason"]
+
+
+@on_gpu
 def test_a_gpu_run_records_its_memory_arithmetic_and_power(study):
-    spec = spec_of("pytorch", "resnet18", pixels(study), steps=300, precision="bf16")
+    spec = spec_of("pytorch", "resnet18", pixels(study), steps=1000, precision="bf16")
     result = launch(replace(spec, model=replace(spec.model, flops=1_111_000_000)), study)
     assert 4 * 3 * 11e6 < result["peak_memory_bytes"] <= result["peak_reserved_bytes"]
     assert result["flops_per_second"] == pytest.approx(3.333e9 * result["samples_per_second"])

@@ -10,6 +10,7 @@ from pathlib import Path
 from ddlbench import __version__, records
 from ddlbench.errors import InputError
 from ddlbench.spec import Data, plain, with_code
+from ddlbench.workloads import images
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.sources import arrays, classfolders, factory, synthetic, text
 from ddlbench.workloads.sources.download import DOWNLOADS, download
@@ -87,7 +88,7 @@ def _find(name: str, data_dir: Path) -> Path | None:
 
 
 def _read(path: Path, published: Data | None) -> Source:
-    if words := text.read(path):
+    if path.is_file() and (words := text.read(path)):
         return words
     if path.suffix.lower() == ".npz" and path.is_file():
         return arrays.read_npz(path)
@@ -101,6 +102,9 @@ def _read(path: Path, published: Data | None) -> Source:
     packed = [name for name in tree.names if "/" not in name and _SUFFIX.search(name)]
     if path.is_dir() and len(packed) == 1 and not any("/" in name for name in tree.names):
         return _read(path / packed[0], published)
+    has_images = any(name.lower().endswith(images.SUFFIXES) for name in tree.names)
+    if path.is_dir() and not has_images and (words := text.read(path)):
+        return words
     return classfolders.read(tree, published)
 
 

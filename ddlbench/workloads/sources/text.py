@@ -56,8 +56,8 @@ def read(path: Path) -> Text | None:
             [f for word in words for f in files if word in re.split("[^a-z]", f.name.lower())]
             for words in (TRAIN, HELD_OUT)
         )
-        if not (own or others) or any((path / word).is_dir() for word in TRAIN):
-            return None  # lists of files often lie beside folders of images
+        if not (own or others):
+            return None
         if len(own) != 1 or not others:
             raise InputError(
                 f"{path} needs one train text and a valid or test text; or name a single file"
