@@ -84,7 +84,7 @@ def against_tutorial(study: Path, model: str, steps: int, rounds: int, **keys: A
 
 def bare(study: Path) -> None:
     for model, batch, steps, turns, target in (
-        ("resnet18", 8, 2, 24, 0.98),
+        ("resnet18", 8, 2, 72, 0.98),
         ("lenet", 64, 15, 16, 0.9),
     ):
         for name, workers in list(CORE_FIVE.items())[: 2 + ("horovod" in CORE_FIVE)]:

@@ -3,7 +3,7 @@
     python build_horovod.py [--nccl] [--mpi] [--optional]
 
 Horovod 0.28.1 predates today's torch and compilers, so a few lines of its build files are edited
-first. No Horovod source that runs is changed. The wheel is cached, so the compile happens once.
+first, and one fault in its choice of network is mended. The wheel is cached, so it compiles once.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def cache_folder(nccl: bool, mpi: bool) -> Path:
 
 
 def edits(nccl: bool) -> list[tuple[str, str, str]]:
-    """(file, old text, new text) for each change to the build files."""
+    """(file, old text, new text) for each change to the source."""
     torch = tuple(int(part) for part in torch_version().split(".")[:2])
     standard = 20 if torch >= (2, 14) else 17
     changes = [
@@ -60,6 +60,13 @@ def edits(nccl: bool) -> list[tuple[str, str, str]]:
         ("CMakeLists.txt", '"-O2" "-O3"', '"-O2 -g" "-O3"'),  # debug symbols only slow the build
         ("horovod/torch/CMakeLists.txt", "CXX_STANDARD 14", f"CXX_STANDARD {standard}"),
         ("third_party/gloo/CMakeLists.txt", "-std=c++11", "-std=c++17"),
+        # Its data connections ignore the interface that it is given, and use whatever address the
+        # host's name has: often loopback, which no other node can reach.
+        (
+            "horovod/common/gloo/gloo_context.cc",
+            "assert(global_context.IsEnabled());",
+            "assert(global_context.IsEnabled()); gloo_iface_ = global_context.gloo_iface_;",
+        ),
     ]
     if not nccl:
         # A CUDA build of torch would otherwise call for a matching CUDA toolkit.

@@ -241,3 +241,9 @@ def test_the_nodes_links_are_their_own_and_shaped(study):
     assert re.search(r"tbf .* rate 200Mbit", study.on("lab1", "tc", "qdisc", "show", "dev", "eth0"))
     assert "10.77." not in ask("ip", "address")
     assert ask("srun", "-w", "lab2", "getent", "ahostsv4", "lab2").startswith("127.0.1.1")
+
+
+@needs("horovod")
+def test_horovod_between_nodes_whose_names_lead_to_loopback(study, tmp_path):
+    (run,) = benchmark(tmp_path, **study.keys | {"implementations": "horovod", "repeats": 1})
+    assert (run["status"], run["interface"]) == ("ok", "eth0"), run["reason"]
