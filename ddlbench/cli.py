@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import os
 import signal
 import sys
@@ -15,6 +16,8 @@ from ddlbench.errors import InputError, Trouble
 def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a job's locale may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(100_000)  # collecting during torch's imports finds nothing and costs a second
     try:
         return arguments.command(arguments) or 0

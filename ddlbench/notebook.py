@@ -19,6 +19,7 @@ from ddlbench.spec import dataset_label
 from ddlbench.study import folder as folders
 from ddlbench.study import spelling
 from ddlbench.study.parameters import Study
+from ddlbench.worker.supervisor import describe_check
 
 if TYPE_CHECKING:
     from ddlbench.study.plan import Plan
@@ -125,7 +126,7 @@ def check(study: Study, out: str | Path) -> list[Record]:
     verdicts = []
     for _, spec, outcome in results.tasks(folder, "checks"):
         config, status = spec.config, outcome["status"]
-        about = {"implementation": config.implementation, "workers": config.workers}
+        about = describe_check(spec)
         about["model"] = f"{config.model} on {dataset_label(config.dataset, config.synthetic)}"
         about["layout"] = config.layout and outcome.get("layout", config.layout)
         if status != "ok":

@@ -346,6 +346,18 @@ def test_variants_keep_their_own_lines_and_baselines(add):
     assert [value for _, value in found] == pytest.approx([2, 2, 1, 1])
 
 
+def test_compute_is_scaled_so_that_the_baseline_does_not_communicate(add, tmp_path):
+    add("pytorch", 1, [100], {0: {"layout": "1"}})
+    add("ddp", 2, [125], {0: {"layout": "2"}})
+    layer = {"forward_seconds": 0.1, "backward_seconds": 0.2, "update_seconds": 0}
+    records.write(tmp_path / "layers.json", {"rows": 64, "layers": [layer]})
+    for path in tmp_path.glob("runs/*/spec.json"):
+        records.write(path, records.read(path) | {"layers": "layers.json"})
+    chart = charts(Analysis(tmp_path))["Where a step's time goes"]
+    # Steps of 640 and 512 ms, of which a twentieth is waiting for data.
+    assert values(chart) == pytest.approx([32, 608, 0, 25.7, 304, 182], abs=0.5)
+
+
 def test_a_rival_with_one_repeat_is_no_tie(add):
     add("ddp", 2, [1000, 1001])
     assert "horovod on 2 workers has only one repeat" in words(add("horovod", 2, [10]))

@@ -232,3 +232,9 @@ def test_a_users_folder_cannot_pass_for_a_published_dataset(tmp_path):
 )
 def test_gpus_are_counted_from_sinfo(gres, count):
     assert cluster.count_gpus(gres) == count
+
+
+def test_a_study_copied_from_a_page_or_typed_in_wide_letters(tmp_path):
+    text = "```yaml\r\nmodels: \uff56\uff47\uff4711\r\n```\r\n"
+    (tmp_path / "s.yaml").write_bytes(text.encode())
+    assert Study.load(tmp_path / "s.yaml") == Study(models="vgg11")

@@ -122,8 +122,13 @@ def points(
         power = "floor(log(datum.value) / log(1024) + 1e-9)"
         unit = f"[' B', ' KiB', ' MiB', ' GiB'][{power}]"
         label = f"datum.value / pow(1024, {power}) + {unit}"
-        ticks = alt.Axis(values=[4**n for n in range(1, 17, 2)], labelExpr=label, grid=False)
-    across = alt.X("x:Q", title=x, axis=ticks, scale=alt.Scale(type="log", padding=45, nice=False))
+        ticks = alt.Axis(values=[4**n for n in range(1, 17, 3)], labelExpr=label, grid=False)
+    across = alt.X(
+        "x:Q",
+        title=x,
+        axis=ticks,
+        scale=alt.Scale(type="log", padding=12 if in_bytes else 45, nice=False),
+    )
     up = alt.Y("value:Q", title=y, scale=alt.Scale(type=y_scale))
     # Points at one size stand side by side, in pixels.
     for same in group(
@@ -149,7 +154,10 @@ def points(
             alt.Chart().transform_filter("!datum.series").encode(x=across, y=up, detail="origin:N")
         )
         layers.insert(0, ideal.mark_line(color="#999999", strokeDash=[4, 4], strokeWidth=1))
-    return _figure(layers, rows, title, subtitle, columns=columns)
+    # Panels side by side are there to be compared.
+    return _figure(
+        layers, rows, title, subtitle, columns=columns, own_scales="x" + " y" * (columns == 1)
+    )
 
 
 def lines(

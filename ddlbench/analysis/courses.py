@@ -97,25 +97,34 @@ def step_times(workloads: list[Workload]) -> Iterator[Figure]:
 def breakdown(workloads: list[Workload]) -> Iterator[Figure]:
     rows = []
     for workload in workloads:
+        # Layers timed alone run faster than in a whole step. The baseline does nothing but wait for
+        # data and compute, so it tells by how much.
+        scale = 1.0
+        for base in workload.baselines[:1]:
+            if alone := _compute_seconds(base):
+                scale = _work_and_wait(base)[0] / alone
         for pool in (pool for pool in workload.pools if pool.values("data_wait_seconds")):
-            timed = [run for run in pool.runs if run["data_wait_seconds"] is not None]
-            step = mean(run["step_seconds"] for run in timed)
-            wait = mean(
-                r["data_wait_seconds"] * r["step_seconds"] / r["timed_seconds"] for r in timed
-            )
-            parts = {"waiting for data": wait, "the rest, not split": step - wait}
+            rest, wait = _work_and_wait(pool)
+            parts = {"waiting for data": wait, "the rest, not split": rest}
             if compute := _compute_seconds(pool):
-                compute = min(compute, parts.pop("the rest, not split"))
-                parts |= {"compute": compute, "communication and idle": step - wait - compute}
+                compute = min(compute * scale, parts.pop("the rest, not split"))
+                parts |= {"compute": compute, "communication and idle": rest - compute}
             own = about(workload) | {"name": series(workload, pool)["name"]}
             rows += [
                 own | {"part": part, "place": place, "value": rounded(1000 * seconds)}
                 for place, (part, seconds) in enumerate(parts.items())
             ]
     if rows:
-        notes = "For the mean worker. The wait is timed, and compute estimated from the profile;\n"
-        notes += "what is left is communication and idling, with the estimate's error."
+        notes = "For the mean worker. Compute is the layer profile's, scaled to any baseline.\n"
+        notes += "The wait is timed. What is left is communication and idling, and the error."
         yield charts.stacked(rows, "Where a step's time goes", notes, "time a step (ms)")
+
+
+def _work_and_wait(pool: Pool) -> tuple[float, float]:
+    """A step's seconds without its wait for data, and that wait."""
+    timed = [run for run in pool.runs if run["data_wait_seconds"] is not None]
+    wait = mean(r["data_wait_seconds"] * r["step_seconds"] / r["timed_seconds"] for r in timed)
+    return mean(run["step_seconds"] for run in timed) - wait, wait
 
 
 def _compute_seconds(pool: Pool) -> float | None:

@@ -61,7 +61,7 @@ def _summary(runs: list[Record]) -> str:
         and f"They ran on {', '.join(hosts[:8])}"
         + f" and {len(hosts) - 8} more" * (len(hosts) > 8)
         + ".",
-        tuning and f"Tuning, alike for all implementations: {', '.join(tuning)}.",
+        tuning and f"Tuning, wherever an implementation could take it: {', '.join(tuning)}.",
         commits and f"ddlbench was at commit {', '.join(commits)}.",
     ]
     return " ".join(sentence for sentence in sentences if sentence)

@@ -201,6 +201,7 @@ def verdict_row(verdict: Record) -> Record:
     error = verdict.get("error")
     return {
         **{key: verdict.get(key) for key in ("implementation", "model", "workers", "layout")},
+        "with": verdict.get("settings"),
         "verdict": words[verdict.get("verified")],
         "steps": verdict.get("steps"),
         "largest error": None if error is None else f"{error:.0e}",

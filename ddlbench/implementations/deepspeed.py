@@ -18,6 +18,10 @@ import deepspeed
 
 #: Elements. DeepSpeed's own buckets are larger than most models here, and would save no memory.
 BUCKET = 5_000_000
+_SIZES = (
+    *("reduce_bucket_size", "allgather_bucket_size", "sub_group_size"),
+    *("stage3_prefetch_bucket_size", "stage3_max_reuse_distance", "stage3_max_live_parameters"),
+)
 
 
 class _Forward(nn.Module):
@@ -39,10 +43,7 @@ class DeepSpeed(Distributed):
         config = self.setup.config
         # Its shared-memory shortcut compiles on first use, and would bypass the backend asked for.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        buckets = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
-        sizes = (
-            dict.fromkeys([*buckets, "stage3_max_reuse_distance"], BUCKET) if config.tuned else {}
-        )
+        sizes = dict.fromkeys(_SIZES, BUCKET) if config.tuned else {}
         self.module.to(self.setup.world.device)
         self.engine: Any = deepspeed.initialize(
             model=_Forward(self.module, config),

@@ -94,6 +94,7 @@ class _Loader(yaml.BaseLoader):
 def parse(text: str) -> Any:
     """YAML or JSON, with the quotes and spaces that word processors put in."""
     text = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{ZERO WIDTH SPACE}", "")
+    text = re.sub(r"(?m)^```\w*\s*?$", "", text)  # as copied from a Markdown page
     try:
         json.loads(text)
         text = text.replace("\t", " ")  # JSON allows tabs between tokens, and YAML does not

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from pathlib import Path
@@ -83,7 +84,7 @@ def boolean(value: Any) -> bool:
 
 def squash(name: str) -> str:
     """ResNet-18, resnet_18 and resnet18 are one name."""
-    return re.sub(r"[-_\s]", "", name.lower())
+    return re.sub(r"[-_\s]", "", unicodedata.normalize("NFKC", name).lower())
 
 
 def match(spelt: str, names: Iterable[str]) -> str | None:

@@ -75,7 +75,13 @@ def _resources() -> Record:
 
 
 def describe_check(spec: Spec) -> Record:
-    return {key: getattr(spec.config, key) for key in ("implementation", "workers", "layout")}
+    usual = {"optimizer": "sgd", "accumulation": 1, "checkpoint": "never"}
+    settings = {
+        key: getattr(spec.config, key) for key in ("zero_stage", "sharding", "clip", *usual)
+    }
+    said = {key: value for key, value in settings.items() if value not in (None, usual.get(key))}
+    about = {key: getattr(spec.config, key) for key in ("implementation", "workers", "layout")}
+    return about | {"settings": ", ".join(f"{key} {value}" for key, value in said.items())}
 
 
 def _blame(profile: Record) -> str:
