@@ -33,7 +33,7 @@ def link(out: str) -> None:
 
 
 def text(out: str, file: str) -> None:
-    study = Study(models=["gpt-tiny"], datasets=[file], threads=[2], epochs=[2], repeats=1)
+    study = Study(models=["gpt-tiny"], datasets=[file], epochs=[2], repeats=1)
     notebook.benchmark(study, out)
     (run,) = load_results(out).itertuples()
     train, test = (

@@ -38,7 +38,7 @@ RECIPES = {
     "cifar10": Recipe(64, 0.1, 0.9, 5e-4, "cosine", epochs=30, target=0.8),
     "imagenet": Recipe(32, 0.1, 0.9, 1e-4, "step", epochs=90, target=0.7, lr_batch=256),
     "highres": Recipe(32, 0.1, 0.9, 1e-4, "step", epochs=3, lr_batch=256),
-    "text": Recipe(16, 0.002, 0.9, 0.01, "cosine", epochs=3, optimizer="adamw"),
+    "text": Recipe(16, 0.001, 0.9, 0.01, "cosine", epochs=3, optimizer="adamw"),
     "wikitext2": Recipe(32, 0.001, 0.9, 0.01, "cosine", epochs=10, target=200, optimizer="adamw"),
 }
 
