@@ -35,7 +35,7 @@ def runs(found: list[Record], studies: dict[str, str]) -> list[Record]:
             key: LEFT_OUT if re.search("HOST|ADDR|URL", key) or "/" in str(value) else value
             for key, value in run["outcome"].get("environment", {}).items()
         }
-        own = {"reason": reason, "outcome": outcome, "notes": [*map(_cut, run["notes"])]}
+        own: Record = {"reason": reason, "outcome": outcome, "notes": [*map(_cut, run["notes"])]}
         names = {
             "hosts": None,
             "job_id": None,
