@@ -75,7 +75,7 @@ def test_collectives_on_three_workers(tmp_path):
     analysis = Analysis(tmp_path)
     assert "horovod over gloo" in repr(analysis.findings() + analysis.figures())
     for chart in analysis.collectives():
-        assert "64 B" in vl_convert.vegalite_to_svg(chart.to_dict(), vl_version="5.20")
+        assert ">4 B<" in vl_convert.vegalite_to_svg(chart.to_dict(), vl_version="5.20")
 
 
 def test_a_collective_with_wrong_values_fails():

@@ -26,7 +26,7 @@ print("<my own words>")
 alt.Chart(ddlbench.load_results(out)[["workers"]], title="Mine").mark_tick().encode(x="workers")"""
     own["cells"].append(own["cells"][3] | {"source": source, "id": "mine"})
     (folder / "mine.ipynb").write_text(json.dumps(own))
-    options = ["--public", "--notebook", folder / "mine.ipynb", "--export", folder / "files"]
+    options = ["--notebook", folder / "mine.ipynb", "--export", folder / "files"]
     done = ddlbench(
         "report", folder / "study", *options, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     )
@@ -43,7 +43,7 @@ def opened(built, chromium):
         page = browser.new_context(offline=True).new_page()
         for event in ("pageerror", "dialog", "requestfailed"):
             page.on(event, lambda happening: trouble.append(happening))
-        page.goto((built / "study" / "report-public-mine.html").as_uri())
+        page.goto((built / "study" / "report-mine.html").as_uri())
         expect(page.locator(".chart svg.marks")).to_have_count(
             page.locator(".chart").count(), timeout=60_000
         )
@@ -83,7 +83,7 @@ def test_a_selector_the_legend_a_tooltip_and_the_downloads(built, chromium):
         assert "Scaling" in contents and "Memory" not in contents
         text = page.inner_text("main")
         assert ODD in text and "<my own words>" in text and "Mine" in text
-        assert "host7" not in page.content() and str(built) not in page.content()
+        assert "host7" in text
 
 
 def test_every_chart_and_table_is_exported(built):
@@ -93,7 +93,14 @@ def test_every_chart_and_table_is_exported(built):
     assert "| ddp | 2 | 2 | 151 (" in next(files.glob("*figures-lenet*.md")).read_text()
     (settings,) = files.glob("*settings.csv")
     assert [row["workload"] for row in csv.DictReader(settings.open())][1] == f"'{ODD} on mnist"
-    assert not (built / "study" / "results.csv").exists()  # a public report leaves no private file
+
+
+def test_a_public_report_names_no_host_or_path_and_writes_nothing_else(built):
+    (built / "study" / "results.csv").unlink()
+    assert ddlbench("report", built / "study", "--public").returncode == 0
+    page = (built / "study" / "report-public.html").read_text()
+    assert "lenet on mnist" in page and "host7" not in page and str(built) not in page
+    assert not (built / "study" / "results.csv").exists()
 
 
 @pytest.mark.parametrize(

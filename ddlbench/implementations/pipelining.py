@@ -30,6 +30,13 @@ class _Body(nn.Module):
 class _MeteredStage(PipelineStage):
     trainer: "Pipelining"
 
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        """torch 2.9 greets a neighbour with an int64 and expects a float32, which Gloo refuses."""
+        greetings = super()._get_init_p2p_neighbors_ops()
+        for greeting in greetings:
+            greeting.tensor = greeting.tensor.float()
+        return greetings
+
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         with self.trainer.span("forward", fwd_chunk_id):
             return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
