@@ -361,3 +361,11 @@ def test_compute_is_scaled_so_that_the_baseline_does_not_communicate(add, tmp_pa
 def test_a_rival_with_one_repeat_is_no_tie(add):
     add("ddp", 2, [1000, 1001])
     assert "horovod on 2 workers has only one repeat" in words(add("horovod", 2, [10]))
+
+
+def test_the_bars_along_a_model_are_painted():
+    from ddlbench.analysis.charts import along_the_model
+
+    layers = [{"layer": 0, "name": "a", "flops": 1, "parameters": 1, "activation_bytes": 1}]
+    drawn = vl_convert.vegalite_to_svg(along_the_model(layers, "a").to_dict())
+    assert all(f'fill="{colour}"' in drawn for colour in ("#332288", "#882255", "#44AA99"))

@@ -265,7 +265,7 @@ def along_the_model(layers: list[Record], title: str) -> Figure:
     kinds = {"flops": "compute", "parameters": "weights", "activation_bytes": "activations"}
     rows = [
         {"layer": row["layer"], "name": row["name"], "amount": row[key], "share": row[key] / total}
-        | {"panel": what, "model": "", "dataset": ""}
+        | {"panel": what, "what": what, "model": "", "dataset": ""}
         for key, what in kinds.items()
         if (total := sum(row[key] for row in layers))
         for row in layers
@@ -277,7 +277,7 @@ def along_the_model(layers: list[Record], title: str) -> Figure:
         .encode(
             x=alt.X("layer:O", axis=alt.Axis(labelAngle=0, labelOverlap=True)),
             y=alt.Y("share:Q", title="share", axis=alt.Axis(format="%", tickCount=3)),
-            color=alt.Color("panel:N", legend=None, scale=colours),
+            color=alt.Color("what:N", legend=None, scale=colours),
             tooltip=[
                 "name:N",
                 alt.Tooltip("amount:Q", format=","),
