@@ -42,20 +42,12 @@ class Distributed(PyTorch):
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
-        def there_and_back(x: Tensor, out: Tensor) -> None:
-            if world.rank == 0:
-                dist.send(x, last)
-                dist.recv(out, last)
-            elif world.rank == last:
-                dist.recv(out, 0)
-                dist.send(out, 0)
-
         calls: dict[str, tuple[Callable[[Tensor, Tensor], object], bool]] = {
             "all-reduce": (lambda x, _: dist.all_reduce(x), True),
             "all-gather": (lambda x, out: gather(out, x), False),
             "reduce-scatter": (lambda x, out: scatter(out, x), False),
             "broadcast": (lambda x, _: dist.broadcast(x, 0), True),
-            "point-to-point": (there_and_back, False),
+            "point-to-point": (lambda x, out: world.round_trip(x, out, last), False),
         }
 
         def giving(call: Callable, is_in_place: bool) -> Callable[[Tensor, Tensor], Tensor]:

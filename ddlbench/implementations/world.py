@@ -69,6 +69,15 @@ class World:
             hint = "; add --mpi=pmix to the site's srun_options" * (self.backend == "mpi")
             raise RuntimeError(f"{framework} has {size} ranks, not the {self.size} asked for{hint}")
 
+    def round_trip(self, message: torch.Tensor, room: torch.Tensor, peer: int) -> None:
+        """From rank 0 to `peer` and back, arriving in `room`. Other ranks do nothing."""
+        if self.rank == 0:
+            dist.send(message, peer)
+            dist.recv(room, peer)
+        elif self.rank == peer:
+            dist.recv(room, 0)
+            dist.send(room, 0)
+
     def group(self, parts: list[list[int]]) -> Any:
         """Of disjoint groups of ranks, the one that holds this rank. All ranks must call this."""
         return dist.new_subgroups_by_enumeration(parts, timeout=PATIENCE)[0]

@@ -5,11 +5,11 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddlbench import records
@@ -162,15 +162,7 @@ def _link(world: World, peer: int) -> Link:
     def one_way(size: int) -> float:
         """Half a round trip, as every rank is told that rank 0 timed it."""
         message = torch.zeros(size, dtype=torch.uint8, device=world.device)
-
-        def round_trip() -> None:
-            if world.rank == 0:
-                dist.send(message, peer)
-                dist.recv(message, peer)
-            elif world.rank == peer:
-                dist.recv(message, 0)
-                dist.send(message, 0)
-
+        round_trip = partial(world.round_trip, message, message, peer)
         trials = [_seconds(world.device, round_trip) for _ in range(21 if size == 1 else 3)]
         return world.gather(median(trials[1:]) / 2)[0]
 
