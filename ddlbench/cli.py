@@ -69,9 +69,17 @@ def _parser() -> argparse.ArgumentParser:
     command = add(commands.run, "study")
     command.add_argument("--out", required=True, metavar="DIR", help="the study folder")
     command.add_argument("--detach", action="store_true", help="submit everything, and return")
-    add(commands.plan, "study").add_argument(
-        "--all-scripts", action="store_true", help="not only the first of each shape"
+    command = add(commands.plan, "study")
+    command.add_argument("--all-scripts", action="store_true", help="not only one of each shape")
+    command.add_argument(
+        "--out", type=Path, metavar="DIR", help="leave out what it has done; predict from it"
     )
+    command = add(commands.advise, "study")
+    command.usage = "%(prog)s (STUDY --out DIR [--set KEY=VALUE ...] | DIR) [options]"
+    command.add_argument("--out", metavar="DIR", help="the study folder; profiles if need be")
+    command.add_argument("--workers", metavar="N", help="in place of the study's, as in 64,256")
+    command.add_argument("--bandwidth", metavar="RATE", help="between nodes, as in 25Gbit")
+    command.add_argument("--scaling", metavar="KIND", help="strong or weak; default: the study's")
     add(commands.status, "folder")
     add(commands.cancel, "folder")
     command = add(commands.results, "folders")

@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def plan(arguments: argparse.Namespace) -> None:
-    """show a study's runs, jobs and scripts; submit nothing"""
+    """show a study's runs, jobs, scripts and cost; submit nothing"""
     study = _study(arguments)
     from ddlbench.study.expansion import choices
 
@@ -72,14 +72,19 @@ def plan(arguments: argparse.Namespace) -> None:
     from ddlbench.analysis import overview
     from ddlbench.launch.execution import jobs_of, to_do
     from ddlbench.launch.scripts import job_script
-    from ddlbench.study.folder import worker_path
+    from ddlbench.prediction.launches import Forecast
+    from ddlbench.study import folder as folders
     from ddlbench.study.plan import make_plan
 
     planned = make_plan(study)
-    jobs, worker = jobs_of(planned, to_do(planned, None)), worker_path()
+    folder = arguments.out and arguments.out.expanduser().resolve()
+    if folder:
+        folders.plan(folder)
+    specs = to_do(planned, folder)
+    jobs, worker = jobs_of(planned, specs, folder), folders.worker_path()
     _print(overview.datasets(planned))
     _print(overview.runs(planned))
-    _print(overview.jobs(jobs))
+    _print(overview.jobs(jobs) + overview.forecast(jobs, Forecast(specs, folder).steps))
     shapes = set()
     for job in jobs:
         spec, own = job.specs[0], job.specs[0].config.implementation
@@ -92,6 +97,36 @@ def plan(arguments: argparse.Namespace) -> None:
     print(
         f"{len(runs):,} runs ({unsupported:,} unsupported) in {len(jobs):,} jobs; none submitted."
     )
+
+
+def advise(arguments: argparse.Namespace) -> int:
+    """predict rates, memory and cost from a short profile, and rank the ways to parallelise"""
+    from ddlbench.analysis import advice, results
+
+    question = advice.question(arguments.workers, arguments.bandwidth, arguments.scaling)
+    folder = Path(arguments.out or arguments.study).expanduser()
+    if arguments.out:
+        from ddlbench.notebook import profile
+
+        profile(_study(arguments), folder)
+    elif arguments.set or not (folder / "plan.json").exists():
+        raise InputError(
+            "--set changes a study, so it needs --out DIR"
+            if arguments.set
+            else f"{arguments.study} is not a study folder; for a study, add --out DIR"
+        )
+    found = dict(advice.rankings(results.launches(folder), *question))
+    for title, ranking in found.items():
+        if ranking:
+            _print(advice.section(title, ranking))
+    missing = [title for title, ranking in found.items() if not ranking]
+    for title in missing:
+        print(f"{title} has no profile to predict from.", file=sys.stderr)
+    if missing and not arguments.out:
+        print(f"Make one with: ddlbench advise STUDY --out {folder}", file=sys.stderr)
+    if not found:
+        raise InputError("only training is predicted, and this study has none")
+    return int(not any(ranking and ranking.choices for ranking in found.values()))
 
 
 def status(arguments: argparse.Namespace) -> None:

@@ -109,6 +109,21 @@ def benchmark(study: Study, out: str | Path, detach: bool | str = False) -> Tabl
     return Table([{"outcome": tally(brief(folder))}])
 
 
+def profile(study: Study, out: str | Path) -> None:
+    """Write the plan, and launch only the short profiles that advice needs and the folder lacks."""
+    from ddlbench.launch.execution import execute, to_do
+    from ddlbench.study.plan import make_plan
+
+    if "training" not in study.phase:
+        raise InputError("only training is predicted, and this study has none")
+    folder = folders.claim(str(out))
+    with folders.lock(folder):
+        plan = make_plan(study, folder, for_advice=True)
+        plan.save(folder)
+        if to_do(plan, folder):
+            execute(plan, folder, Progress(plan, folder))
+
+
 def check(study: Study, out: str | Path) -> list[Record]:
     """Verify each implementation on the study's own workloads, afresh, and give the verdicts."""
     from ddlbench.launch.execution import execute

@@ -30,7 +30,8 @@ class Progress:
         self.shown, self.said = "", set[str]()
         self.earlier: dict[str, Record] = {}  # the environment of each implementation's results
         ended = []
-        for spec in (spec for spec in plan.of_kind("run") if spec.path not in self.waiting):
+        runs = [] if plan.only_profiles else plan.of_kind("run")
+        for spec in (spec for spec in runs if spec.path not in self.waiting):
             result = records.read(folder / spec.path / "result.json") or {}
             if result.get("status") in records.FINISHED:
                 ended.append(result["ended_at"])

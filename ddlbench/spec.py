@@ -158,6 +158,15 @@ class Config:
         return -(-self.global_batch // (self.pieces * (1 if self.layout else self.workers)))
 
     @property
+    def recomputes(self) -> bool:
+        return self.checkpoint not in (None, "never")
+
+    @property
+    def optimiser_copies(self) -> int:
+        """Of the weights, that the optimiser's state amounts to."""
+        return 2 if self.optimizer == "adamw" else int(self.momentum > 0)
+
+    @property
     def peak_lr(self) -> float:
         return self.lr * (self.global_batch / self.lr_batch if self.lr_batch else 1)
 
@@ -196,6 +205,8 @@ class Spec:
     requests: dict[str, Config] = field(default_factory=dict)  # a profile's partitions to write
     rows: list[int] = field(default_factory=list)  # and the batch sizes at which to time the layers
     probe: dict[str, Any] = field(default_factory=dict)  # what the doctor is to look for
+    datasets: dict[str, Data] = field(default_factory=dict)  # by label; a profile times their input
+    room: int | None = None  # of a profile: the workers that one of the site's nodes holds
 
     @cached_property
     def id(self) -> str:
@@ -212,6 +223,11 @@ class Spec:
     def path(self) -> str:
         return f"{FOLDERS[self.kind]}/{self.id}"
 
+    @property
+    def profile_path(self) -> str:
+        """Of the profile of its model and kind of worker, whether or not there is one."""
+        return replace(self, kind="profile").path
+
     def save(self, study: Path) -> None:
         ids = {"run_id": self.id, "config_id": self.config.id}
         records.write(study / self.path / "spec.json", ids | plain(self))
@@ -227,6 +243,7 @@ class Spec:
             data=with_code(Data, record["data"]),
             model=with_code(Model, record["model"]),
             requests={path: Config(**config) for path, config in record["requests"].items()},
+            datasets={k: with_code(Data, v) for k, v in record.get("datasets", {}).items()},
         )
         return cls(**values)
 

@@ -218,6 +218,29 @@ def stacked(rows: list[Record], title: str, subtitle: str, x: str) -> Figure:
     return _figure([bars.add_params(pick)], rows, title, subtitle, alt.Step(18), width=WIDTH - 160)
 
 
+def beside(rows: list[Record], title: str, subtitle: str, x: str) -> Figure:
+    """For each `name`, a measured `value` with its interval, a `predicted` one, and the `error`."""
+    kinds, legend = ["measured", "predicted"], alt.Legend(title=None)
+    base = alt.Chart().encode(y=alt.Y("name:N", title=None, sort=None).axis(labelLimit=260))
+    marks = (
+        base.transform_calculate(measured="datum.value")
+        .transform_fold([*kinds], ["kind", "figure"])
+        .mark_point(size=70, opacity=1)
+        .encode(
+            x=alt.X("figure:Q", title=x),
+            color=alt.Color("kind:N", legend=legend).scale(range=["#333333", "#D55E00"]),
+            fill=alt.Fill("kind:N", legend=legend).scale(range=["#333333", "transparent"]),
+            shape=alt.Shape("kind:N", legend=legend).scale(range=["circle", "diamond"]),
+            tooltip=[*_tooltip("measured"), alt.Tooltip("predicted:Q", format=",.4~r"), "error:N"],
+        )
+    )
+    interval = base.transform_filter("isValid(datum.low)").mark_rule(color="#333333")
+    width = WIDTH - 160
+    errors = base.mark_text(align="left", dx=12).encode(x=alt.value(width), text="error:N")
+    layers = [interval.encode(x=alt.X("low:Q", title=x), x2="high:Q"), marks, errors]
+    return _figure(layers, rows, title, subtitle, alt.Step(20), width=width)
+
+
 def grid(rows: list[Record], title: str, subtitle: str) -> Figure:
     pick = alt.selection_point(name="pick", fields=["status"], bind="legend")
     cells = (

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ddlbench.analysis.tables import Table, Text, figure, group
+from ddlbench.analysis.tables import Table, Text, figure, group, mebibytes
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.prediction.step import Prediction
 from ddlbench.records import Record
 from ddlbench.spec import Config, Data, dataset_label, plain
 from ddlbench.workloads.catalog import RECIPES
@@ -12,6 +13,7 @@ from ddlbench.workloads.catalog import RECIPES
 if TYPE_CHECKING:
     from ddlbench.launch.jobs import Job
     from ddlbench.study.plan import Plan
+    from ddlbench.study.sites import Site
 
 _AUGMENTATION = {"none": "none", "crop": "pad, crop, flip", "resized_crop": "resized crop, flip"}
 _SETTINGS = (
@@ -123,6 +125,7 @@ def jobs(planned: list["Job"]) -> list[Any]:
             "devices": job.devices,
             "partition": job.partition and job.partition.name,
             "minutes": job.minutes,
+            "predicted minutes": job.seconds and figure(job.seconds / 60),
         }
         for job in planned
     ]
@@ -132,10 +135,40 @@ def jobs(planned: list["Job"]) -> list[Any]:
             Table(rows),
             Text("Device-hours have no bound: set timeout, or a site's time_limit."),
         ]
-    total, site = sum(filter(None, hours)), planned[0].site
+    return [Table(rows), Text(f"At most {_cost(sum(filter(None, hours)), planned[0].site)}.")]
+
+
+def _cost(hours: float, site: "Site") -> str:
     costs = [
-        f"{figure(total)} device-hours",
-        site.billing_units and f"{figure(total * site.billing_units)} billing units",
-        site.price and f"{total * site.price:,.2f} {site.currency or 'in money'}",
+        f"{figure(hours)} device-hours",
+        site.billing_units and f"{figure(hours * site.billing_units)} billing units",
+        site.price and f"{hours * site.price:,.2f} {site.currency or 'in money'}",
     ]
-    return [Table(rows), Text(f"At most {', '.join(cost for cost in costs if cost)}.")]
+    return ", ".join(cost for cost in costs if cost)
+
+
+def forecast(planned: list["Job"], steps: dict[str, Prediction]) -> list[Any]:
+    """What the jobs are predicted to take, and which are unlikely to get to their end."""
+    timed = {job.name: (job, job.seconds) for job in planned if job.seconds}
+    lines = []
+    if timed:
+        minutes = sum(seconds for _, seconds in timed.values()) / 60
+        hours = sum(job.devices * seconds for job, seconds in timed.values()) / 3600
+        which = f" for {len(timed):,} of the {len(planned):,} jobs" * (len(timed) < len(planned))
+        lines.append(
+            f"Predicted{which}: {figure(minutes)} minutes end to end, without queueing; "
+            f"{_cost(hours, planned[0].site)}."
+        )
+    elif planned and not steps:
+        lines.append("For a prediction, run `ddlbench advise STUDY --out DIR`, then add --out DIR.")
+    for job, seconds in timed.values():
+        if job.minutes and seconds > 60 * job.minutes:
+            lines.append(f"WARNING: {job.name} is predicted to outlast its time limit.")
+    for key, config in {s.config.id: s.config for job in planned for s in job.specs}.items():
+        if key in steps and not steps[key].fits:
+            lines.append(
+                f"WARNING: {config.implementation} on {config.workers}, with {config.model} at "
+                f"batch {config.global_batch:,}, is unlikely to fit in memory: a worker is "
+                f"predicted to need {mebibytes(steps[key].memory_bytes)} MiB."
+            )
+    return [*map(Text, lines)]

@@ -29,7 +29,7 @@ def rounded(value: float) -> float:
     return float(f"{value:.5g}")
 
 
-def _point(workload: Workload, pool: Pool, estimate: Estimate, without: str = "") -> Record:
+def point(workload: Workload, pool: Pool, estimate: Estimate, without: str = "") -> Record:
     figures = {key: rounded(value) for key, value in estimate._asdict().items()}
     return (
         series(workload, pool, without)
@@ -45,7 +45,7 @@ def _rows(
     ideal: Callable[[Pool], float] | None = None,
 ) -> list[Record]:
     found = [(pool, estimate) for pool in workload.pools if (estimate := measure(pool))]
-    rows = [_point(workload, pool, estimate) for pool, estimate in found]
+    rows = [point(workload, pool, estimate) for pool, estimate in found]
     fair = [pool for pool, _ in found if pool.base]
     # There is one ideal line only if all are measured from the same size.
     if ideal and len({pool.base["workers"] for pool in fair if pool.base}) == 1:
@@ -131,7 +131,7 @@ def sweeps(workloads: list[Workload]) -> Iterator[Figure]:
     for key, words in (("batch_size", "batch size"), ("microbatches", "micro-batches")):
         rows = [
             about(w, f"{pool['workers']} worker{'s' * (pool['workers'] > 1)}", without=key)
-            | _point(w, pool, pool.rate, without=key)
+            | point(w, pool, pool.rate, without=key)
             | {"x": pool["global_batch" if key == "batch_size" else key]}
             for w in workloads
             for pool in sorted(w.pools, key=lambda pool: pool["workers"])
@@ -160,7 +160,7 @@ def latency(workloads: list[Workload]) -> Iterator[Figure]:
                     )
                     rows.append(
                         panel
-                        | _point(workload, pool, seconds.times(1000))
+                        | point(workload, pool, seconds.times(1000))
                         | {
                             "series": name,
                             "name": name,
@@ -174,9 +174,7 @@ def latency(workloads: list[Workload]) -> Iterator[Figure]:
 
 def memory(workloads: list[Workload]) -> Iterator[Figure]:
     def peak(pool: Pool) -> Estimate | None:
-        on_gpu = pool["device"] == "cuda"
-        peaks = pool.values("peak_memory_bytes" if on_gpu else "memory_run_bytes")
-        return Estimate(max(peaks) / 2**20) if peaks else None
+        return Estimate(pool.peak_bytes / 2**20) if pool.peak_bytes else None
 
     words = {
         "cuda": "allocated on the GPU",

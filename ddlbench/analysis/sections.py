@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from ddlbench import records
-from ddlbench.analysis import findings, methods, network, nodes, outcomes, results
+from ddlbench.analysis import (
+    advice,
+    findings,
+    methods,
+    network,
+    nodes,
+    outcomes,
+    predicted,
+    results,
+)
 from ddlbench.analysis import public as publicly
 from ddlbench.analysis.nodes import NodeRate
 from ddlbench.analysis.summary import (
@@ -103,6 +112,14 @@ class Analysis:
         ]
         tables = [Table(rows, "stages")] if rows else []
         return [*courses.timelines(self.workloads, list(self.studies)), *tables]
+
+    def advice(self, workers: Any = None, bandwidth: Any = None, scaling: Any = None) -> Section:
+        """For the study's own sizes and links, or for others: `advice([64, 256], "25Gbit")`."""
+        found = advice.rankings(self.runs, *advice.question(workers, bandwidth, scaling))
+        return [part for title, one in found if one for part in advice.section(title, one)]
+
+    def predictions(self) -> Section:
+        return predicted.section(self._finished)
 
     def cost(self) -> Section:
         from ddlbench.analysis import scaling

@@ -19,8 +19,8 @@ _CHOSEN_KEYS = (
 _FOLLOWING_KEYS = ("asked_cuts", "microbatches", "memory_limit", "workers_per_node", "warmup_steps")
 #: What can differ between configurations that are compared, beside implementation and size.
 VARIANT_KEYS = (*_CHOSEN_KEYS, *_FOLLOWING_KEYS)
-_NAME_KEYS = ("model", "dataset", "synthetic", "phase")
-_OTHER_KEYS = ("implementation", "workers", "layout", "cuts", *_NAME_KEYS, *VARIANT_KEYS)
+NAME_KEYS = ("model", "dataset", "synthetic", "phase")
+_OTHER_KEYS = ("implementation", "workers", "layout", "cuts", *NAME_KEYS, *VARIANT_KEYS)
 #: Every other setting makes another workload, so a new one can never be overlooked.
 SETTING_KEYS = tuple(key for key in Config.__annotations__ if key not in _OTHER_KEYS)
 #: Workloads that differ in these alone share a chart, but not a baseline or a ranking.
@@ -88,6 +88,12 @@ class Pool:
     def score(self) -> Estimate | None:
         score = self.across_all("score", statistics.mean)
         return score and clipped(score, self["metric"])
+
+    @property
+    def peak_bytes(self) -> float | None:
+        """On the CPU, only a memory run's figure says what was needed."""
+        key = "peak_memory_bytes" if self["device"] == "cuda" else "memory_run_bytes"
+        return max(self.values(key), default=None)
 
     @property
     def times(self) -> list[float]:
@@ -180,7 +186,7 @@ def workloads(runs: list[Record]) -> list[Workload]:
     if any(varying(same, ["platform_id"]) for same in named_alike):
         origin_keys.append("platform_id")
     found = []
-    for namesakes in group(pools, lambda pool: tuple(pool[key] for key in _NAME_KEYS)):
+    for namesakes in group(pools, lambda pool: tuple(pool[key] for key in NAME_KEYS)):
         keys = varying(namesakes, SETTING_KEYS)
         _name_variants(namesakes)
         for members in group(

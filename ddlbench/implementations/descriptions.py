@@ -165,6 +165,7 @@ _ALL = (
     ),
 )  # fmt: skip
 IMPLEMENTATIONS = {description.name: description for description in _ALL}
+BUILT_IN = tuple(IMPLEMENTATIONS)
 
 for _entry in entry_points(group="ddlbench.implementations"):
     try:

@@ -12,6 +12,9 @@ from ddlbench.workloads.batches import Batch
 
 #: By name: a function of this rank's tensor, and of room for the result, that gives the result.
 Collectives = dict[str, Callable[[Tensor, Tensor], Tensor]]
+# torch is renaming these.
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class Distributed(PyTorch):
@@ -38,14 +41,10 @@ class Distributed(PyTorch):
     def collectives(world: World) -> Collectives:
         world.start_torch_distributed()
         last = world.size - 1
-        # torch is renaming these.
-        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
         calls: dict[str, tuple[Callable[[Tensor, Tensor], object], bool]] = {
             "all-reduce": (lambda x, _: dist.all_reduce(x), True),
-            "all-gather": (lambda x, out: gather(out, x), False),
-            "reduce-scatter": (lambda x, out: scatter(out, x), False),
+            "all-gather": (lambda x, out: all_gather(out, x), False),
+            "reduce-scatter": (lambda x, out: reduce_scatter(out, x), False),
             "broadcast": (lambda x, _: dist.broadcast(x, 0), True),
             "point-to-point": (lambda x, out: world.round_trip(x, out, last), False),
         }

@@ -9,6 +9,17 @@ from typing import Any
 import torch
 
 
+def now(*devices: torch.device) -> float:
+    """The time, once these devices have done the work that they were given.
+
+    Only the compute stream is waited for: the whole device would wait for receives posted ahead.
+    """
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+    return time.perf_counter()
+
+
 def mark(device: torch.device) -> Any:
     """A moment in the device's own work: on a GPU an event, which is read only later."""
     if device.type == "cpu":

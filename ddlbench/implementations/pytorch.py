@@ -1,6 +1,5 @@
 """The baseline: one device and a plain loop. The data-parallel trainers keep the same loop."""
 
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ddlbench.implementations.base import OnUpdate, Setup, Trainer, autocast, step
+from ddlbench.implementations.meter import now
 from ddlbench.planning.layout import Share
 from ddlbench.workloads import blocks
 from ddlbench.workloads.batches import Batch
@@ -87,17 +87,12 @@ class PyTorch(Trainer):
     @torch.inference_mode()
     def _infer(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
         """A batch's latency runs from its being on the device to its output's being there."""
-
-        def now() -> float:
-            if self.setup.config.device == "cuda":
-                torch.cuda.current_stream().synchronize()
-            return time.perf_counter()
-
+        device = self.setup.world.device
         self.module.eval()
         self.latencies = latencies = list[float]()
         for batch in batches:
-            began = now()
+            began = now(device)
             self.predict(batch)
-            latencies.append(now() - began)
+            latencies.append(now(device) - began)
             if not on_update(None):
                 return

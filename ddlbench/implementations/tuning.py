@@ -9,6 +9,7 @@ from torch import nn
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.spec import Config, Data
 from ddlbench.workloads import models
+from ddlbench.workloads.catalog import BUILT_IN_MODELS
 from ddlbench.workloads.copies import arranged
 
 # The settings of glibc's mallopt.
@@ -46,9 +47,14 @@ def arrange(model: nn.Module, channels_last: bool) -> None:
         parameter.data = arranged(parameter.data, channels_last)
 
 
-def try_channels_last(model: nn.Module, data: Data) -> bool:
-    """A forward pass that calls .view on a convolution's output cannot have it."""
+def tune_model(config: Config, model: nn.Module, data: Data) -> bool:
+    """Put its channels last where that helps, and say whether it was done. A user's model is tried
+    first: a forward pass that calls .view on a convolution's output cannot have it."""
+    if not suits_channels_last(config, model, data):
+        return False
     arrange(model, True)
+    if config.model in BUILT_IN_MODELS:
+        return True
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             model.eval()(arranged(models.example(data, 2, "cpu"), True))

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ddlbench import records
@@ -10,6 +11,8 @@ from ddlbench.launch import scripts
 from ddlbench.launch.jobs import Job, Shape, group
 from ddlbench.launch.queue import REPORT, Queue
 from ddlbench.launch.scheduler import Busy
+from ddlbench.prediction.launches import Forecast
+from ddlbench.prediction.profile import Profile
 from ddlbench.spec import Spec
 from ddlbench.study import cluster
 from ddlbench.study import folder as folders
@@ -18,6 +21,8 @@ from ddlbench.study.plan import Plan
 
 def to_do(plan: Plan, folder: Path | None) -> list[Spec]:
     """What can be done and has not been, with the profiles that it is waiting for."""
+    if plan.only_profiles:
+        return [s for s in plan.of_kind("profile") if not (folder and _is_profiled(s, folder))]
     specs = [s for s in plan.specs if s.kind != "profile" and s.config.id not in plan.unsupported]
     if folder:
         specs = [spec for spec in specs if not _is_done(spec, folder)]
@@ -26,13 +31,40 @@ def to_do(plan: Plan, folder: Path | None) -> list[Spec]:
     return [spec for spec in plan.specs if spec.path in needed] + specs
 
 
+def _is_profiled(profile: Spec, folder: Path) -> bool:
+    """At these sizes, on these links and with this data. Whatever else it has does no harm."""
+    if not (stored := Profile.load(folder / profile.path)):
+        return False
+    costs, config = stored.costs, profile.config
+    links = {"within"} if config.workers_per_node > 1 else set()
+    links |= {"between"} if config.nodes > 1 else set()
+    return (
+        {*profile.rows} <= {*costs["rows"]}
+        and links <= {*costs["links"]}
+        and {*profile.datasets} <= {*costs["input_seconds"]}
+        and costs["room"] == profile.room
+        and all((folder / path).exists() for path in profile.requests)
+    )
+
+
 def _is_done(spec: Spec, folder: Path) -> bool:
     task = folder / spec.path
     return records.is_finished(task) and (not spec.save_weights or (task / "weights.pt").exists())
 
 
-def jobs_of(plan: Plan, specs: list[Spec]) -> list[Job]:
-    return group(specs, plan.site, plan.study.seed, bool(plan.study.pack))
+def jobs_of(plan: Plan, specs: list[Spec], folder: Path | None = None) -> list[Job]:
+    """Where the folder has their profiles, jobs know how long they should take."""
+    jobs = group(specs, plan.site, plan.study.seed, bool(plan.study.pack))
+    forecast = Forecast(specs, folder)
+
+    def timed(job: Job) -> Job:
+        seconds = [forecast.seconds(spec) for spec in job.specs]
+        if not (folder and all(seconds)):
+            return job
+        is_retry = any(records.attempts(folder / spec.path) for spec in job.specs)
+        return replace(job, seconds=sum(filter(None, seconds)), is_retry=is_retry)
+
+    return [*map(timed, jobs)]
 
 
 def execute(plan: Plan, folder: Path, watch: Callable[[Queue], None] = lambda queue: None) -> None:
@@ -111,7 +143,7 @@ def _waiting(plan: Plan, queue: Queue) -> list[Job]:
             queue.refresh(is_driver=True)
         specs = to_do(plan, queue.folder)
     taken = {path for job in queue.jobs for path in job["tasks"]}
-    return jobs_of(plan, [spec for spec in specs if spec.path not in taken])
+    return jobs_of(plan, [spec for spec in specs if spec.path not in taken], queue.folder)
 
 
 def _is_outgrown(profile: Spec, queue: Queue) -> bool:

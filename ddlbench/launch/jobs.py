@@ -12,6 +12,8 @@ from ddlbench.study.sites import Partition, Site
 
 #: Allowed for each task on top of its timeout, for starting and stopping it.
 MARGIN_SECONDS = 60
+#: With no timeout, a job gets this many times its predicted length, and these seconds more.
+MARGIN_FACTOR, MARGIN_OF_A_JOB = 3, 600
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Job:
 
     site: Site
     specs: list[Spec]
+    seconds: float | None = None  # predicted
+    is_retry: bool = False  # so the prediction may be what cut it off, and sets no limit
 
     @cached_property
     def name(self) -> str:
@@ -100,6 +104,8 @@ class Job:
     def _wanted_seconds(self) -> float | None:
         timeout = self.specs[0].timeout
         needed = timeout and (timeout + MARGIN_SECONDS) * len(self.specs)
+        if self.seconds and not (timeout or self.is_retry or self.site.is_local):
+            needed = MARGIN_FACTOR * self.seconds + MARGIN_OF_A_JOB
         limits = (needed, None if self.site.is_local else self.site.time_limit)
         return min(filter(None, limits), default=None)
 

@@ -1,5 +1,6 @@
 """Who holds which layers, and which rows of a global batch."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -15,6 +16,11 @@ def chunk(rows: range, parts: int) -> list[range]:
     """The pieces of `torch.chunk`: all of one size but the last, so there may be too few."""
     size = -(-len(rows) // parts)
     return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def even_share(workers: int, room: int) -> int:
+    """Workers a node, on the fewest nodes that have room, filled as evenly as can be."""
+    return math.ceil(workers / math.ceil(workers / max(room, 1)))
 
 
 @dataclass(frozen=True)

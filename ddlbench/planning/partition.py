@@ -8,6 +8,7 @@ program works from the last stage to the first, since a stage's memory depends o
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Any, Self
 
 import numpy as np
 
@@ -27,11 +28,19 @@ class LayerCost:
     activation_bytes: int  # kept for the backward pass
     output_bytes: int  # crosses a cut made after this layer
 
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> Self:
+        return cls(*(stored[key] for key in cls.__annotations__))
+
 
 @dataclass(frozen=True)
 class Link:
     latency_seconds: float = 0.0
     bytes_per_second: float = float("inf")
+
+    @classmethod
+    def of(cls, exchange: dict[str, float]) -> Self:
+        return cls(exchange["seconds"], 1 / exchange["seconds_per_byte"])
 
 
 @dataclass(frozen=True)

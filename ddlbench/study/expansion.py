@@ -8,6 +8,7 @@ from typing import Any
 
 from ddlbench.errors import InputError
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS, OPTIONS
+from ddlbench.planning.layout import even_share
 from ddlbench.spec import Config, Data, Model
 from ddlbench.study.parameters import CONVERGENCE_KEYS, MAX_RUNS, RUN_KEYS, Study
 from ddlbench.study.sites import Site
@@ -78,8 +79,8 @@ def _machine(choice: Choice, site: Site) -> dict[str, Any]:
     device = choice["device"].replace("auto", "cuda" if gpus else "cpu")
     share = site.cores_per_gpu or max(1, min(cores // max(gpus, 1), 8))
     threads = choice["threads"] or (share if device == "cuda" and gpus else 1)
-    room = gpus if device == "cuda" else cores // threads
-    per_node = workers if site.is_local or description.one_process else _even_share(workers, room)
+    room = room_on_a_node(site, device, threads)
+    per_node = workers if site.is_local or description.one_process else even_share(workers, room)
     backend = choice["backend"] or ("nccl" if device == "cuda" else "gloo")
     return {
         "implementation": description.name,
@@ -182,9 +183,8 @@ def _is_named(choice: Choice, data: Data) -> bool:
     return choice["datasets"] == data.recipe
 
 
-def _even_share(workers: int, room: int) -> int:
-    """The fewest nodes that have room, filled as evenly as can be."""
-    return math.ceil(workers / math.ceil(workers / max(room, 1)))
+def room_on_a_node(site: Site, device: str, threads: int) -> int:
+    return (site.gpus_per_node or 0) if device == "cuda" else (site.cores_per_node or 1) // threads
 
 
 def too_few(dataset: str, data: Data, batch: int) -> str:

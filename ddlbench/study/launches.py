@@ -1,4 +1,4 @@
-"""The launches that a study's configurations call for: repeats, checks, traces and profiles."""
+"""The launches that a study's configurations call for: repeats, checks and traces."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from ddlbench import records
 from ddlbench.errors import InputError
-from ddlbench.records import Record
 from ddlbench.spec import Spec
 from ddlbench.study import cluster
 from ddlbench.study import folder as folders
@@ -87,50 +86,3 @@ def checks(plan: "Plan", specs: list[Spec]) -> Iterator[Spec]:
         groups[spec.config.implementation, spec.config.model, spec.data.fingerprint].append(spec)
     for group in groups.values():
         yield from (replace(spec, kind="verify") for spec in _largest(plan, group) or group[-1:])
-
-
-def add_profiles(plan: "Plan") -> None:
-    """One profile for each workload and kind of worker. Pipelines take their cuts from it, and the
-    report the share of a step that is compute."""
-    specs = {s.config.id: s for s in plan.specs if s.config.id not in plan.unsupported}
-    specs = {key: spec for key, spec in specs.items() if spec.config.phase == "training"}
-    wants_compute = plan.study.breakdown and any(s.config.workers > 1 for s in specs.values())
-    profiles: dict[str, Spec] = {}
-    served: dict[str, Record] = {}  # by config id
-    for spec in specs.values():
-        config = spec.config
-        workload = plan.workloads[config.model, config.data_label]
-        needs_cuts = config.layout and not config.cuts and len(config.replicas or [1, 1]) > 1
-        needs_cuts = needs_cuts and config.workers > 1
-        is_timed = wants_compute and spec.kind != "verify" and not config.compile
-        if (
-            isinstance(workload, str)
-            or not (needs_cuts or is_timed)
-            or isinstance(workload.layers, str)
-        ):
-            continue
-        blank = replace(spec, kind="profile", verdict=None, node=None, scratch=None)
-        profile = profiles.setdefault(blank.id, replace(blank, requests={}, rows=[]))
-        if config.rows not in profile.rows:
-            profile.rows.append(config.rows)
-        served[config.id] = {
-            "profile": profile.path,
-            "layers": f"{profile.path}/layers-{config.rows}.json",
-        }
-        if needs_cuts:
-            partition = f"partitions/{records.digest([config.id, spec.site])}.json"
-            profile.requests[partition], served[config.id]["partition"] = config, partition
-    plan.specs = [
-        replace(s, **served[s.config.id]) if s.config.id in served else s for s in plan.specs
-    ]
-    for profile in profiles.values():
-        # Two ranks on a node and two nodes are enough to measure both links.
-        kind = profile.config.device, profile.config.threads
-        alike = [c for c in (specs[key].config for key in served) if (c.device, c.threads) == kind]
-        per_node = min(2, max(config.workers_per_node for config in alike))
-        workers = per_node * min(2, max(config.nodes for config in alike))
-        config = replace(
-            profile.config, implementation="pytorch", backend=None, workers=workers,
-            workers_per_node=per_node,
-        )  # fmt: skip
-        plan.specs.append(replace(profile, config=config, processes=workers))

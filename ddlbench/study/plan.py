@@ -11,7 +11,7 @@ from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.records import Record
 from ddlbench.resources import commit
 from ddlbench.spec import Config, Data, Model, Spec, dataset_label
-from ddlbench.study import expansion, launches, sites
+from ddlbench.study import expansion, launches, profiles, sites
 from ddlbench.study import folder as folders
 from ddlbench.study.parameters import Study
 from ddlbench.workloads import usercode
@@ -29,6 +29,7 @@ class Plan:
     specs: list[Spec] = field(default_factory=list)
     unsupported: dict[str, str] = field(default_factory=dict)  # the reason, by config id
     notes: list[str] = field(default_factory=list)
+    only_profiles: bool = False  # are to be launched; the runs are only written down
 
     def of_kind(self, kind: str) -> list[Spec]:
         return [spec for spec in self.specs if spec.kind == kind]
@@ -51,10 +52,12 @@ class Plan:
         records.write(folder / "plan.json", {"site": site.name, "prices": prices, "tasks": tasks})
 
 
-def make_plan(study: Study, folder: Path | None = None, only_verify: bool = False) -> Plan:
+def make_plan(
+    study: Study, folder: Path | None = None, only_verify: bool = False, for_advice: bool = False
+) -> Plan:
     """With a folder, data is downloaded and prepared in it. Without, nothing is written."""
     choices = expansion.choices(study)
-    plan = Plan(study, sites.load(study.site))
+    plan = Plan(study, sites.load(study.site), only_profiles=for_advice)
     if folder:
         plan.site.check_account()
     if any(study.stage_data) and not plan.site.scratch:
@@ -84,7 +87,7 @@ def make_plan(study: Study, folder: Path | None = None, only_verify: bool = Fals
         if data.train < min(batches):
             raise InputError(f"{expansion.too_few(label, data, min(batches))}; lower batch_size")
     plan.specs = list((launches.checks if only_verify else launches.runs)(plan, [*found.values()]))
-    launches.add_profiles(plan)
+    profiles.add(plan)
     return plan
 
 

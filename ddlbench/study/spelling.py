@@ -75,6 +75,18 @@ def size(value: Any) -> int:
     return round(number(value, {"b": 1, **_BYTES}))
 
 
+def bandwidth(value: Any) -> float:
+    """Bytes a second. Only its case tells Gb from GB, so "gb" and a bare number are refused."""
+    units = r"(?i:([kmgt])(bits?|bytes?|be))|([kKMGT])([bB])|([kmgt])(b)(?=ps)"
+    if not (match := re.fullmatch(rf"(.*\d)\s*(?:{units})(?:/s|/sec|ps)?", text(value))):
+        raise ValueError(f'"{value}" needs a clear unit, as in 25Gbit or 3GB/s')
+    amount, prefix, unit = filter(None, match.groups())
+    bits = 8 if unit == "B" or unit.lower().startswith("by") else 1
+    if (rate := number(amount) * 1000 ** ("kmgt".index(prefix.lower()) + 1) * bits / 8) < 1:
+        raise ValueError(f'"{value}" is too little to carry anything')
+    return rate
+
+
 def boolean(value: Any) -> bool:
     spelt = text(value).lower()
     if spelt not in ("true", "yes", "on", "1", "false", "no", "off", "0"):

@@ -4,8 +4,7 @@ import math
 import time
 from typing import Any
 
-import torch
-
+from ddlbench.implementations import meter
 from ddlbench.implementations.meter import between, mark
 from ddlbench.implementations.world import World
 
@@ -39,11 +38,7 @@ class Clock:
         self.timed_seconds += max(timed for _, timed in stretches)
 
     def now(self) -> float:
-        # Only the compute stream: the whole device would also wait for receives posted ahead.
-        for device in self.world.devices:
-            if device.type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
-        return time.perf_counter()
+        return meter.now(*self.world.devices)
 
 
 class StepTimes:

@@ -3,13 +3,13 @@
 A size is that of the whole array, as in NCCL's own tests.
 """
 
-import time
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ddlbench.implementations.distributed import Collectives
+from ddlbench.implementations.meter import now
 from ddlbench.implementations.world import World
 from ddlbench.records import Record
 from ddlbench.spec import Config
@@ -71,19 +71,14 @@ def _seconds(
 ) -> float:
     """A call's mean time on the slowest rank."""
 
-    def now() -> float:
-        if x.is_cuda:
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
     def timed(calls: int) -> float:
         heartbeat.beat()
-        now()
+        now(x.device)
         world.gather(None)
-        began = now()
+        began = now(x.device)
         for _ in range(calls):
             operation(x, out)
-        return max(world.gather(now() - began)) / calls
+        return max(world.gather(now(x.device) - began)) / calls
 
     once = timed(1)
     return once if once > 5 * SECONDS else timed(min(max(round(SECONDS / once), 2), 500))

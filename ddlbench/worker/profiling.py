@@ -1,69 +1,123 @@
-"""The profile that pipelines are cut by: each layer on the device, and the links between ranks."""
+"""The profile: what pipelines are cut by, and what predictions are made from."""
 
-import copy
+import contextlib
 import os
 import time
-from collections.abc import Callable
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
-from statistics import median
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ddlbench import records
 from ddlbench.errors import Unsupported
-from ddlbench.implementations import base, tuning
-from ddlbench.implementations.base import autocast
+from ddlbench.implementations import tuning
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
 from ddlbench.planning.partition import LayerCost, Link, Problem, partition
 from ddlbench.records import Record
 from ddlbench.spec import Config, Spec
-from ddlbench.worker import heartbeat
-from ddlbench.worker.usage import memory_of_node
-from ddlbench.workloads import models
-from ddlbench.workloads.copies import arranged
-from ddlbench.workloads.layers import Layers, forward_keeping
+from ddlbench.worker import links, timing
+from ddlbench.worker.usage import memory_of_node, process_memory
+from ddlbench.workloads import blocks, models
+from ddlbench.workloads.layers import Layers
+
+#: Whole steps are timed only where weights and activations take less than this share of memory.
+ROOM = 0.6
 
 
-def profile(spec: Spec, world: World, task: Path) -> None:
-    """Write the partitions that pipelines wait for, then the times that are only reported."""
-    within, between = _links(world)
-    if world.rank != 0:
-        return
-    links = {"within": within and asdict(within), "between": between and asdict(between)}
-    records.write(task / "links.json", links)
-    layers = Layers(models.skeleton(spec.model, spec.data), spec.data)
-    channels_last = tuning.suits_channels_last(spec.config, layers.model, spec.data)
+def profile(spec: Spec, world: World, task: Path, start: Record) -> None:
+    """First the partitions, which pipelines wait for; then costs.json, which only predicts."""
+    model = _Model(spec, world, task)
+    torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports much more of torch
+    heap = process_memory("RssAnon")  # so this is the libraries' own
+    costs: Record = {"start_seconds": time.time() - start["started_at"]}
+    earlier = records.read(task / "costs.json") or {}  # which may have had more ranks
+    costs["links"] = earlier.get("links", {}) | links.measure(world)
+    sizes, fitting = _sizes(spec.rows), []
+    if world.rank == 0:
+        _write_partitions(model, costs["links"])
+        fitting = [rows for rows in sizes if model.fits(rows)]
+    two_fit = bool(fitting) and model.fits(fitting[-1], times=2)
+    costs |= timing.whole_steps(spec, world, task.parents[1], world.gather(fitting)[0], two_fit)
+    if world.rank == 0:
+        costs |= {
+            "rows": sizes,
+            "input_seconds": _inputs(spec, world, task.parents[1]),
+            "copy_seconds_per_byte": timing.copy_seconds(world.device),
+            "tensors": [sum(p.requires_grad for p in m.parameters()) for _, m in model.parts],
+            "shards": len(blocks.shards(model.skeleton)) + 1,
+            "base_bytes": (heap + process_memory("RssFile")) * (world.device.type == "cpu"),
+            "memory_bytes": _own_memory(spec.config, world.device) or memory_of_node(),
+            "shares_memory": not _own_memory(spec.config, world.device),
+            "oversubscribed": start["oversubscribed"],
+            "room": spec.room,
+        }
+        records.write(task / "costs.json", costs)
 
-    def costs(rows: int) -> list[LayerCost]:
-        if not (record := records.read(stored := task / f"layers-{rows}.json")):
+
+def _sizes(wanted: list[int]) -> list[int]:
+    """The study's own, and smaller ones, for the time of a layer at sizes that it does not run."""
+    smaller = (max(wanted) // parts for parts in (2, 4, 8, 32))
+    return sorted({*wanted, *(rows for rows in smaller if rows > 1)})
+
+
+class _Model:
+    """The layers, and their costs at each size, which are timed once and then kept."""
+
+    def __init__(self, spec: Spec, world: World, task: Path) -> None:
+        self.spec, self.device, self.task = spec, world.device, task
+        self.skeleton = models.skeleton(spec.model, spec.data)
+
+    @cached_property
+    def parts(self) -> list[tuple[str, nn.Module]]:
+        try:
+            layers = Layers(self.skeleton, self.spec.data)
+        except Exception:  # planning has said why, and asks for no cuts
+            return [(self.spec.model.name, self.skeleton)]
+        return [(layers.name(i), layers.stage(range(i, i + 1))) for i in range(len(layers))]
+
+    def costs(self, rows: int) -> list[LayerCost]:
+        spec = self.spec
+        if not (record := records.read(stored := self.task / f"layers-{rows}.json")):
+            turned = tuning.suits_channels_last(spec.config, self.skeleton, spec.data)
             try:
-                found = _layers(layers, spec, rows, world.device, channels_last)
-            except RuntimeError:  # as for the runs: see tuning.try_channels_last
-                found = _layers(layers, spec, rows, world.device, False)
+                found = timing.layers(self.parts, spec, rows, self.device, turned)
+            except RuntimeError:  # as for the runs: see tuning.tune_model
+                found = timing.layers(self.parts, spec, rows, self.device, False)
             records.write(stored, record := {"rows": rows, "layers": found})
-        keys = LayerCost.__annotations__
-        return [LayerCost(*(row[key] for key in keys)) for row in record["layers"]]
+        return [*map(LayerCost.of, record["layers"])]
 
-    for path, config in spec.requests.items():
+    def fits(self, rows: int, times: int = 1) -> bool:
+        copies = 2 + self.spec.config.optimiser_copies
+        needed = sum(c.parameter_bytes * copies + c.activation_bytes for c in self.costs(rows))
+        return times * needed < ROOM * _memory(self.spec.config, self.device)
+
+
+def _write_partitions(model: _Model, measured: Record) -> None:
+    found = {name: Link.of(link["exchange"]) for name, link in measured.items()}
+    stored = {
+        name: asdict(found[name]) if name in found else None for name in ("within", "between")
+    }
+    records.write(model.task / "links.json", stored)
+    for path, config in model.spec.requests.items():
+        target, description = model.task.parents[1] / path, IMPLEMENTATIONS[config.implementation]
+        if "cuts" in (records.read(target) or {}):  # runs have been made with these
+            continue
         problem = Problem(
-            costs(config.rows),
+            model.costs(config.rows),
             config.workers,
             config.workers_per_node,
-            within or Link(),
-            between or Link(),
-            IMPLEMENTATIONS[config.implementation].rule,
+            found.get("within", Link()),
+            found.get("between", Link()),
+            description.rule,
             config.microbatches or 1,
-            optimiser_copies=2 if config.optimizer == "adamw" else int(config.momentum > 0),
-            memory_limit=config.memory_limit or _memory(config, world.device),
-            recompute=config.checkpoint not in (None, "never"),
+            config.optimiser_copies,
+            config.memory_limit or _memory(config, model.device),
+            config.recomputes,
         )
-        records.write(task.parents[1] / path, _solve(problem, config) | {"links": links})
-    for rows in spec.rows:
-        costs(rows)
+        records.write(target, _solve(problem, config) | {"links": stored})
 
 
 def _solve(problem: Problem, config: Config) -> Record:
@@ -78,95 +132,20 @@ def _solve(problem: Problem, config: Config) -> Record:
     return asdict(layout) | {"estimated_seconds": seconds, "estimated_bytes": memory}
 
 
-def _memory(config: Config, device: torch.device) -> float:
+def _inputs(spec: Spec, world: World, study: Path) -> Record:
+    found = {}
+    for label, data in spec.datasets.items():
+        with contextlib.suppress(Exception):  # a fault of the data, which its runs will report
+            found[label] = timing.input_seconds(data, spec.config, study, max(spec.rows), world)
+    return found
+
+
+def _own_memory(config: Config, device: torch.device) -> int:
+    """A worker's GPU, or what Slurm gives its cores. Otherwise 0: it shares the node's."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    if per_core := os.environ.get("SLURM_MEM_PER_CPU"):
-        return int(per_core) * 2**20 * config.threads
-    return memory_of_node() / config.workers_per_node
+    return int(os.environ.get("SLURM_MEM_PER_CPU") or 0) * 2**20 * config.threads
 
 
-def _seconds(device: torch.device, work: Callable[[], object]) -> float:
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
-
-    heartbeat.beat()
-    start = now()
-    work()
-    return now() - start
-
-
-def _layers(
-    layers: Layers, spec: Spec, rows: int, device: torch.device, channels_last: bool
-) -> list[Record]:
-    """A layer at a time, so that the whole model never has to fit on the device."""
-    x, costs = arranged(models.example(spec.data, rows, device), channels_last), []
-    for index in range(len(layers)):
-        layer = _materialised(layers.stage(range(index, index + 1)), device)
-        tuning.arrange(layer, channels_last)
-        cost, y = _layer(layer, x, spec.config)
-        costs.append({"name": layers.name(index), **asdict(cost)})
-        x = torch.randn_like(y).requires_grad_()
-    return costs
-
-
-def _materialised(layer: nn.Module, device: torch.device) -> nn.Module:
-    layer = copy.deepcopy(layer)
-    if not any(tensor.is_meta for tensor in layer.state_dict().values()):
-        return layer.to(device)
-    for tensor in layer.to_empty(device=device).state_dict().values():
-        tensor.uniform_(0.01, 0.1) if tensor.is_floating_point() else tensor.zero_()
-    return layer
-
-
-def _layer(layer: nn.Module, x: Tensor, config: Config) -> tuple[LayerCost, Tensor]:
-    weights = [parameter for parameter in layer.parameters() if parameter.requires_grad]
-    optimizer = base.optimizer(replace(config, lr=0), weights, config.tuned)
-    with autocast(config):
-        y, kept = forward_keeping(layer, x)
-    gradient, outputs = torch.randn_like(y), []
-
-    def forward() -> None:
-        with autocast(config):
-            outputs.append(layer(x))
-
-    def backward() -> None:
-        if (output := outputs.pop()).requires_grad:
-            output.backward(gradient)
-
-    trials: list[list[float]] = []
-    # The first trial warms up. Quick layers get more, as their timings are the noisier.
-    while len(trials) < 3 or (len(trials) < 10 and sum(map(sum, trials[1:])) < 0.05):
-        trials.append([_seconds(x.device, work) for work in (forward, backward, optimizer.step)])
-        optimizer.zero_grad()
-        x.grad = None
-    forth, back, update = (median(column) for column in zip(*trials[1:], strict=True))
-    held = sum(parameter.nbytes for parameter in layer.parameters())
-    return LayerCost(forth, back, update if weights else 0.0, held, kept, y.nbytes), y.detach()
-
-
-def _links(world: World) -> tuple[Link | None, Link | None]:
-    """From rank 0 to a rank on its own node, and to one on another."""
-    if world.size == 1:
-        return None, None
-    world.start_torch_distributed()
-    nodes = world.gather(world.node)
-    peers = [1 if nodes[1] == 0 else None, nodes.index(1) if 1 in nodes else None]
-    within, between = (_link(world, peer) if peer else None for peer in peers)
-    return within, between
-
-
-def _link(world: World, peer: int) -> Link:
-    def one_way(size: int) -> float:
-        """Half a round trip, as every rank is told that rank 0 timed it."""
-        message = torch.zeros(size, dtype=torch.uint8, device=world.device)
-        round_trip = partial(world.round_trip, message, message, peer)
-        trials = [_seconds(world.device, round_trip) for _ in range(21 if size == 1 else 3)]
-        return world.gather(median(trials[1:]) / 2)[0]
-
-    latency, size = one_way(1), 2**20
-    while (seconds := one_way(size)) < 0.1 and size < 2**24:
-        size *= 4
-    return Link(latency, size / max(seconds - latency, seconds / 2))
+def _memory(config: Config, device: torch.device) -> float:
+    return _own_memory(config, device) or memory_of_node() / config.workers_per_node

@@ -32,7 +32,6 @@ from ddlbench.worker import (
 from ddlbench.worker.supervisor import describe_check
 from ddlbench.worker.training import Training, trainer_class
 from ddlbench.workloads import models
-from ddlbench.workloads.catalog import BUILT_IN_MODELS
 from ddlbench.workloads.samples import criterion
 
 
@@ -56,7 +55,7 @@ def perform(spec: Spec, task: Path, logs: Path) -> None:
     if spec.kind == "doctor":
         result["all_reduce"] = checkup.all_reduce(world)
     elif spec.kind == "profile":
-        profiling.profile(spec, world, task)
+        profiling.profile(spec, world, task, result)
     elif spec.config.phase == "collectives":
         operations = trainer_class(spec.config.implementation).collectives(world)
         result["measurements"] = collectives.measure(spec.config, world, operations)
@@ -101,11 +100,7 @@ def setup_of(spec: Spec, world: World, study: Path) -> Setup:
     checksum = sum(float(p.detach().float().numpy().sum()) for p in model.parameters())
     if len(set(map(str, world.gather(checksum)))) > 1:
         raise RuntimeError("the ranks built different initial weights; draw them with torch's seed")
-    channels_last = tuning.suits_channels_last(config, model, spec.data)
-    if channels_last and config.model not in BUILT_IN_MODELS:
-        channels_last = tuning.try_channels_last(model, spec.data)
-    elif channels_last:
-        tuning.arrange(model, True)
+    channels_last = tuning.tune_model(config, model, spec.data)
     return Setup(
         _shortened(spec, layout), spec.data, model, layout, world, criterion(spec.data),
         spec.model.dynamic, meter=Meter(spec.kind == "trace"), channels_last=channels_last,

@@ -67,10 +67,15 @@ def peak_memory(device: torch.device, meter: Meter | None = None) -> int:
     if device.type == "cuda" and meter:
         return meter.peak_bytes[device]
     # getrusage would report the parent's peak if that was higher: it survives exec.
-    if own := field("/proc/self/status", r"VmHWM:\s*(\d+) kB"):
-        return int(own) * 1024
+    if own := process_memory("VmHWM"):
+        return own
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
+
+
+def process_memory(name: str) -> int:
+    """One of the sizes that Linux keeps of this process; elsewhere, 0."""
+    return int(field("/proc/self/status", rf"{name}:\s*(\d+) kB") or 0) * 1024
 
 
 def memory_of_node() -> int:

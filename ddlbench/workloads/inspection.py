@@ -39,7 +39,7 @@ class Inspection:
     def refusal(self, config: Config) -> str | None:
         """Why the model cannot be cut, or recomputed, as this configuration asks."""
         if not config.layout:
-            has_nothing = config.checkpoint not in (None, "never") and not blocks(self.module)
+            has_nothing = config.recomputes and not blocks(self.module)
             return f"{config.model} has no blocks of layers to recompute" if has_nothing else None
         if isinstance(layers := self.layers, str):
             return layers

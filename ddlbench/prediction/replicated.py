@@ -1,0 +1,81 @@
+"""A step of data parallelism, plain or sharded: what it spends beyond the passes and the update."""
+
+import numpy as np
+
+from ddlbench.prediction.profile import Layers, Profile
+from ddlbench.spec import Config
+
+GRADIENTS, WEIGHTS = "gradient traffic", "gathering weights"
+#: Bytes, as these frameworks set them. DDP's first bucket is small, so as to start early.
+DDP_BUCKETS, DEEPSPEED_BUCKET = (2**20, 25 * 2**20), 20e6
+#: Seconds between the rounds in which Horovod's ranks agree on which gradients are ready.
+HOROVOD_CYCLE = 0.001
+
+
+def shards(config: Config) -> int:
+    """The workers among which the optimiser's state is split."""
+    if config.implementation == "fsdp":
+        return config.workers_per_node if config.sharding == "node" else config.workers
+    return config.workers if config.zero_stage else 1
+
+
+def traffic(profile: Profile, config: Config, layers: Layers) -> dict[str, float]:
+    """By cause, the seconds of communication that compute does not hide."""
+    if config.workers == 1:
+        return {}
+    name, everyone, size = config.implementation, range(config.workers), layers.weights.sum()
+    if name == "fsdp" or config.zero_stage == 3:
+        return _sharded(profile, config, layers)
+    if name in ("ddp", "lightning", "horovod"):
+        return {GRADIENTS: _overlapped(profile, config, layers)}
+    buckets = size / DEEPSPEED_BUCKET + 1
+    messages = sum(profile.costs["tensors"]) if name == "allreduce" else buckets
+    reduced = profile.transfer("all_reduce", size, everyone, config, messages).seconds
+    passes = config.pieces if config.zero_stage == 2 else 1
+    copies = {None: 1, 0: 3}.get(config.zero_stage, 5)
+    found = {GRADIENTS: passes * (reduced + profile.copying(copies * size))}
+    if config.zero_stage:
+        found[WEIGHTS] = profile.transfer("all_gather", size, everyone, config, buckets).seconds
+    return found
+
+
+def _overlapped(profile: Profile, config: Config, layers: Layers) -> float:
+    """Walk the last backward pass. A full bucket goes once the link is free; compute goes on."""
+    is_horovod, everyone = config.implementation == "horovod", range(config.workers)
+    clock = link_free = waiting = 0.0
+    bucket = DDP_BUCKETS[0]
+    for index in reversed(range(len(layers.weights))):
+        size = layers.weights[index]
+        clock += layers.backward[index] + profile.copying(size * (2 if is_horovod else 1))
+        waiting += size
+        # Horovod has no buckets: whenever the link is free, it sends all that is ready.
+        is_due = link_free <= clock if is_horovod else waiting >= bucket
+        if waiting and (is_due or index == 0):
+            sent = profile.transfer("all_reduce", waiting, everyone, config)
+            link_free = max(clock, link_free) + sent.seconds
+            clock += sent.cpu_seconds
+            waiting, bucket = 0.0, DDP_BUCKETS[1]
+    exposed = max(clock, link_free) - layers.backward.sum()
+    if is_horovod:  # its rounds go on all through the passes, and half of one is waited for
+        agreeing = profile.transfer("all_reduce", 0, everyone, config)
+        cycle = max(HOROVOD_CYCLE, agreeing.seconds)
+        passes = config.pieces * (layers.forward.sum() + layers.backward.sum())
+        exposed += passes / cycle * agreeing.cpu_seconds + cycle / 2
+    return exposed
+
+
+def _sharded(profile: Profile, config: Config, layers: Layers) -> dict[str, float]:
+    """Each pass gathers the weights, going forward and again going back, and scatters gradients."""
+    group, size, units = range(shards(config)), layers.weights.sum(), profile.costs["shards"]
+    gather = profile.transfer("all_gather", size, group, config, units).seconds
+    scatter = profile.transfer("reduce_scatter", size, group, config, units).seconds
+    if len(group) < config.workers:  # then each shard is summed from node to node
+        nodes = range(0, config.workers, len(group))
+        scatter += profile.transfer("all_reduce", size, nodes, config, units).seconds
+    gathers, scatter = np.array([gather, gather]), scatter + profile.copying(2 * size)
+    if config.device == "cuda":  # on a stream of their own; on the CPU, nothing overlaps
+        hidden = min(scatter, layers.backward.sum())
+        gathers = np.maximum(gathers - [layers.forward.sum(), layers.backward.sum() - hidden], 0)
+        scatter -= hidden
+    gathering = gathers.sum() + profile.copying(3 * size)
+    return {WEIGHTS: config.pieces * gathering, GRADIENTS: config.pieces * scatter}

@@ -1,0 +1,162 @@
+"""The compute of a profile: each layer alone, and whole steps of the baseline's own loop."""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import mean, median
+
+import torch
+from torch import Tensor, nn
+
+from ddlbench.implementations import base, tuning
+from ddlbench.implementations.base import Setup, autocast
+from ddlbench.implementations.meter import now
+from ddlbench.implementations.pytorch import PyTorch
+from ddlbench.implementations.world import World
+from ddlbench.planning.layout import Layout, Share
+from ddlbench.planning.partition import LayerCost
+from ddlbench.records import Record
+from ddlbench.spec import Config, Data, Spec
+from ddlbench.worker import heartbeat
+from ddlbench.workloads import models
+from ddlbench.workloads.batches import Batches
+from ddlbench.workloads.copies import arranged
+from ddlbench.workloads.layers import forward_keeping
+from ddlbench.workloads.samples import criterion
+
+
+def _seconds(device: torch.device, work: Callable[[], object]) -> float:
+    heartbeat.beat()
+    start = now(device)
+    work()
+    return now(device) - start
+
+
+def layers(
+    parts: list[tuple[str, nn.Module]], spec: Spec, rows: int, device: torch.device, turned: bool
+) -> list[Record]:
+    """A layer at a time, so that the whole model never has to fit. `turned` is channels-last."""
+    x, costs = arranged(models.example(spec.data, rows, device), turned), []
+    for name, part in parts:
+        layer = _materialised(part, device)
+        tuning.arrange(layer, turned)
+        cost, y = _layer(layer, x, spec.config)
+        costs.append({"name": name, **asdict(cost)})
+        x = torch.randn_like(y).requires_grad_()
+    return costs
+
+
+def _materialised(layer: nn.Module, device: torch.device) -> nn.Module:
+    layer = copy.deepcopy(layer)
+    if not any(tensor.is_meta for tensor in layer.state_dict().values()):
+        return layer.to(device)
+    for tensor in layer.to_empty(device=device).state_dict().values():
+        tensor.uniform_(0.01, 0.1) if tensor.is_floating_point() else tensor.zero_()
+    return layer
+
+
+def _layer(layer: nn.Module, x: Tensor, config: Config) -> tuple[LayerCost, Tensor]:
+    weights = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+    optimizer = base.optimizer(replace(config, lr=0), weights, config.tuned)
+    with autocast(config):
+        y, kept = forward_keeping(layer, x)
+    gradient, outputs = torch.randn_like(y), []
+
+    def forward() -> None:
+        with autocast(config):
+            outputs.append(models.logits(layer(x)))
+
+    def backward() -> None:
+        if (output := outputs.pop()).requires_grad:
+            output.backward(gradient)
+
+    trials: list[list[float]] = []
+    # The first trial warms up. Quick layers get more, as their timings are the noisier.
+    while len(trials) < 3 or (len(trials) < 10 and sum(map(sum, trials[1:])) < 0.05):
+        trials.append([_seconds(x.device, work) for work in (forward, backward, optimizer.step)])
+        optimizer.zero_grad()
+        x.grad = None
+    forth, back, update = (median(column) for column in zip(*trials[1:], strict=True))
+    held = sum(parameter.nbytes for parameter in layer.parameters())
+    return LayerCost(forth, back, update if weights else 0.0, held, kept, y.nbytes), y.detach()
+
+
+class _Steps:
+    """The whole model on this rank's device, with one batch of the data. It sends nothing."""
+
+    def __init__(self, spec: Spec, world: World, study: Path, rows: int, tuned: bool) -> None:
+        config = replace(spec.config, tuned=tuned, checkpoint=None, clip=None)
+        model = models.build(spec.model, spec.data, seed=0)
+        turned = tuning.tune_model(config, model, spec.data)
+        setup = Setup(
+            config, spec.data, model, Layout([1], []), world, criterion(spec.data),
+            channels_last=turned,
+        )  # fmt: skip
+        self.world, self.trainer = world, PyTorch(setup)
+        batches = Batches(spec.data, study, True, rows, Share(), seed=0)
+        self.batch = next(batches.stream(1, world.devices, 0, setup.dtype, False, turned))
+
+    def seconds(self, rows: int) -> list[float]:
+        """Of one step's forward pass, backward pass and update."""
+        trainer, batch, device = self.trainer, self.batch, self.world.device
+        assert batch.inputs is not None and batch.labels is not None
+        heartbeat.beat()
+        began = now(device)
+        output = trainer.forward(trainer.network, batch.inputs[:rows])
+        loss = trainer.setup.loss(output, batch.labels[:rows], rows)
+        forth = now(device)
+        trainer.backward(loss, True)
+        back = now(device)
+        trainer.update(0.0)
+        return [forth - began, back - forth, now(device) - back]
+
+
+def whole_steps(spec: Spec, world: World, study: Path, sizes: list[int], two_fit: bool) -> Record:
+    """By size, the mean step of one rank alone, of the slowest when all step at once, and at one
+    size without tuning. They take turns, so that a machine whose speed drifts treats all alike."""
+    trials: dict[str, dict[int, list]] = {"alone": {}, "together": {}, "untuned": {}}
+    if not sizes:
+        return trials
+    steps = _Steps(spec, world, study, sizes[-1], spec.config.tuned)
+    middle, has_plain = sizes[-2:][0], world.rank == 0 and spec.config.tuned and two_fit
+    plain = _Steps(spec, world, study, middle, False) if has_plain else None
+    began, rounds = time.perf_counter(), 0
+    while world.gather(_wants_another(rounds, time.perf_counter() - began))[0]:
+        rounds += 1
+        for rows in sizes:
+            if world.rank == 0:
+                trials["alone"].setdefault(rows, []).append(steps.seconds(rows))
+            if plain and rows == middle:
+                trials["untuned"].setdefault(rows, []).append(plain.seconds(rows))
+            if world.size > 1:
+                world.gather(None)
+                slowest = max(world.gather(steps.seconds(rows)), key=sum)
+                trials["together"].setdefault(rows, []).append(slowest)
+    return {
+        kind: {rows: [*map(mean, zip(*found[1:], strict=True))] for rows, found in by_size.items()}
+        for kind, by_size in trials.items()
+    }
+
+
+def _wants_another(rounds: int, seconds: float) -> bool:
+    """The first round warms up."""
+    return rounds < 4 or (rounds < 13 and seconds < 20)
+
+
+def input_seconds(data: Data, config: Config, study: Path, rows: int, world: World) -> float:
+    """To read one sample and put it on the device, when nothing else is going on."""
+    rows, ahead = min(rows, data.train), data.read_ahead(config.threads)
+    warm, count = 1 + ahead, max(8, 2 * ahead)
+    stream = Batches(data, study, True, rows, Share(), seed=0).stream(
+        warm + count, world.devices, config.threads, torch.float32, config.tuned
+    )
+    seconds = [_seconds(world.device, lambda: next(stream)) for _ in range(warm + count)]
+    return sum(seconds[warm:]) / count / rows
+
+
+def copy_seconds(device: torch.device) -> float:
+    """For each byte, from one place in the device's memory to another."""
+    source, target = torch.zeros(2, 2**23, device=device)
+    return median(_seconds(device, lambda: target.copy_(source)) for _ in range(5)) / source.nbytes
