@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Slurm's sockets need a short path, which the checkout may not have.
 LAB ?= $(or $(TMPDIR),/tmp)/ddlbench-lab-$(shell id -u)
 
-.PHONY: setup horovod study study-slurm lab test quick lint bench gpu-check
+.PHONY: setup horovod study study-slurm lab test quick lint bench reference gpu-check
 
 setup: $(VENV)/.installed $(VENV)/.horovod
 
@@ -50,6 +50,10 @@ bench: setup
 	$(BIN)/python benchmarks/pipeline.py
 	$(BIN)/python benchmarks/partitioner.py
 	$(BIN)/python benchmarks/scale.py
+
+# As root. SET changes study keys, as in SET=data_dir=/my/datasets.
+reference: setup
+	$(BIN)/python benchmarks/reference.py results/reference $(SET)
 
 # Installs nothing: PYTHON needs only torch, torchvision and pytest.
 gpu-check:

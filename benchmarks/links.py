@@ -10,8 +10,18 @@ LINKS = ("unshaped", "1gbit", "200mbit")
 
 
 def run_on(link: str, study: str, out: Path, *changes: str) -> None:
+    """Advice first, so that the predictions are made before any run."""
     with tempfile.TemporaryDirectory(prefix="lab-") as lab:
         cluster = [sys.executable, str(ROOT / "slurm" / "lab.py"), "run", lab, "--namespaces"]
         cluster += ["--cores=1", *[f"--rate={link}"] * (link != "unshaped"), "--"]
-        run = [sys.executable, "-m", "ddlbench", "run", study, "--out", str(out)]
-        subprocess.run([*cluster, *run, "--set", f"site={lab}/site.yaml", *changes], check=True)
+        arguments = [study, "--out", str(out), "--set", f"site={lab}/site.yaml", *changes]
+        for command in ("advise", "run"):
+            ddlbench = [sys.executable, "-m", "ddlbench", command]
+            subprocess.run([*cluster, *ddlbench, *arguments], check=True)
+
+
+def on_each_link(out: Path, prefix: str, *changes: str) -> None:
+    """The reference study. Memory does not depend on the link, so it is measured on one."""
+    for link in LINKS:
+        memory = f"memory_run={link == LINKS[0]}"
+        run_on(link, "reference", out / f"{prefix}{link}", memory, *changes)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ddlbench import records
+from ddlbench.planning.partition import LayerCost
 from ddlbench.records import Record
 from ddlbench.spec import Config, Model, Spec
 from ddlbench.study import folder as folders
@@ -76,9 +77,36 @@ def add(
             "seconds_to_target": config.target and 25600 / rate,
             "score": curve[-1]["score"] if curve else None,
         }
-        result |= {"peak_memory_bytes": 2**30 + 2**30 // workers, "cuts": []}
+        result |= {"peak_memory_bytes": 2**30 + 2**30 // workers, "layout": str(workers)}
+        result |= {"cuts": []}
         result |= {"environment": ENVIRONMENT, "environment_id": "e", "platform_id": "p"}
         result |= {"hosts": [node or "host7"], "ended_at": 1.8e9 + rate}
         records.write(task / "result.json", result | (results or {}).get(repeat, {}))
         plan["tasks"].append(spec.path)
     records.write(study / "plan.json", plan)
+
+
+def profile(
+    study: Path, layers: list[LayerCost], bytes_per_second: float = 1e9, **changes: Any
+) -> Path:
+    """For the study's first run. The layers are for 64 rows, and take half as long for 32. Whole
+    steps take just what their layers add up to; messages have no latency and need no CPU."""
+    task = study / Spec.load(study / folders.plan(study)["tasks"][0]).profile_path
+    steps = {}
+    for rows in (1, 32, 64):
+        keys = ("forward_seconds", "backward_seconds", "activation_bytes", "output_bytes")
+        sized = [vars(cost) | {k: vars(cost)[k] * rows / 64 for k in keys} for cost in layers]
+        records.write(task / f"layers-{rows}.json", {"rows": rows, "layers": sized})
+        parts = ("forward_seconds", "backward_seconds", "update_seconds")
+        steps[rows] = [sum(layer[key] for layer in sized) for key in parts]
+    cost = dict.fromkeys(["seconds", "cpu_seconds", "cpu_seconds_per_byte"], 0.0)
+    cost["seconds_per_byte"] = 1 / bytes_per_second
+    link = dict.fromkeys(["exchange", "all_reduce", "all_gather", "reduce_scatter"], cost)
+    costs: Record = {"rows": [*steps], "alone": steps, "together": {}, "untuned": {}, "room": 1}
+    costs |= {"links": {"between": link}, "input_seconds": {"mnist": 0}, "start_seconds": 10}
+    sizes = [cost.parameter_bytes for cost in layers]
+    costs |= {"trained_bytes": sizes, "unit_bytes": [*sizes, 0], "trained_tensors": len(layers)}
+    costs |= {"copy_seconds_per_byte": 0, "has_blocks": True}
+    costs |= {"base_bytes": 0, "memory_bytes": 2**36, "shares_memory": False}
+    records.write(task / "costs.json", costs | {"oversubscribed": False} | changes)
+    return task

@@ -48,7 +48,9 @@ def _parser() -> argparse.ArgumentParser:
 
     def add(function: Any, takes: str = "") -> argparse.ArgumentParser:
         text = function.__doc__
-        command = choices.add_parser(function.__name__, help=text, description=text)
+        command = choices.add_parser(
+            function.__name__.replace("_", "-"), help=text, description=text
+        )
         command.set_defaults(command=function)
         if takes == "study":
             command.add_argument("study", metavar="STUDY", help="a file, or a shipped study's name")
@@ -103,4 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--site", default="local", help="as in a study (default: local)")
     command.add_argument("--data-dir", metavar="DIR", help="default: the site's")
     command.add_argument("--out", metavar="DIR", help="where studies will be (default: here)")
+    command = add(commands.build_horovod)
+    command.add_argument("--nccl", action="store_true", help="for GPUs; needs CUDA and NCCL")
+    command.add_argument("--mpi", action="store_true", help="for backend: mpi; needs mpicxx")
     return parser

@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ddlbench.errors import InputError
+from ddlbench.resources import SHIPPED
 
 if TYPE_CHECKING:
     from ddlbench.study.parameters import Study
@@ -52,9 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     for section in filter(None, (analysis.figures(), analysis.findings(), analysis.problems())):
         _print(section)
     runs = analysis.runs
-    for name, reason in {
-        r["implementation"]: r["reason"] for r in runs if r["status"] == "unavailable"
-    }.items():
+    unavailable = {r["implementation"]: r["reason"] for r in runs if r["status"] == "unavailable"}
+    for name, reason in unavailable.items():
         print(f"WARNING: {name} is unavailable and was NOT measured: {reason}", file=sys.stderr)
     if wrong := sorted({run["implementation"] for run in runs if run["verified"] is False}):
         print(f"WARNING: {', '.join(wrong)} failed verification; see the report", file=sys.stderr)
@@ -88,7 +89,7 @@ def plan(arguments: argparse.Namespace) -> None:
     shapes = set()
     for job in jobs:
         spec, own = job.specs[0], job.specs[0].config.implementation
-        shape = job.shape, own in planned.site.environments and own
+        shape = job.shape, (own if own in planned.site.environments else None)
         if arguments.all_scripts or not (shape in shapes or spec.kind == "profile"):
             shapes.add(shape)
             _print([f"--- DIR/jobs/{job.name}.sbatch", job_script(job, Path("DIR"), worker)])
@@ -115,18 +116,14 @@ def advise(arguments: argparse.Namespace) -> int:
             if arguments.set
             else f"{arguments.study} is not a study folder; for a study, add --out DIR"
         )
-    found = dict(advice.rankings(results.launches(folder), *question))
-    for title, ranking in found.items():
-        if ranking:
-            _print(advice.section(title, ranking))
-    missing = [title for title, ranking in found.items() if not ranking]
-    for title in missing:
-        print(f"{title} has no profile to predict from.", file=sys.stderr)
-    if missing and not arguments.out:
-        print(f"Make one with: ddlbench advise STUDY --out {folder}", file=sys.stderr)
-    if not found:
+    if not (found := [*advice.rankings(results.launches(folder), *question)]):
         raise InputError("only training is predicted, and this study has none")
-    return int(not any(ranking and ranking.choices for ranking in found.values()))
+    for title, ranking in found:
+        if isinstance(ranking, str):
+            print(f"No prediction for {title}: {ranking}.", file=sys.stderr)
+        else:
+            _print(advice.section(title, ranking))
+    return int(all(isinstance(ranking, str) or not ranking.choices for _, ranking in found))
 
 
 def status(arguments: argparse.Namespace) -> None:
@@ -255,6 +252,13 @@ def _folder(
     finally:
         if not is_kept:
             shutil.rmtree(out, ignore_errors=True)
+
+
+def build_horovod(arguments: argparse.Namespace) -> int:
+    """compile Horovod from its source release, and install it for this Python"""
+    options = [f"--{name}" for name in ("nccl", "mpi") if vars(arguments)[name]]
+    script = SHIPPED / "environments" / "build_horovod.py"
+    return subprocess.call([sys.executable, script, *options])
 
 
 def support(arguments: argparse.Namespace) -> None:

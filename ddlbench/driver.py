@@ -78,7 +78,8 @@ def report(
     studies = [study.expanduser().resolve() for study in studies]
     for study in studies:  # what is wrong with a folder is said before a kernel is started
         folders.plan(study)
-    name = f"report{'-public' * public}{f'-{notebook.stem}' if notebook else ''}.html"
+    suffix = ("-public" if public else "") + (f"-{notebook.stem}" if notebook else "")
+    name = f"report{suffix}.html"
     is_own = out is None and len(studies) == 1 and name == "report.html"
     out = out or (studies[0] if len(studies) == 1 else Path()) / name
     if out.is_dir():
@@ -147,12 +148,11 @@ class _Kernel:
         import papermill
 
         draft, target = self.scratch / f"{name}.draft.ipynb", into / f"{name}.ipynb"
+        path = str(source or SHIPPED / "notebooks" / target.name)
         try:
             self.thread.submit(
                 papermill.execute_notebook,
-                str(source or SHIPPED / "notebooks" / target.name)
-                .replace("{", "{{")
-                .replace("}", "}}"),
+                path.replace("{", "{{").replace("}", "}}"),  # papermill takes it for a template
                 str(draft),
                 parameters,
                 kernel_name="python3",

@@ -112,13 +112,23 @@ def benchmark(study: Study, out: str | Path, detach: bool | str = False) -> Tabl
 def profile(study: Study, out: str | Path) -> None:
     """Write the plan, and launch only the short profiles that advice needs and the folder lacks."""
     from ddlbench.launch.execution import execute, to_do
+    from ddlbench.launch.queue import Queue
     from ddlbench.study.plan import make_plan
 
     if "training" not in study.phase:
         raise InputError("only training is predicted, and this study has none")
     folder = folders.claim(str(out))
     with folders.lock(folder):
-        plan = make_plan(study, folder, for_advice=True)
+        plan, queue = make_plan(study, folder, for_advice=True), Queue(folder)
+        queue.refresh()
+        instead = f"use `ddlbench advise {out}`, or another --out"
+        if not all(job["name"].startswith("profile-") for job in queue.jobs):
+            raise InputError(f"{out} has jobs in the queue; {instead}")
+        left_out = set(folders.plan(folder)["tasks"]) - {spec.path for spec in plan.specs}
+        if any(
+            path.startswith("runs/") and records.is_finished(folder / path) for path in left_out
+        ):
+            raise InputError(f"{out} has results that this study would put aside; {instead}")
         plan.save(folder)
         if to_do(plan, folder):
             execute(plan, folder, Progress(plan, folder))

@@ -56,10 +56,10 @@ class Progress:
                 self._say(f"[{self.total - len(self.waiting)}/{self.total}] {_line(spec, result)}")
                 if spec.kind == "run" and "environment" in result:
                     self._warn_of_change(spec.config.implementation, result["environment"])
-        waits = {job["detail"] for job in queue.jobs if "(" in job["detail"]} | {
-            queue.trouble or ""
-        }
-        for wait in sorted(waits - {""}):
+        waits = {job["detail"] for job in queue.jobs if "(" in job["detail"]}  # PENDING (reason)
+        if queue.trouble:
+            waits.add(queue.trouble)
+        for wait in sorted(waits):
             self._say(f"Waiting: {wait}")
         if repr(table := outcomes.jobs(queue.jobs)) != self.shown and get_ipython():
             self.shown = repr(table)
@@ -67,9 +67,8 @@ class Progress:
             self.live.update(table)
 
     def _warn_of_change(self, implementation: str, now: Record) -> None:
-        if changed := "; ".join(
-            outcomes.changes(self.earlier.setdefault(implementation, now), now)
-        ):
+        before = self.earlier.setdefault(implementation, now)
+        if changed := "; ".join(outcomes.changes(before, now)):
             self._say(f"WARNING: not pooled with earlier results, as these changed: {changed}.")
 
     def _say(self, line: str) -> None:
@@ -88,10 +87,8 @@ def _line(spec: Spec, result: Record) -> str:
         what = "the doctor's task"
     else:
         turn = f"repeat {spec.repeat}" if spec.kind == "run" else spec.kind
-        what = (
-            f"{config.implementation} x{config.workers}, {what}, {turn}"
-            + f", {spec.node}" * bool(spec.node)
-        )
+        node = f", {spec.node}" if spec.node else ""
+        what = f"{config.implementation} x{config.workers}, {what}, {turn}{node}"
     facts = [result["status"].upper() if result["status"] != "ok" else "ok", result["reason"]]
     if spec.kind == "run" and result.get("samples_per_second"):
         facts.append(f"{figure(result['samples_per_second'])} samples/s")

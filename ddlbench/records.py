@@ -1,5 +1,6 @@
 """Records: the JSON files that are all the driver and the worker share."""
 
+import codecs
 import contextlib
 import errno
 import hashlib
@@ -27,6 +28,15 @@ def digest(value: Any) -> str:
 
 def file_digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+
+
+def decode(content: bytes) -> str:
+    """Text as editors save it: UTF-8, UTF-16 with its mark, or else Windows' own encoding."""
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
 
 
 def dumps(record: Record, indent: int | None = None) -> str:

@@ -207,6 +207,7 @@ class Spec:
     probe: dict[str, Any] = field(default_factory=dict)  # what the doctor is to look for
     datasets: dict[str, Data] = field(default_factory=dict)  # by label; a profile times their input
     room: int | None = None  # of a profile: the workers that one of the site's nodes holds
+    thorough: bool = False  # of a profile: it is for advice, and so times its steps for longer
 
     @cached_property
     def id(self) -> str:

@@ -11,6 +11,5 @@ warmup_steps: 3
 steps: [8, 30]
 exclude: [{model: vgg11, steps: 30}, {model: resnet20, steps: 8}]
 lr: 0.001
-memory_run: true
 pack: true
 repeats: 3

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from made_up import BASE
 from torch import nn
 
+from ddlbench.implementations import meter
 from ddlbench.implementations.base import Setup
 from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import World
@@ -23,7 +24,7 @@ CPU = [torch.device("cpu")]
 
 def test_data_counts_evaluation_does_not_and_warm_up_counts_only_towards_the_target(monkeypatch):
     now = [0]
-    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=lambda: now[0]))
 
     def spend(seconds):
         now[0] += seconds
@@ -45,7 +46,7 @@ def test_data_counts_evaluation_does_not_and_warm_up_counts_only_towards_the_tar
 
 def test_the_longest_window_of_any_rank_is_the_one_that_counts(monkeypatch):
     times = iter([0, 0, 1, 5])
-    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: next(times)))
+    monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=lambda: next(times)))
     watch = clock.Clock(SimpleNamespace(devices=CPU, gather=lambda own: [own, [4.5, 4.25]]))
     watch.start()
     watch.end_warmup()

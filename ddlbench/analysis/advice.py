@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ddlbench.errors import InputError
 from ddlbench.prediction.profile import PAYLOAD, Profile
 from ddlbench.records import Record
 from ddlbench.spec import dataset_label
+from ddlbench.study import folder as folders
 from ddlbench.study import spelling
 
 MOST_WORKERS, MOST_SIZES = 2**16, 16
@@ -43,8 +45,8 @@ def question(workers: Any, bandwidth: Any, scaling: Any) -> tuple[list[int], flo
 def rankings(
     runs: list[Record], workers: Sequence[int] = (), bandwidth: float | None = None,
     scaling: str | None = None,
-) -> Iterator[tuple[str, Ranking | None]]:  # fmt: skip
-    """A title for each training workload, and its ranking if it has a profile."""
+) -> Iterator[tuple[str, Ranking | str]]:  # fmt: skip
+    """A title for each training workload, and its ranking or why it has none."""
     runs = [run for run in runs if run["phase"] == "training"]
     several = bool(varying(runs, ["study"]))
     for namesakes in group(runs, itemgetter(*NAME_KEYS)):
@@ -53,33 +55,47 @@ def rankings(
             first = same[0]
             name = f"{first['model']} on {dataset_label(first['dataset'], first['synthetic'])}"
             title = bracketed(name, spelt({k: first[k] for k in keys}), first["study"] * several)
-            profile = None if first["compile"] else Profile.load(_profile_of(first))
-            ranking = (
-                Ranking(same, profile.on_link(bandwidth), workers, scaling) if profile else None
-            )
-            yield title, ranking
+            if first["compile"]:
+                yield title, "compiled models are not predicted"
+            elif profile := Profile.load(_profile_of(first)):
+                yield title, Ranking(same, profile.on_link(bandwidth), workers, scaling)
+            else:
+                yield title, _why_none(same)
 
 
 def _profile_of(run: Record) -> Path:
-    return run["folder"].parents[1] / run["spec"].profile_path
+    """Of the site that the study now names; a finished run may be from another."""
+    study, spec = run["folder"].parents[1], run["spec"]
+    return study / replace(spec, site=folders.plan(study).get("site", spec.site)).profile_path
+
+
+def _why_none(runs: list[Record]) -> str:
+    outcome = folders.outcome(_profile_of(runs[0]))
+    if outcome.get("reason"):
+        return f"its profile ended as {outcome['status']}: {outcome['reason']}"
+    if all(run["status"] == "unsupported" for run in runs):
+        return f"it has no profile, and cannot run: {runs[0]['reason']}"
+    return "it has no profile yet; `ddlbench advise STUDY --out DIR` makes one"
 
 
 def section(title: str, ranking: Ranking) -> list[Any]:
     choices, base = ranking.choices, ranking.baseline_rate()
-    train = ranking.runs[0]["spec"].data.train
-    rows = [{"rank": n} | _row(choice, base, train) for n, choice in enumerate(choices, 1)]
+    train, room = ranking.runs[0]["spec"].data.train, ranking.profile.costs["room"]
+    rows = [{"rank": n} | _row(choice, base, train, room) for n, choice in enumerate(choices, 1)]
     table = [Text(_verdict(ranking)), Table(rows, f"predicted {title}")] if rows else []
     return [Text(f"Predicted for {title}", "h3"), *table, *map(Text, _notes(ranking))]
 
 
-def _row(choice: Choice, base_rate: float, train: int) -> Record:
+def _row(choice: Choice, base_rate: float, train: int, room: int) -> Record:
     config, prediction, samples = choice.config, choice.prediction, choice.samples_to_target
     seconds = samples and samples / choice.rate
     is_missed = seconds == math.inf
     return {
         "implementation": choice.name + "*" * choice.is_stale,
         "workers": config.workers,
+        "nodes": config.nodes if room > 1 else None,
         "layout": config.layout and _layout(choice),
+        "cuts": ",".join(map(str, cuts)) if len(cuts := choice.layout.cuts) < 8 else None,
         "micro-batches": config.microbatches,
         "batch": config.global_batch,
         "samples/s": f"~{figure(choice.rate)}",
@@ -122,9 +138,10 @@ def _notes(ranking: Ranking) -> Iterator[str]:
     if profile.bandwidth:
         supposed = f"a supposed {_bits(profile.bandwidth)}, of which {PAYLOAD:.0%} is data,"
         measured["between nodes"] = supposed
+    site = folders.plan(first["folder"].parents[1]).get("site", first["site"])
     links = "".join(f"; {rate} {words}" for words, rate in measured.items())
     yield (
-        f"~ Predicted from a short profile, not measured. It has {first['device']} workers, "
+        f"~ Predicted, not measured, from a short profile on {site}: {first['device']} workers, "
         f"{profile.costs['room']} to a node{links}."
     )
     if any(choice.is_stale and not choice.samples_to_target for choice in choices):
@@ -136,8 +153,16 @@ def _notes(ranking: Ranking) -> Iterator[str]:
             "The order is by time to the target: the steps that this study measured, at the "
             "predicted rate. Where it has none, the fewest measured samples are assumed."
         )
-    if len({choice.config.global_batch for choice in choices}) > 1:
-        yield "The batch grows with the workers here. A larger batch may need more epochs."
+    if any(choice.config.global_batch > first["batch_size"] for choice in choices):
+        is_forced = first["scaling"] == "strong" and not ranking.scaling
+        why = (
+            f"Where {first['batch_size']:,} samples are too few to share, each"
+            if is_forced
+            else "Each"
+        )
+        yield f"{why} worker adds a batch of its own. A larger batch may need more epochs."
+    if len(profile) == 1:
+        yield "The model cannot be cut into layers, so no overlap or saving within it is counted."
     if not profile.costs["alone"]:
         yield "The whole model did not fit on one worker, so only its layers were timed, apart."
     if profile.is_crowded:

@@ -109,7 +109,7 @@ def points(
     rows: list[Record],
     title: str,
     subtitle: str,
-    y: str | None,
+    y: str,
     x: str = "workers",
     columns: int = 1,
     in_bytes: bool = False,
@@ -147,7 +147,7 @@ def points(
     layers = [
         base.transform_filter("!datum.note").mark_line(strokeWidth=1, **aside).encode(y=up),
         interval.encode(y=alt.Y("low:Q", title=y), y2="high:Q"),
-        dots.encode(y=up, shape=shape, tooltip=[*_tooltip(y or "value"), "note:N"]),
+        dots.encode(y=up, shape=shape, tooltip=[*_tooltip(y), "note:N"]),
     ]
     if any("series" not in row for row in rows):
         ideal = (

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import geometric_mean
+from statistics import median
 
 from ddlbench.analysis.summary import bracketed, spelt, varying
 from ddlbench.analysis.tables import group
@@ -17,7 +17,7 @@ from ddlbench.records import FINISHED, Record
 from ddlbench.spec import Config
 
 #: The study's settings of these are kept, and each value gets rows of its own.
-_KEPT_KEYS = ("checkpoint", "accumulation", "sharding", "zero_stage", "memory_limit")
+_KEPT_KEYS = ("checkpoint", "accumulation", "sharding", "zero_stage", "memory_limit", "backend")
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,8 @@ class Ranking:
     def _best(self, name: str, runs: list[Record], workers: int) -> list[Choice]:
         """The study's own configurations of this size, and any other that beats them all."""
         try:
+            if any(run["verified"] is False for run in runs):
+                raise Unsupported("it failed verification")
             config = self._resized(runs[0]["spec"].config, workers)
             best = max(
                 (
@@ -97,7 +99,10 @@ class Ranking:
             raise Unsupported(f"it cannot leave a node, which holds {room}")
         scaling = self.scaling or ("weak" if workers > config.batch_size else config.scaling)
         per_node = even_share(workers, room)
-        return replace(config, workers=workers, workers_per_node=per_node, scaling=scaling)
+        config = replace(config, workers=workers, workers_per_node=per_node, scaling=scaling)
+        if config.global_batch > self.runs[0]["spec"].data.train:
+            raise Unsupported(f"a batch of {config.global_batch:,} is more than the training set")
+        return config
 
     def _own(self, name: str, runs: list[Record], like: Config) -> Iterator[Choice]:
         for run in {run["config_id"]: run for run in runs}.values():
@@ -109,7 +114,7 @@ class Ranking:
                 yield Choice(name, config, layout, predict(profile, config, layout), config.id)
 
     def _samples(self, choice: Choice) -> float | None:
-        """From runs that do the same arithmetic: the same global batch, and equally stale."""
+        """The median of the runs that learn alike: at its global batch, and equally stale."""
 
         def learning(config: Config, stages: int) -> tuple[int, str, int]:
             delay = _staleness(config, stages)
@@ -123,7 +128,7 @@ class Ranking:
             if learning(run["spec"].config, (run["layout"] or "").count("-") + 1)
             == learning(choice.config, choice.layout.stages)
         ]
-        return geometric_mean(samples) if samples else None
+        return median(samples) if samples else None
 
 
 def _merit(choice: Choice, lead: float = 1) -> tuple[bool, float]:

@@ -25,13 +25,7 @@ class Comparison:
 
 
 def compare(old: Path, new: Path, threshold: float) -> Comparison:
-    before, after = (
-        {
-            same[0]["config_id"]: same
-            for same in group(results.launches(study), lambda r: r["config_id"])
-        }
-        for study in (old, new)
-    )
+    before, after = _by_config(old), _by_config(new)
     before = {key: runs for key, runs in before.items() if _latest(runs)}
     if not before:
         raise InputError(f"{old} has no run that is ok, so there is nothing to compare with")
@@ -60,6 +54,11 @@ def compare(old: Path, new: Path, threshold: float) -> Comparison:
             changes += outcomes.changes(environment, run["outcome"]["environment"])
     unmatched = sum(key not in before and bool(_latest(runs)) for key, runs in after.items())
     return Comparison(Table(rows, "comparison"), list(dict.fromkeys(changes)), unmatched)
+
+
+def _by_config(study: Path) -> dict[str, list[Record]]:
+    repeats = group(results.launches(study), lambda run: run["config_id"])
+    return {same[0]["config_id"]: same for same in repeats}
 
 
 def _latest(runs: list[Record]) -> list[Record]:

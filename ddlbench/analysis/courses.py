@@ -12,7 +12,6 @@ from ddlbench.analysis.charts import Figure
 from ddlbench.analysis.scaling import about, rounded, series
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.analysis.summary import Pool, Workload, clipped
-from ddlbench.planning.layout import Layout
 from ddlbench.records import Record
 
 T = TypeVar("T")
@@ -129,12 +128,11 @@ def _work_and_wait(pool: Pool) -> tuple[float, float]:
 
 def _compute_seconds(pool: Pool) -> float | None:
     """The mean worker's share of a step's passes and updates."""
-    spec, outcome = pool["spec"], pool["outcome"]
+    spec = pool["spec"]
     profile = spec.layers and records.read(pool["folder"].parents[1] / spec.layers)
     if not profile or pool.caveat or pool["compile"]:
         return None
-    layers, total = profile["layers"], 0.0
-    layout = Layout([int(r) for r in outcome["layout"].split("-")], outcome["cuts"])
+    layers, layout, total = profile["layers"], pool.layout, 0.0
     for stage, replicas in enumerate(layout.replicas):
         for layer in (layers[index] for index in layout.layers(stage, len(layers))):
             passes = layer["forward_seconds"] + layer["backward_seconds"]

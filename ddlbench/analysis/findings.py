@@ -74,8 +74,10 @@ def _doubt(ranked: list[Pool], values: Callable[[Pool], list[float]]) -> str | N
         return f"no winner can be named while {_listed(single)} has only one repeat"
     is_tied = statistics.inseparable(values(best), [values(other) for other in others])
     tied = [other.name for other, flag in zip(others, is_tied, strict=True) if flag]
-    names = "any of the others" if len(tied) == len(others) > 1 else tied and _listed(tied, "or")
-    return f"it is a tie: the repeats cannot separate it from {names}" if tied else None
+    if not tied:
+        return None
+    names = "any of the others" if len(tied) == len(others) > 1 else _listed(tied, "or")
+    return f"it is a tie: the repeats cannot separate it from {names}"
 
 
 def _fastest(workload: Workload) -> str:
@@ -89,7 +91,8 @@ def _fastest(workload: Workload) -> str:
     if doubt := _doubt(workload.ranked, lambda pool: pool.rates):
         return f"The highest rate is {rate}, by {best.name}, but {doubt}.{gain}"
     lead = with_interval(statistics.ratio(best.rates, others[0].rates))
-    gain *= others[0] is not best.base
+    if others[0] is best.base:  # the lead says it already
+        gain = ""
     return f"Fastest is {best.name}, at {rate}: {lead} times the rate of {others[0].name}.{gain}"
 
 

@@ -55,12 +55,10 @@ def _summary(runs: list[Record]) -> str:
     )
     commits = sorted({run["commit"] for run in runs if run["commit"]})
     hosts = sorted({host for run in runs for host in (run["hosts"] or "").split()})
+    more = f" and {len(hosts) - 8} more" if len(hosts) > 8 else ""
     sentences = [
         f"The runs ended {when} (UTC), and each had {warmup} untimed warm-up steps.",
-        hosts
-        and f"They ran on {', '.join(hosts[:8])}"
-        + f" and {len(hosts) - 8} more" * (len(hosts) > 8)
-        + ".",
+        hosts and f"They ran on {', '.join(hosts[:8])}{more}.",
         tuning and f"Tuning, wherever an implementation could take it: {', '.join(tuning)}.",
         commits and f"ddlbench was at commit {', '.join(commits)}.",
     ]

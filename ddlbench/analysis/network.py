@@ -36,19 +36,16 @@ def table(workload: Workload) -> Table:
     for pool in workload.pools:
         for sizes in group(_points(pool), lambda repeats: repeats[0]["collective"]):
             largest = f"{figure(sizes[-1][0]['bytes'] / 2**20)} MiB"
+            rate = _estimate(sizes[-1], "bus_bytes_per_second", 1e-6)
             rows.append(
                 {
                     "engine": _name(workload, pool),
                     "on": _where(pool),
                     "collective": sizes[0][0]["collective"],
+                    "smallest message, ms": with_interval(_estimate(sizes[0], "seconds", 1e3)),
+                    f"bus MB/s at {largest}": with_interval(rate),
+                    "note": pool.caveat,
                 }
-                | {"smallest message, ms": with_interval(_estimate(sizes[0], "seconds", 1e3))}
-                | {
-                    f"bus MB/s at {largest}": with_interval(
-                        _estimate(sizes[-1], "bus_bytes_per_second", 1e-6)
-                    )
-                }
-                | {"note": pool.caveat}
             )
     return Table(rows, "collectives")
 

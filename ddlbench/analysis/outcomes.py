@@ -35,13 +35,13 @@ def tally(runs: list[Record]) -> str:
 
 def problems(runs: list[Record]) -> Table:
     """The runs that are not ok, with the repeats that ended alike on one line."""
-    keys = ("implementation", "model", "workers", "status", "reason")
     others = [run for run in runs if run["status"] != "ok"]
     rows = []
     for same in group(others, lambda run: (run["config_id"], run["status"], run["reason"])):
         dataset = dataset_label(same[0]["dataset"], same[0]["synthetic"])
-        first = {key: same[0][key] for key in keys[:2]} | {"dataset": dataset, "runs": len(same)}
-        rows.append(first | {key: same[0][key] for key in keys[2:]})
+        row = {key: same[0][key] for key in ("implementation", "model")}
+        row |= {"dataset": dataset, "runs": len(same)}
+        rows.append(row | {key: same[0][key] for key in ("workers", "status", "reason")})
     return Table(rows, "problems")
 
 

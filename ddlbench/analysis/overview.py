@@ -130,7 +130,9 @@ def jobs(planned: list["Job"]) -> list[Any]:
         for job in planned
     ]
     hours = [job.device_hours for job in planned]
-    if not planned or None in hours:
+    if not planned:
+        return [Text("There is nothing to submit.")]
+    if None in hours:
         return [
             Table(rows),
             Text("Device-hours have no bound: set timeout, or a site's time_limit."),

@@ -10,7 +10,6 @@ from typing import Any
 from ddlbench.analysis.summary import Pool, Workload
 from ddlbench.analysis.tables import Table, Text, figure, mebibytes, with_interval
 from ddlbench.errors import Unsupported
-from ddlbench.planning.layout import Layout
 from ddlbench.prediction.profile import Profile
 from ddlbench.prediction.step import Prediction, predict
 from ddlbench.records import Record
@@ -43,11 +42,10 @@ def pairs(workloads: list[Workload]) -> Iterator[Pair]:
     load = cache(Profile.load)
     for workload in workloads:
         for pool in (p for p in workload.pools if p.rates and not any(p.values("oversubscribed"))):
-            spec, outcome = pool["spec"], pool["outcome"]
+            spec = pool["spec"]
             if profile := load(pool["folder"].parents[1] / spec.profile_path):
-                layout = Layout([int(r) for r in outcome["layout"].split("-")], outcome["cuts"])
                 with contextlib.suppress(Unsupported):
-                    yield Pair(workload, pool, predict(profile, spec.config, layout))
+                    yield Pair(workload, pool, predict(profile, spec.config, pool.layout))
 
 
 def section(workloads: list[Workload]) -> list[Any]:

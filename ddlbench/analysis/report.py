@@ -70,7 +70,8 @@ def views(chart: Block) -> Iterator[tuple[str, Block]]:
     keys = [p["name"] for p in chart.get("params", []) if rows and p["name"] in rows[0]]
     if not keys:
         yield title, chart
-    for choice in dict.fromkeys(tuple(row[key] for key in keys) for row in rows if keys):
+        return
+    for choice in dict.fromkeys(tuple(row[key] for key in keys) for row in rows):
         chosen = dict(zip(keys, choice, strict=True))
         params = [
             p | {"value": chosen[p["name"]]} if p["name"] in keys else p for p in chart["params"]

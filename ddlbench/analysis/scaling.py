@@ -116,14 +116,9 @@ def to_target(workloads: list[Workload]) -> Iterator[Figure]:
         for row in _rows(w, measure, panel, lambda p: p.ideal)
     ]
     if rows:
-        title, baselines = (
-            "Does a higher rate reach the target sooner?",
-            {w.baseline for w in reached},
-        )
-        notes = _notes(
-            rows,
-            f"Against {', or else '.join(sorted(baselines, reverse=True))}, with 95% intervals.",
-        )
+        title = "Does a higher rate reach the target sooner?"
+        baselines = ", or else ".join(sorted({w.baseline for w in reached}, reverse=True))
+        notes = _notes(rows, f"Against {baselines}, with 95% intervals.")
         yield charts.points(rows, title, notes, "speed-up (times)", columns=2)
 
 

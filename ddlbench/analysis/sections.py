@@ -116,7 +116,8 @@ class Analysis:
     def advice(self, workers: Any = None, bandwidth: Any = None, scaling: Any = None) -> Section:
         """For the study's own sizes and links, or for others: `advice([64, 256], "25Gbit")`."""
         found = advice.rankings(self.runs, *advice.question(workers, bandwidth, scaling))
-        return [part for title, one in found if one for part in advice.section(title, one)]
+        ranked = [(title, one) for title, one in found if not isinstance(one, str)]
+        return [part for title, one in ranked for part in advice.section(title, one)]
 
     def predictions(self) -> Section:
         return predicted.section(self._finished)
@@ -157,10 +158,8 @@ class Analysis:
 
         rows = []
         for same in group(self.runs, lambda run: (run["model"], run["dataset"], run["synthetic"])):
-            model, dataset = (
-                same[0]["model"],
-                dataset_label(same[0]["dataset"], same[0]["synthetic"]),
-            )
+            model = same[0]["model"]
+            dataset = dataset_label(same[0]["dataset"], same[0]["synthetic"])
             sizes = group(same, lambda run: (run["implementation"], run["workers"]))
             for size in sizes:
                 keys = varying(size, ["study", "node", *SETTING_KEYS, *VARIANT_KEYS])

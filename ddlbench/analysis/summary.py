@@ -8,6 +8,7 @@ from typing import Any
 from ddlbench.analysis import statistics
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.analysis.tables import group
+from ddlbench.planning.layout import Layout
 from ddlbench.records import FINISHED, Record
 from ddlbench.spec import Config, dataset_label
 
@@ -88,6 +89,12 @@ class Pool:
     def score(self) -> Estimate | None:
         score = self.across_all("score", statistics.mean)
         return score and clipped(score, self["metric"])
+
+    @property
+    def layout(self) -> Layout:
+        """As it was run. Without a pipeline, there is one stage on all the workers."""
+        outcome = self["outcome"]
+        return Layout([*map(int, outcome["layout"].split("-"))], outcome["cuts"])
 
     @property
     def peak_bytes(self) -> float | None:
@@ -206,10 +213,8 @@ def workloads(runs: list[Record]) -> list[Workload]:
 
 def _name_variants(pools: list[Pool]) -> None:
     """By what was chosen, and by whatever else differs where all that and the size are equal."""
-    fixed, others = (
-        ("workers", *_CHOSEN_KEYS, *SETTING_KEYS, *ORIGIN_KEYS),
-        (*_FOLLOWING_KEYS, "environment_id"),
-    )
+    fixed = ("workers", *_CHOSEN_KEYS, *SETTING_KEYS, *ORIGIN_KEYS)
+    others = (*_FOLLOWING_KEYS, "environment_id")
     for same in group(pools, lambda pool: pool["implementation"]):
         alike = group(same, lambda pool: tuple(pool[key] for key in fixed))
         keys = {

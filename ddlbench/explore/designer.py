@@ -70,10 +70,8 @@ class Designer:
         self.save_button.on_click(lambda _: self._say(self.save))
         self.start_button.on_click(lambda _: self._say(self.start))
 
-        refresher, wrap = (
-            Refresher(self._show_plan, self.plan),
-            widgets.Layout(flex_flow="row wrap"),
-        )
+        refresher = Refresher(self._show_plan, self.plan)
+        wrap = widgets.Layout(flex_flow="row wrap")
         ticks = [tick for group in self.ticks.values() for tick in group.values()]
         for control in [*ticks, *self.own.values(), *self.fields.values(), self.more]:
             control.observe(refresher.ask, "value")

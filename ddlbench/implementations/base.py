@@ -73,11 +73,15 @@ def autocast(config: Config) -> torch.autocast:
     return torch.autocast(config.device, dtype, config.precision != "fp32", cache_enabled=False)
 
 
+def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+
+
 def step(
     optimizer: torch.optim.Optimizer, lr: float, scaler: torch.amp.GradScaler | None = None
 ) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = lr
+    set_lr(optimizer, lr)
     if scaler:
         scaler.step(optimizer)
         scaler.update()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddlbench.implementations.base import autocast
+from ddlbench.implementations.base import autocast, set_lr
 from ddlbench.implementations.distributed import Distributed
 from ddlbench.spec import Config
 from ddlbench.workloads.models import logits
@@ -69,8 +69,7 @@ class DeepSpeed(Distributed):
             self.engine.step()  # which only counts the pass
 
     def update(self, lr: float) -> None:
-        for group in self.engine.optimizer.param_groups:
-            group["lr"] = lr
+        set_lr(self.engine.optimizer, lr)
         self.engine.step()
 
     def states(self) -> dict[int, dict[str, Tensor]]:

@@ -50,6 +50,10 @@ class Distributed(PyTorch):
         }
 
         def giving(call: Callable, is_in_place: bool) -> Callable[[Tensor, Tensor], Tensor]:
-            return lambda x, out: (call(x, out), x if is_in_place else out)[1]
+            def operation(x: Tensor, out: Tensor) -> Tensor:
+                call(x, out)
+                return x if is_in_place else out
+
+            return operation
 
         return {name: giving(*call) for name, call in calls.items()}

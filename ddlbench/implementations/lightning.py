@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
 from ddlbench.implementations import ddp
-from ddlbench.implementations.base import OnUpdate
+from ddlbench.implementations.base import OnUpdate, set_lr
 from ddlbench.implementations.distributed import Distributed
 from ddlbench.implementations.world import World
 from ddlbench.workloads.batches import Batch
@@ -40,8 +40,7 @@ class _Module(lightning.LightningModule):
 
     def training_step(self, piece: tuple[Tensor, Tensor, bool, float], index: int) -> Tensor:
         (x, labels, _, lr), owner = piece, self.owner
-        for group in owner.optimizer.param_groups:
-            group["lr"] = lr
+        set_lr(owner.optimizer, lr)
         loss = owner.setup.loss(
             owner.forward(self.network, x), labels, owner.setup.config.global_batch
         )

@@ -39,7 +39,7 @@ def _is_profiled(profile: Spec, folder: Path) -> bool:
     links = {"within"} if config.workers_per_node > 1 else set()
     links |= {"between"} if config.nodes > 1 else set()
     return (
-        {*profile.rows} <= {*costs["rows"]}
+        {*profile.rows} <= {*costs["asked_rows"]}
         and links <= {*costs["links"]}
         and {*profile.datasets} <= {*costs["input_seconds"]}
         and costs["room"] == profile.room

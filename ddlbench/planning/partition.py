@@ -5,7 +5,7 @@ the ranks that a stage starts and ends at decide which link its traffic crosses.
 program works from the last stage to the first, since a stage's memory depends on its depth.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Self
@@ -129,24 +129,23 @@ def partition(
         stages = min(stages, problem.microbatches)
     counts = range(1, min(most_replicas or workers, workers) + 1)
     if replicas:
-        found = _search(problem, len(replicas), lambda depth: [replicas[-depth]])
+        found = _search(problem, [[r] for r in reversed(replicas)])
     elif equal_replicas:
         divisors = [r for r in reversed(counts) if workers % r == 0 and workers // r <= stages]
-        found = [x for r in divisors for x in _search(problem, workers // r, _always([r]))]
+        found = [x for r in divisors for x in _search(problem, [[r]] * (workers // r))]
     else:
-        found = _search(problem, stages, _always(counts))
+        found = _search(problem, [counts] * stages)
     if not found:
         limit = problem.memory_limit / 2**20
         raise Unsupported(f"no partition over {workers} workers fits in {limit:,.0f} MiB a worker")
     return min(found, key=problem.step_seconds)
 
 
-def _always(counts: Iterable[int]) -> Callable[[int], Iterable[int]]:
-    return lambda depth: counts
+def _search(problem: Problem, choices: Sequence[Sequence[int]]) -> list[Layout]:
+    """The best layout of each number of stages, fewest first.
 
-
-def _search(problem: Problem, stages: int, choices: Callable[[int], Iterable[int]]) -> list[Layout]:
-    """The best layout of each number of stages, fewest first; `choices(depth)` are the replicas."""
+    `choices` are the replicas that each stage may have, from the last stage to the first.
+    """
     count, workers = len(problem.layers), problem.workers
     index = np.arange(count + 1)
     is_empty = index[:, None] >= index[None, :]
@@ -156,14 +155,14 @@ def _search(problem: Problem, stages: int, choices: Callable[[int], Iterable[int
     best[workers, count] = 0
     trail: list[tuple[np.ndarray, np.ndarray]] = []  # by depth: the chosen replicas and next layer
     found, record = [], np.inf
-    for depth in range(1, stages + 1):
+    for depth, counts in enumerate(choices, 1):
         # More stages never stretch a step less, so what is slower than a layout in hand is dropped.
         rest = np.where(best < record, best, np.inf)
         best = np.full_like(rest, np.inf)
         replicas, ends = np.zeros(best.shape, int), np.zeros(best.shape, int)
         trail.append((replicas, ends))
         reachable = np.flatnonzero(np.isfinite(rest).any(axis=1))
-        for r in choices(depth):
+        for r in counts:
             barred = np.where(
                 is_empty | (problem.memory(r, depth) > problem.memory_limit), np.inf, 0
             )

@@ -32,7 +32,7 @@ def cut(profile: Profile, config: Config) -> Layout:
     if replicas and (config.cuts or len(replicas) == 1):
         return Layout(replicas, config.cuts or [])
     if len(replicas or []) > len(profile):
-        raise Unsupported(f"{config.model} has only {len(profile)} layers to make stages of")
+        raise Unsupported(f"the model has too few layers ({len(profile)}) for the stages")
     within, between = (
         Link.of(profile.link("exchange", crosses, config)) if is_used else Link()
         for crosses, is_used in ((False, config.workers_per_node > 1), (True, config.nodes > 1))

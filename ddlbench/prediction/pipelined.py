@@ -21,13 +21,11 @@ def seconds(
     `stages` are one replica's, for its rows of one micro-batch. The first reads each batch.
     """
     rule, count = IMPLEMENTATIONS[config.implementation].rule, config.pieces
-    forward, backward, update, weights = np.array([[c.sum() for c in s[:4]] for s in stages]).T
+    sums = Layers(*np.array([[column.sum() for column in stage] for stage in stages]).T)
+    forward, backward, update, weights = sums.forward, sums.backward, sums.update, sums.trained
     stashed = [rule.delay(depth) > 0 for depth in range(layout.stages, 0, -1)]
     update += profile.copying(weights * stashed)
     busy = count * (forward + backward) + update
-    if IMPLEMENTATIONS[config.implementation].one_process and config.device == "cpu":
-        return {"stages that take turns": busy.sum(), "reading the data": busy.sum() + reading}
-
     summing = np.array(
         [
             profile.transfer("all_reduce", size, layout.ranks(stage), config).seconds
@@ -76,10 +74,12 @@ def _gpipe(
 
 
 def _pace(work: np.ndarray, wire: np.ndarray) -> float:
-    """Of 1F1B, a micro-batch: the slowest stage or cut, unless a stage has sent all that it may
-    have in flight, and waits for the first of them to come back from the end."""
-    round_trips = np.cumsum((work + 2 * np.append(wire, 0))[::-1])
-    return max([*work, *wire, *(round_trips / np.arange(1, len(work) + 1))])
+    """Of 1F1B, a micro-batch. Any k stages in a row have only k of them between them, each on a
+    round trip through their passes and the cuts between."""
+    worked, crossed = np.cumsum([0, *work]), 2 * np.cumsum([0, *wire])
+    first, last = np.triu_indices(len(work))
+    round_trips = worked[last + 1] - worked[first] + crossed[last] - crossed[first]
+    return max([*wire, (round_trips / (last - first + 1)).max()])
 
 
 def _flush(

@@ -21,7 +21,7 @@ USUAL_LATENCY = 50e-6
 
 
 class Layers(NamedTuple):
-    """LayerCost's fields, each as an array over the layers."""
+    """LayerCost's fields, and the bytes that have gradients, each as an array over the layers."""
 
     forward: np.ndarray
     backward: np.ndarray
@@ -29,12 +29,13 @@ class Layers(NamedTuple):
     weights: np.ndarray
     kept: np.ndarray
     output: np.ndarray
+    trained: np.ndarray
 
     def part(self, span: range) -> "Layers":
         return Layers(*(column[span.start : span.stop] for column in self))
 
     def costs(self) -> list[LayerCost]:
-        return [LayerCost(*row) for row in zip(*self, strict=True)]
+        return [LayerCost(*row[:-1]) for row in zip(*self, strict=True)]
 
 
 class Transfer(NamedTuple):
@@ -61,14 +62,14 @@ class Profile:
             table = [
                 [layer[key] for key in LayerCost.__annotations__] for layer in stored["layers"]
             ]
-            timed[rows] = Layers(*np.array(table, float).T)
+            timed[rows] = Layers(*np.vstack([np.transpose(table), costs["trained_bytes"]]))
         return cls(costs, timed, bool(costs["oversubscribed"]))
 
     def on_link(self, bytes_per_second: float | None) -> Self:
         return replace(self, bandwidth=bytes_per_second)
 
     def __len__(self) -> int:
-        return len(self.costs["tensors"])
+        return len(self.costs["trained_bytes"])
 
     @cached_property
     def _scaled(self) -> dict[str, np.ndarray]:
@@ -93,7 +94,7 @@ class Profile:
         low, high = tables[math.floor(place)], tables[math.ceil(place)]
         table = low + (high - low) * (place % 1)
         table[:2] *= max(rows / sizes[-1], 1)
-        table[4:] *= rows / min(max(rows, sizes[0]), sizes[-1])
+        table[4:6] *= rows / min(max(rows, sizes[0]), sizes[-1])
         for size, seconds in self.costs["untuned"].items() if untuned else ():
             table[:3] *= (np.array(seconds) / self.costs["alone"][size])[:, None]
         return Layers(*table)

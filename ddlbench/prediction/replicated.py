@@ -1,7 +1,5 @@
 """A step of data parallelism, plain or sharded: what it spends beyond the passes and the update."""
 
-import numpy as np
-
 from ddlbench.prediction.profile import Layers, Profile
 from ddlbench.spec import Config
 
@@ -23,13 +21,13 @@ def traffic(profile: Profile, config: Config, layers: Layers) -> dict[str, float
     """By cause, the seconds of communication that compute does not hide."""
     if config.workers == 1:
         return {}
-    name, everyone, size = config.implementation, range(config.workers), layers.weights.sum()
+    name, everyone, size = config.implementation, range(config.workers), layers.trained.sum()
     if name == "fsdp" or config.zero_stage == 3:
         return _sharded(profile, config, layers)
     if name in ("ddp", "lightning", "horovod"):
         return {GRADIENTS: _overlapped(profile, config, layers)}
     buckets = size / DEEPSPEED_BUCKET + 1
-    messages = sum(profile.costs["tensors"]) if name == "allreduce" else buckets
+    messages = profile.costs["trained_tensors"] if name == "allreduce" else buckets
     reduced = profile.transfer("all_reduce", size, everyone, config, messages).seconds
     passes = config.pieces if config.zero_stage == 2 else 1
     copies = {None: 1, 0: 3}.get(config.zero_stage, 5)
@@ -44,8 +42,8 @@ def _overlapped(profile: Profile, config: Config, layers: Layers) -> float:
     is_horovod, everyone = config.implementation == "horovod", range(config.workers)
     clock = link_free = waiting = 0.0
     bucket = DDP_BUCKETS[0]
-    for index in reversed(range(len(layers.weights))):
-        size = layers.weights[index]
+    for index in reversed(range(len(layers.trained))):
+        size = layers.trained[index]
         clock += layers.backward[index] + profile.copying(size * (2 if is_horovod else 1))
         waiting += size
         # Horovod has no buckets: whenever the link is free, it sends all that is ready.
@@ -55,27 +53,26 @@ def _overlapped(profile: Profile, config: Config, layers: Layers) -> float:
             link_free = max(clock, link_free) + sent.seconds
             clock += sent.cpu_seconds
             waiting, bucket = 0.0, DDP_BUCKETS[1]
-    exposed = max(clock, link_free) - layers.backward.sum()
-    if is_horovod:  # its rounds go on all through the passes, and half of one is waited for
-        agreeing = profile.transfer("all_reduce", 0, everyone, config)
-        cycle = max(HOROVOD_CYCLE, agreeing.seconds)
-        passes = config.pieces * (layers.forward.sum() + layers.backward.sum())
-        exposed += passes / cycle * agreeing.cpu_seconds + cycle / 2
-    return exposed
+    return max(clock, link_free) - layers.backward.sum() + HOROVOD_CYCLE / 2 * is_horovod
 
 
 def _sharded(profile: Profile, config: Config, layers: Layers) -> dict[str, float]:
-    """Each pass gathers the weights, going forward and again going back, and scatters gradients."""
-    group, size, units = range(shards(config)), layers.weights.sum(), profile.costs["shards"]
-    gather = profile.transfer("all_gather", size, group, config, units).seconds
-    scatter = profile.transfer("reduce_scatter", size, group, config, units).seconds
+    """A pass gathers each unit going forward, and all but the root again going back. Then it
+    scatters their gradients."""
+    group, units, size = range(shards(config)), profile.costs["unit_bytes"], layers.trained.sum()
+    forth, back = (
+        profile.transfer("all_gather", sum(sizes), group, config, len(sizes)).seconds
+        for sizes in (units, units[:-1])
+    )
+    scatter = profile.transfer("reduce_scatter", size, group, config, len(units)).seconds
     if len(group) < config.workers:  # then each shard is summed from node to node
         nodes = range(0, config.workers, len(group))
-        scatter += profile.transfer("all_reduce", size, nodes, config, units).seconds
-    gathers, scatter = np.array([gather, gather]), scatter + profile.copying(2 * size)
-    if config.device == "cuda":  # on a stream of their own; on the CPU, nothing overlaps
-        hidden = min(scatter, layers.backward.sum())
-        gathers = np.maximum(gathers - [layers.forward.sum(), layers.backward.sum() - hidden], 0)
-        scatter -= hidden
-    gathering = gathers.sum() + profile.copying(3 * size)
-    return {WEIGHTS: config.pieces * gathering, GRADIENTS: config.pieces * scatter}
+        scatter += profile.transfer("all_reduce", size, nodes, config, len(units)).seconds
+    if config.device == "cuda":  # on streams of their own; on the CPU, nothing overlaps
+        forth = max(forth - layers.forward.sum(), 0)
+        hidden = min(back, layers.backward.sum())
+        back, scatter = back - hidden, max(scatter - (layers.backward.sum() - hidden), 0)
+    return {
+        WEIGHTS: config.pieces * (forth + back + profile.copying(3 * sum(units))),
+        GRADIENTS: config.pieces * (scatter + profile.copying(2 * size)),
+    }

@@ -30,10 +30,8 @@ class Prediction:
 
 def predict(profile: Profile, config: Config, layout: Layout) -> Prediction:
     """Raises `Unsupported` where the profile cannot tell."""
-    if config.implementation not in BUILT_IN:
-        raise Unsupported(f"ddlbench does not know how {config.implementation} communicates")
-    if config.compile or config.phase != "training":
-        raise Unsupported("only training without compile is predicted")
+    if reason := _refusal(profile, config):
+        raise Unsupported(reason)
     stages = [_stage(profile, config, layout, stage) for stage in range(layout.stages)]
     shares = [replicas / config.workers for replicas in layout.replicas]
     passes = [config.pieces * (stage.forward.sum() + stage.backward.sum()) for stage in stages]
@@ -65,8 +63,20 @@ def room(profile: Profile, config: Config) -> float:
     total = profile.costs["memory_bytes"]
     if config.device == "cpu" and profile.costs["shares_memory"]:
         total /= config.workers_per_node
-    is_one_for_all = IMPLEMENTATIONS[config.implementation].one_process and config.device == "cpu"
-    return 0.9 * total * (config.workers if is_one_for_all else 1)
+    return 0.9 * total
+
+
+def _refusal(profile: Profile, config: Config) -> str | None:
+    if config.implementation not in BUILT_IN:
+        return f"ddlbench does not know how {config.implementation} communicates"
+    if config.compile or config.phase != "training":
+        return "only training without compile is predicted"
+    if config.recomputes and not (config.layout or profile.costs["has_blocks"]):
+        return "the model has no blocks of layers to recompute"
+    if config.backend not in (None, "nccl" if config.device == "cuda" else "gloo"):
+        return f"the profile's links were not timed over {config.backend}"
+    is_in_turns = IMPLEMENTATIONS[config.implementation].one_process and config.device == "cpu"
+    return "its stages take turns on the CPU" if is_in_turns and config.workers > 1 else None
 
 
 def _layers(profile: Profile, config: Config, rows: float) -> Layers:

@@ -76,7 +76,8 @@ def _machine(choice: Choice, site: Site) -> dict[str, Any]:
     """What runs it, and on what."""
     description = IMPLEMENTATIONS[choice["implementations"]]
     workers, gpus, cores = choice["workers"], site.gpus_per_node or 0, site.cores_per_node or 1
-    device = choice["device"].replace("auto", "cuda" if gpus else "cpu")
+    if (device := choice["device"]) == "auto":
+        device = "cuda" if gpus else "cpu"
     share = site.cores_per_gpu or max(1, min(cores // max(gpus, 1), 8))
     threads = choice["threads"] or (share if device == "cuda" and gpus else 1)
     room = room_on_a_node(site, device, threads)

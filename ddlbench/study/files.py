@@ -1,6 +1,5 @@
 """Reading study and site files, and the base of the two models that validate them."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any, Self
 import pydantic
 import yaml
 
+from ddlbench import records
 from ddlbench.errors import InputError, unknown
 from ddlbench.study import spelling
 
@@ -122,12 +122,7 @@ def read(path: Path) -> dict[str, Any]:
             raise InputError(f"cannot be read: {error.strerror}") from None
         if len(content) > MAX_FILE_BYTES:
             raise InputError("is over 1 MiB, so not a file of parameters")
-        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
-        values = parse(text)
+        values = parse(records.decode(content))
         if not isinstance(values, dict):
             raise InputError("is empty" if values is None else "must hold lines of `key: value`")
         return values

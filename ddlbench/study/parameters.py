@@ -247,13 +247,11 @@ class Study(files.Parameters):
             values = cls.by_key(values)
         # Asking for one kind of run puts the file's other kind aside.
         given = {key for key, value in changes.items() if not spelling.is_blank(value)}
-        aside = (
-            CONVERGENCE_KEYS
-            if "steps" in given
-            else ["steps"]
-            if given & {*CONVERGENCE_KEYS}
-            else []
-        )
+        aside: tuple[str, ...] = ()
+        if "steps" in given:
+            aside = CONVERGENCE_KEYS
+        elif given & set(CONVERGENCE_KEYS):
+            aside = ("steps",)
         kept = {key: value for key, value in values.items() if key not in [*changes, *aside]}
         folder = path.resolve().parent
         study = cls.from_values(kept, path, None if folder == SHIPPED / "studies" else folder)

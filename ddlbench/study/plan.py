@@ -96,7 +96,8 @@ class _Workloads:
 
     def __init__(self, plan: Plan, folder: Path | None) -> None:
         study, self.plan = plan.study, plan
-        self.names = _short_names(study.datasets), _short_names(study.models)
+        self.dataset_names = _short_names(study.datasets)
+        self.model_names = _short_names(study.models)
         self.codes = {entry: usercode.locate(entry) for entry in study.models if ":" in entry}
         for code in self.codes.values():
             usercode.load(code)
@@ -105,11 +106,12 @@ class _Workloads:
 
     def configure(self, choice: expansion.Choice) -> tuple[Config, Data, Model, Inspection | str]:
         plan, noise = self.plan, expansion.noise_kind(choice)
-        dataset, stored = self.names[0][choice["datasets"]], self.prepare(choice["datasets"], noise)
+        dataset = self.dataset_names[choice["datasets"]]
+        stored = self.prepare(choice["datasets"], noise)
         length = (choice["sequence_length"] or SEQUENCE_LENGTH) if stored.kind == "tokens" else None
         label = dataset_label(dataset, noise, length)
         data = plan.data.setdefault(label, stored.in_sequences(length) if length else stored)
-        model = Model(self.names[1][choice["models"]], self.codes.get(choice["models"]))
+        model = Model(self.model_names[choice["models"]], self.codes.get(choice["models"]))
         if (model.name, label) not in plan.workloads:
             try:
                 plan.workloads[model.name, label] = inspect(model, data)

@@ -44,7 +44,7 @@ def add(plan: "Plan") -> None:
 
 
 def _needs_cuts(config: Config) -> bool:
-    has_stages = len(config.replicas or [1, 1]) > 1 and config.workers > 1
+    has_stages = config.workers > 1 and (config.replicas is None or len(config.replicas) > 1)
     return bool(config.layout and not config.cuts and has_stages)
 
 
@@ -60,13 +60,13 @@ def _profile(plan: "Plan", members: list[Spec]) -> Spec:
         per_node, nodes = room, (site.nodes or 2) if has_two else 1
     per_node, nodes = min(per_node, 2), min(nodes, 2)
     config = replace(
-        configs[0], implementation="pytorch", backend=None, workers=per_node * nodes,
+        configs[0], implementation="pytorch", backend=None, compile=False, workers=per_node * nodes,
         workers_per_node=per_node,
     )  # fmt: skip
     # A batch that is only asked about may be far too large for one device.
     rows = {min(c.rows, c.batch_size) if c.id in plan.unsupported else c.rows for c in configs}
     return replace(
         members[0], kind="profile", config=config, processes=config.workers, verdict=None,
-        node=None, scratch=None, rows=sorted(rows), room=room,
+        node=None, scratch=None, rows=sorted(rows), room=room, thorough=plan.only_profiles,
         datasets={spec.config.data_label: spec.data for spec in members},
     )  # fmt: skip

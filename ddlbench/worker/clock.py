@@ -1,7 +1,6 @@
 """The one clock. It runs while the model trains and stands still while it is evaluated."""
 
 import math
-import time
 from typing import Any
 
 from ddlbench.implementations import meter
@@ -22,7 +21,7 @@ class Clock:
     def start(self) -> None:
         self.now()
         self.world.gather(None)
-        self._started = time.perf_counter()
+        self._started = meter.now()
         if self._warm_since is not None:
             self._warm_since = self._started
 

@@ -5,6 +5,7 @@ import os
 import time
 from dataclasses import asdict
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -35,26 +36,26 @@ def profile(spec: Spec, world: World, task: Path, start: Record) -> None:
     costs: Record = {"start_seconds": time.time() - start["started_at"]}
     earlier = records.read(task / "costs.json") or {}  # which may have had more ranks
     costs["links"] = earlier.get("links", {}) | links.measure(world)
-    sizes, fitting = _sizes(spec.rows), []
+    sizes, fitting = [], []
     if world.rank == 0:
         _write_partitions(model, costs["links"])
-        fitting = [rows for rows in sizes if model.fits(rows)]
+        sizes = [*takewhile(model.can_be_timed, _sizes(spec.rows))]
+        fitting = [rows for rows in sizes if rows <= spec.data.train and model.fits(rows)]
     two_fit = bool(fitting) and model.fits(fitting[-1], times=2)
     costs |= timing.whole_steps(spec, world, task.parents[1], world.gather(fitting)[0], two_fit)
     if world.rank == 0:
         costs |= {
+            "asked_rows": spec.rows,
             "rows": sizes,
-            "input_seconds": _inputs(spec, world, task.parents[1]),
+            "input_seconds": _inputs(spec, world, task.parents[1], sizes[-1]),
             "copy_seconds_per_byte": timing.copy_seconds(world.device),
-            "tensors": [sum(p.requires_grad for p in m.parameters()) for _, m in model.parts],
-            "shards": len(blocks.shards(model.skeleton)) + 1,
             "base_bytes": (heap + process_memory("RssFile")) * (world.device.type == "cpu"),
             "memory_bytes": _own_memory(spec.config, world.device) or memory_of_node(),
             "shares_memory": not _own_memory(spec.config, world.device),
             "oversubscribed": start["oversubscribed"],
             "room": spec.room,
         }
-        records.write(task / "costs.json", costs)
+        records.write(task / "costs.json", costs | model.weights())
 
 
 def _sizes(wanted: list[int]) -> list[int]:
@@ -76,7 +77,7 @@ class _Model:
             layers = Layers(self.skeleton, self.spec.data)
         except Exception:  # planning has said why, and asks for no cuts
             return [(self.spec.model.name, self.skeleton)]
-        return [(layers.name(i), layers.stage(range(i, i + 1))) for i in range(len(layers))]
+        return layers.named()
 
     def costs(self, rows: int) -> list[LayerCost]:
         spec = self.spec
@@ -88,6 +89,28 @@ class _Model:
                 found = timing.layers(self.parts, spec, rows, self.device, False)
             records.write(stored, record := {"rows": rows, "layers": found})
         return [*map(LayerCost.of, record["layers"])]
+
+    def can_be_timed(self, rows: int) -> bool:
+        try:
+            return bool(self.costs(rows))
+        except torch.OutOfMemoryError:
+            if rows == _sizes(self.spec.rows)[0]:
+                raise
+            return False
+
+    def weights(self) -> Record:
+        """What of each layer is trained, and the bytes of FSDP's units, the root's last."""
+        trained = [[p for p in part.parameters() if p.requires_grad] for _, part in self.parts]
+        whole, *units = (
+            sum(parameter.nbytes for parameter in module.parameters())
+            for module in (self.skeleton, *blocks.shards(self.skeleton))
+        )
+        return {
+            "trained_tensors": sum(map(len, trained)),
+            "trained_bytes": [sum(parameter.nbytes for parameter in own) for own in trained],
+            "unit_bytes": [*units, whole - sum(units)],
+            "has_blocks": bool(blocks.blocks(self.skeleton)),
+        }
 
     def fits(self, rows: int, times: int = 1) -> bool:
         copies = 2 + self.spec.config.optimiser_copies
@@ -132,11 +155,11 @@ def _solve(problem: Problem, config: Config) -> Record:
     return asdict(layout) | {"estimated_seconds": seconds, "estimated_bytes": memory}
 
 
-def _inputs(spec: Spec, world: World, study: Path) -> Record:
+def _inputs(spec: Spec, world: World, study: Path, rows: int) -> Record:
     found = {}
     for label, data in spec.datasets.items():
         with contextlib.suppress(Exception):  # a fault of the data, which its runs will report
-            found[label] = timing.input_seconds(data, spec.config, study, max(spec.rows), world)
+            found[label] = timing.input_seconds(data, spec.config, study, rows, world)
     return found
 
 

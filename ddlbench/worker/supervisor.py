@@ -37,8 +37,8 @@ def launch(task: Path, python: list[str]) -> int:
     job: Record = {"job_id": os.environ["DDLBENCH_JOB"], "commit": spec.commit}
     if spec.partition and spec.profile and not (study / spec.partition).exists():
         profile = records.read(study / spec.profile / "result.json") or {}
-        status = profile.get("status", "failed").replace("ok", "failed")
-        records.end(task, status, _blame(profile), **job)
+        status = profile.get("status", "failed")
+        records.end(task, "failed" if status == "ok" else status, _blame(profile), **job)
         return 1
     logs = task / "logs" / f"attempt{records.attempts(task) + 1}"
     job |= {"started_at": time.time(), "resources": _resources() if is_srun else {}}

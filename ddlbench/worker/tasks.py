@@ -55,6 +55,7 @@ def perform(spec: Spec, task: Path, logs: Path) -> None:
     if spec.kind == "doctor":
         result["all_reduce"] = checkup.all_reduce(world)
     elif spec.kind == "profile":
+        _resume_collecting()
         profiling.profile(spec, world, task, result)
     elif spec.config.phase == "collectives":
         operations = trainer_class(spec.config.implementation).collectives(world)

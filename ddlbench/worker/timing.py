@@ -2,11 +2,12 @@
 
 import copy
 import time
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +27,8 @@ from ddlbench.workloads.copies import arranged
 from ddlbench.workloads.layers import forward_keeping
 from ddlbench.workloads.samples import criterion
 
+SWEEPS = 3
+
 
 def _seconds(device: torch.device, work: Callable[[], object]) -> float:
     heartbeat.beat()
@@ -37,15 +40,28 @@ def _seconds(device: torch.device, work: Callable[[], object]) -> float:
 def layers(
     parts: list[tuple[str, nn.Module]], spec: Spec, rows: int, device: torch.device, turned: bool
 ) -> list[Record]:
-    """A layer at a time, so that the whole model never has to fit. `turned` is channels-last."""
-    x, costs = arranged(models.example(spec.data, rows, device), turned), []
-    for name, part in parts:
+    """A layer at a time, so that the whole model never has to fit. `turned` is channels-last.
+
+    Each counts at its quickest in several sweeps, so a slow spell of the machine moves no cut.
+    """
+    sweeps = [[*_sweep(parts, spec, rows, device, turned)] for _ in range(SWEEPS)]
+    return [
+        {"name": name, **asdict(LayerCost(*map(min, zip(*map(astuple, costs), strict=True))))}
+        for (name, _), *costs in zip(parts, *sweeps, strict=True)
+    ]
+
+
+def _sweep(
+    parts: list[tuple[str, nn.Module]], spec: Spec, rows: int, device: torch.device, turned: bool
+) -> Iterator[LayerCost]:
+    x = arranged(models.example(spec.data, rows, device), turned)
+    for _, part in parts:
         layer = _materialised(part, device)
         tuning.arrange(layer, turned)
         cost, y = _layer(layer, x, spec.config)
-        costs.append({"name": name, **asdict(cost)})
+        yield cost
         x = torch.randn_like(y).requires_grad_()
-    return costs
+        layer.to_empty(device="meta")  # a stage refers to itself, so its weights would pile up
 
 
 def _materialised(layer: nn.Module, device: torch.device) -> nn.Module:
@@ -74,11 +90,11 @@ def _layer(layer: nn.Module, x: Tensor, config: Config) -> tuple[LayerCost, Tens
 
     trials: list[list[float]] = []
     # The first trial warms up. Quick layers get more, as their timings are the noisier.
-    while len(trials) < 3 or (len(trials) < 10 and sum(map(sum, trials[1:])) < 0.05):
+    while len(trials) < 2 or (len(trials) < 4 and sum(map(sum, trials[1:])) < 0.02):
         trials.append([_seconds(x.device, work) for work in (forward, backward, optimizer.step)])
         optimizer.zero_grad()
         x.grad = None
-    forth, back, update = (median(column) for column in zip(*trials[1:], strict=True))
+    forth, back, update = map(min, zip(*trials[1:], strict=True))
     held = sum(parameter.nbytes for parameter in layer.parameters())
     return LayerCost(forth, back, update if weights else 0.0, held, kept, y.nbytes), y.detach()
 
@@ -96,7 +112,7 @@ class _Steps:
         )  # fmt: skip
         self.world, self.trainer = world, PyTorch(setup)
         batches = Batches(spec.data, study, True, rows, Share(), seed=0)
-        self.batch = next(batches.stream(1, world.devices, 0, setup.dtype, False, turned))
+        self.batch = next(batches.stream(1, world.devices, 1, setup.dtype, False, turned))
 
     def seconds(self, rows: int) -> list[float]:
         """Of one step's forward pass, backward pass and update."""
@@ -114,16 +130,17 @@ class _Steps:
 
 
 def whole_steps(spec: Spec, world: World, study: Path, sizes: list[int], two_fit: bool) -> Record:
-    """By size, the mean step of one rank alone, of the slowest when all step at once, and at one
+    """By size, a step of one rank alone, of the slowest when all step at once, and at one
     size without tuning. They take turns, so that a machine whose speed drifts treats all alike."""
     trials: dict[str, dict[int, list]] = {"alone": {}, "together": {}, "untuned": {}}
     if not sizes:
         return trials
     steps = _Steps(spec, world, study, sizes[-1], spec.config.tuned)
-    middle, has_plain = sizes[-2:][0], world.rank == 0 and spec.config.tuned and two_fit
+    middle = sizes[-2] if len(sizes) > 1 else sizes[0]
+    has_plain = world.rank == 0 and spec.config.tuned and two_fit
     plain = _Steps(spec, world, study, middle, False) if has_plain else None
     began, rounds = time.perf_counter(), 0
-    while world.gather(_wants_another(rounds, time.perf_counter() - began))[0]:
+    while world.gather(_wants_another(rounds, time.perf_counter() - began, spec.thorough))[0]:
         rounds += 1
         for rows in sizes:
             if world.rank == 0:
@@ -134,15 +151,30 @@ def whole_steps(spec: Spec, world: World, study: Path, sizes: list[int], two_fit
                 world.gather(None)
                 slowest = max(world.gather(steps.seconds(rows)), key=sum)
                 trials["together"].setdefault(rows, []).append(slowest)
-    return {
-        kind: {rows: [*map(mean, zip(*found[1:], strict=True))] for rows, found in by_size.items()}
+    return _levelled(trials) if world.rank == 0 else {}
+
+
+def _wants_another(rounds: int, seconds: float, is_thorough: bool) -> bool:
+    most, budget = (400, 40) if is_thorough else (12, 20)
+    return rounds < 4 or (rounds < most and seconds < budget)
+
+
+def _levelled(trials: dict[str, dict[int, list]]) -> Record:
+    """The quickest steps tell how time depends on size. How much longer a step usually takes is
+    told by all sizes together, but for the first round, which warms up."""
+    best = {
+        kind: {rows: np.array(min(found, key=sum)) for rows, found in by_size.items()}
         for kind, by_size in trials.items()
     }
 
+    def usual(kind: str, like: str) -> dict[int, list[float]]:
+        taken = sum(np.sum(found[1:]) / len(found[1:]) for found in trials[like].values())
+        factor = taken / np.sum([*best["alone"].values()])
+        return {rows: (seconds * factor).tolist() for rows, seconds in best[kind].items()}
 
-def _wants_another(rounds: int, seconds: float) -> bool:
-    """The first round warms up."""
-    return rounds < 4 or (rounds < 13 and seconds < 20)
+    together = usual("alone", "together") if trials["together"] else {}
+    untuned = usual("untuned", "alone")
+    return {"alone": usual("alone", "alone"), "together": together, "untuned": untuned}
 
 
 def input_seconds(data: Data, config: Config, study: Path, rows: int, world: World) -> float:

@@ -100,20 +100,22 @@ class Training:
                 "reason": f"the loss is not finite by step {last['step']}",
             }
         steps, seconds = self.updates - config.warmup_steps, self.clock.timed_seconds
-        rates = {
-            "samples": steps * config.global_batch,
-            "timed_seconds": seconds,
-            "samples_per_second": steps * config.global_batch / seconds if steps > 0 else None,
-            "tokens_per_second": config.sequence_length
-            and steps * config.global_batch * config.sequence_length / (seconds or 1),
-            "step_seconds": seconds / steps if steps > 0 else None,
-            "data_wait_seconds": mean(self.setup.world.gather(self.waits.busy_seconds[0])),
-        }
+        rates: Record = {}
+        if steps > 0:  # it can reach its target and stop within warm-up
+            samples, length = steps * config.global_batch, config.sequence_length
+            rates = {
+                "samples": samples,
+                "timed_seconds": seconds,
+                "samples_per_second": samples / seconds,
+                "tokens_per_second": length and samples * length / seconds,
+                "step_seconds": seconds / steps,
+                "data_wait_seconds": mean(self.setup.world.gather(self.waits.busy_seconds[0])),
+            }
         reached = self.reached or {}
         return {
             "status": "ok",
             "reason": None,
-            **(rates if steps > 0 else {}),  # it can reach its target and stop within warm-up
+            **rates,
             "updates": self.updates,
             "training_seconds": self.clock.training_seconds,
             **{key: last.get(key) for key in ("train_loss", "eval_loss", "eval_samples", "score")},
@@ -128,10 +130,8 @@ class Training:
 
     def _read(self, batches: Batches, steps: int) -> Iterator[Batch]:
         setup, devices = self.setup, self.setup.world.devices
-        loaders, tuning = (
-            setup.config.threads * len(devices),
-            (setup.config.tuned, setup.channels_last),
-        )
+        loaders = setup.config.threads * len(devices)
+        tuning = setup.config.tuned, setup.channels_last
         for batch in batches.stream(steps, devices, loaders, setup.dtype, *tuning):
             heartbeat.beat()
             yield batch

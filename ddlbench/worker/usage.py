@@ -32,10 +32,9 @@ def figures(spec: Spec, training: Training, timed: Record) -> Record:
     if len(set(scales)) > 1:
         raise RuntimeError(f"the ranks' loss scales have drifted apart: {sorted(set(scales))}")
     # By convention, a backward pass is twice a forward pass; recomputation does not count.
-    rate = spec.model.flops and timed.get("samples_per_second")
-    flops = (
-        (3 if config.phase == "training" else 1) * (spec.model.flops or 0) * rate if rate else None
-    )
+    passes = 3 if config.phase == "training" else 1
+    rate = timed.get("samples_per_second")
+    flops = passes * spec.model.flops * rate if spec.model.flops and rate else None
     peak = len(set(names)) == 1 and gpus.peak_flops(names[0], config.precision, config.tf32)
     # NVML's counters move only every tenth of a second or so.
     seconds, joules = timed.get("timed_seconds", 0), timed.get("energy_joules")

@@ -1,6 +1,7 @@
 """Proof that a trainer follows its update rule: a few steps in fp64, beside the serial oracle."""
 
 import copy
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -69,7 +70,8 @@ def verify(setup: Setup, study: Path) -> Record:
     reference = copy.deepcopy(_without_dropout(setup.model.to(dtype))).to(world.device)
     tuning.arrange(reference, False)
     initial = {name: tensor.clone() for name, tensor in reference.state_dict().items()}
-    data = replace(setup.data, dtype=setup.data.dtype.replace("float32", str(dtype)[6:]))
+    floats = str(dtype).removeprefix("torch.")
+    data = replace(setup.data, dtype=setup.data.dtype.replace("float32", floats))
     # With its usual epsilon, AdamW would hide the gradient's scale and magnify rounding.
     setup = replace(setup, config=config, data=data, dtype=dtype, meter=Meter(), epsilon=0.1)
     try:
@@ -95,7 +97,7 @@ def verify(setup: Setup, study: Path) -> Record:
 
     oracle.train(replace(setup, model=reference), _batches(setup, study), stage_of)
     expected = reference.state_dict()
-    if config.layout and (config.deferred_batch_norm or config.checkpoint not in (None, "never")):
+    if config.layout and (config.deferred_batch_norm or config.recomputes):
         # torchgpipe then keeps running statistics by rules of its own.
         expected = {n: p.data for n, p in reference.named_parameters(remove_duplicate=False)}
     # What no rank holds must be something that training does not touch.
@@ -134,14 +136,13 @@ def _worst(
         for name, change in changes.items()
         if name in found
     ]
-    return max(((e if e == e else torch.inf, name) for e, name in errors), default=(0.0, ""))
+    return max(((math.inf if math.isnan(e) else e, n) for e, n in errors), default=(0.0, ""))
 
 
 def _without_dropout(model: nn.Module) -> nn.Module:
     for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd) or "StochasticDepth" in str(
-            type(module)
-        ):
+        drops_paths = "StochasticDepth" in str(type(module))
+        if drops_paths or isinstance(module, nn.modules.dropout._DropoutNd):
             vars(module)["p"] = 0.0
         if isinstance(getattr(module, "dropout", None), float):  # attention and recurrent layers
             vars(module)["dropout"] = 0.0

@@ -20,9 +20,7 @@ def blocks(model: nn.Module) -> list[nn.Module]:
         is_list = isinstance(child, nn.Sequential | nn.ModuleList | nn.ModuleDict)
         if is_list and (inner := blocks(child)):
             found += inner
-        elif _is_callable(child) and any(
-            True for part in child.children() for _ in part.parameters()
-        ):
+        elif _is_callable(child) and any(list(part.parameters()) for part in child.children()):
             found.append(child)
     return list(dict.fromkeys(found))
 

@@ -59,7 +59,7 @@ class Inspection:
         if isinstance(layers := self.layers, str):
             parts: list[tuple[str, nn.Module]] = [(self.model.name, self.module)]
         else:
-            parts = [(layers.name(i), layers.stage(range(i, i + 1))) for i in range(len(layers))]
+            parts = layers.named()
         x, rows = models.example(self.data, 2, _device(self.module)), []
         for index, (name, part) in enumerate(parts):
             info = torchinfo.summary(part, input_data=[x], verbose=0, device=x.device)

@@ -18,7 +18,6 @@ class Cut:
     position: int  # of the first node after it
     value: fx.Node  # what crosses it
     shape: tuple[int, ...]  # of one sample of that
-    dtype: torch.dtype
 
 
 class Stage(nn.Module):
@@ -84,6 +83,10 @@ class Layers:
             graph.output(copies[cuts[layers.stop].value])
         return Stage(self.model, graphs)
 
+    def named(self) -> list[tuple[str, nn.Module]]:
+        """Each layer as a stage of its own."""
+        return [(self.name(i), self.stage(range(i, i + 1))) for i in range(len(self))]
+
     def _nodes(self, mode: bool, layers: range) -> list[fx.Node]:
         start, stop = self.cuts[mode][layers.start], self.cuts[mode][layers.stop]
         return list(self.graphs[mode].nodes)[start.position : stop.position]
@@ -147,7 +150,7 @@ def _cuts(model: nn.Module, graph: fx.Graph, data: Data, training: bool) -> list
     last_use = {id(t): position[node] for node in nodes for t in _state(module, node)}
 
     def cut(index: int, value: fx.Node) -> Cut:
-        return Cut(index, value, tuple(seen[value][0].shape[1:]), seen[value][0].dtype)
+        return Cut(index, value, tuple(seen[value][0].shape[1:]))
 
     cuts, live, shared_until = [cut(1, nodes[0])], {nodes[0]}, 0
     for index, node in enumerate(nodes[1:-2], start=1):

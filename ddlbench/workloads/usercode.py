@@ -41,9 +41,8 @@ def load(code: Code) -> Callable[..., Any]:
             sys.path.remove(code.root)
         sys.path.insert(0, code.root)
     try:
-        module = (
-            _import_file(Path(where)) if where.endswith(".py") else __import__(where, {}, {}, [""])
-        )
+        is_file = where.endswith(".py")
+        module = _import_file(Path(where)) if is_file else importlib.import_module(where)
     except Exception as error:
         raise InputError(f"{where} cannot be imported: {one_line(error)}") from None
     if not callable(factory := getattr(module, name, None)):

@@ -1,6 +1,5 @@
 """Text as words: one file, or a folder with a file for each split."""
 
-import codecs
 import gzip
 import hashlib
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ddlbench import records
 from ddlbench.errors import InputError
 from ddlbench.spec import Data
 from ddlbench.workloads.catalog import TEXT
@@ -86,11 +86,7 @@ def _words(file: Path, numbers: dict[str, int]) -> np.ndarray:
         raise InputError(f"{file} cannot be unpacked ({error}); fetch it again") from None
     if max(len(content), file.stat().st_size) > MAX_BYTES:
         raise InputError(f"{file} is over 1 GiB; use a part of it, or a dataset factory")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    text = records.decode(content)
     if "\0" in text:
         raise InputError(f"{file} is not text; save it as UTF-8")
     found = array("i")

@@ -1,0 +1,114 @@
+"""How near predictions come to runs on the lab cluster, and how good the advice is.
+
+python benchmarks/advice.py run DIR      as root; runs what DIR lacks, which may be the reference's
+python benchmarks/advice.py judge DIR
+"""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import median, stdev
+
+import numpy as np
+from links import LINKS, run_on
+
+from ddlbench.analysis import advice, predicted, statistics
+from ddlbench.analysis.predicted import Pair
+from ddlbench.analysis.sections import Analysis
+from ddlbench.prediction.profile import Profile
+from ddlbench.prediction.step import predict
+
+#: No run of these was looked at until the arithmetic was settled.
+HELD_OUT = {"resnet18": ["batch_size=8", "microbatches=2", "steps=8"], "lenet": ["steps=150"]}
+OTHERS = "pipedream-flush,pipedream-2bw,fsdp,deepspeed,allreduce"
+
+
+def run(out: Path) -> None:
+    for link in LINKS:
+        run_on(link, "reference", out / link)
+    run_on("1gbit", "reference", out / "others", f"implementations={OTHERS}", "repeats=1")
+    for model, changes in HELD_OUT.items():
+        for link in LINKS:
+            run_on(link, "reference", out / f"{model}-{link}", f"models={model}", *changes)
+
+
+def judge(out: Path) -> None:
+    studies = [Analysis(plan.parent) for plan in sorted(out.glob("*/plan.json"))]
+    studies = [study for study in studies if study.runs[0]["steps"]]
+    pairs = [pair for study in studies for pair in predicted.pairs(study.workloads)]
+    main = [pair for pair in pairs if pair.pool["study"] != "others"]
+    _errors("all (targets: 10% and 15%)", main)
+    for key in ("model", "site", "implementation"):
+        among = pairs if key == "implementation" else main
+        for value in dict.fromkeys(pair.pool[key] for pair in among):
+            _errors(value, [pair for pair in among if pair.pool[key] == value])
+    noise = [stdev(np.log(pair.pool.rates)) for pair in main]
+    print(f"noise: a repeat's standard deviation is {_spread(noise)}")
+    print(f"memory above the libraries' own: {_spread(map(_above_base, main))}")
+    supposed = [_from_unshaped(pair, main) for pair in main if pair.pool["site"] != "lab"]
+    print(f"step time from the unshaped profile and --bandwidth: {_spread(supposed)}")
+    cases = [
+        case for study in studies if study.runs[0]["study"] != "others" for case in _cases(study)
+    ]
+    near, tied = map(sum, zip(*cases, strict=True))
+    print(
+        f"advice: of {len(cases)} cases, {near} are within 5% of the best, and {tied} that or tied"
+    )
+    command = ["advise", str(out / "others"), "--workers=256", "--bandwidth=25Gbit"]
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "ddlbench", *command], capture_output=True, check=True)
+    print(f"advise for 256 workers: {time.perf_counter() - began:.1f} s; target 5 s")
+
+
+def _spread(errors: Iterable[float | None]) -> str:
+    sizes = [abs(error) for error in errors if error is not None]
+    return f"{median(sizes):.1%} (at most {max(sizes):.1%}, of {len(sizes)})"
+
+
+def _errors(name: str, pairs: list[Pair]) -> None:
+    times, memory = (_spread(getattr(p, f"{k}_error") for p in pairs) for k in ("time", "memory"))
+    print(f"{name}: step time {times}; memory {memory}")
+
+
+def _profile(pair: Pair) -> Profile:
+    profile = Profile.load(pair.pool["folder"].parents[1] / pair.pool["spec"].profile_path)
+    assert profile
+    return profile
+
+
+def _above_base(pair: Pair) -> float:
+    base = _profile(pair).costs["base_bytes"]
+    assert pair.pool.peak_bytes
+    return (pair.prediction.memory_bytes - base) / (pair.pool.peak_bytes - base) - 1
+
+
+def _from_unshaped(pair: Pair, pairs: list[Pair]) -> float:
+    pool = pair.pool
+    other = next(p for p in pairs if (p.pool["site"], p.pool["model"]) == ("lab", pool["model"]))
+    rate = advice.question(None, pool["site"].removeprefix("lab-"), None)[1]
+    found = predict(_profile(other).on_link(rate), pool["spec"].config, pool.layout)
+    assert pool.rate
+    return found.seconds * pool.rate.value / pool["global_batch"] - 1
+
+
+def _cases(study: Analysis) -> Iterable[tuple[bool, bool]]:
+    """Whether the first of the advice came within 5% of the best, and whether that or a tie."""
+    for title, ranking in advice.rankings(study.runs):
+        assert not isinstance(ranking, str)
+        pools = next(w.ranked for w in study.workloads if w["model"] == ranking.runs[0]["model"])
+        first = ranking.choices[0]
+        advised = next((pool for pool in pools if pool["config_id"] == first.study_id), None)
+        if not advised:
+            print(f"  {title}: {first.name} is advised in a layout that was not run")
+            yield False, False
+            continue
+        share = statistics.ratio(advised.rates, pools[0].rates).value
+        is_tied = statistics.p_value(advised.rates, pools[0].rates) > 1 - statistics.LEVEL
+        print(f"  {title}, {advised['site']}: {advised.name} has {share:.2f} of {pools[0].name}")
+        yield share >= 0.95, share >= 0.95 or is_tied
+
+
+if __name__ == "__main__":
+    {"run": run, "judge": judge}[sys.argv[1]](Path(sys.argv[2]))

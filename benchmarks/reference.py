@@ -1,0 +1,62 @@
+"""The reference study: run it, keep its records in reference/, and build its report from those.
+
+python benchmarks/reference.py DIR [KEY=VALUE ...]    as root; runs what DIR lacks
+python benchmarks/reference.py                        only rebuilds the report
+"""
+
+import io
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from links import LINKS, ROOT, on_each_link, run_on
+
+from ddlbench import driver
+from ddlbench.analysis.public import study_text
+
+HOME = ROOT / "reference"
+PARTS = (*LINKS, "accuracy")
+#: All that analysis reads: no logs, job scripts, code or data.
+KEPT = ["plan.json", "study.yaml", "partitions/*.json", "verdicts/*.json"]
+KEPT += [f"{kind}/*/[!.]*.json*" for kind in ("runs", "memory", "profiles")]
+
+
+def run(out: Path, *changes: str) -> None:
+    on_each_link(out, "", *changes)
+    run_on("1gbit", "reference-accuracy", out / "accuracy", *changes)
+
+
+def pack(out: Path) -> None:
+    files = sorted(file for part in PARTS for kept in KEPT for file in (out / part).glob(kept))
+    with tarfile.open(HOME / "records.tar.xz", "w:xz") as archive:
+        for file in files:
+            text = file.read_text(encoding="utf-8")
+            content = (study_text(text) if file.suffix == ".yaml" else text).encode()
+            entry = tarfile.TarInfo(str(file.relative_to(out)))
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+
+
+def unpack(into: Path) -> list[Path]:
+    with tarfile.open(HOME / "records.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(into)
+    return [into / part for part in PARTS]
+
+
+def rebuild(into: Path) -> None:
+    """Writes report.html, and its first chart as rates.svg."""
+    with tempfile.TemporaryDirectory() as name:
+        folders, files = unpack(Path(name)), Path(name, "exported")
+        driver.report(folders, into / "report.html", notebook=HOME / "report.ipynb", export=files)
+        shutil.copyfile(min(files.glob("*.svg")), into / "rates.svg")
+
+
+if __name__ == "__main__":
+    if arguments := sys.argv[1:]:
+        run(Path(arguments[0]), *arguments[1:])
+        pack(Path(arguments[0]))
+    rebuild(HOME)
+    print(f"Report: {HOME / 'report.html'}")

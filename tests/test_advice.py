@@ -1,0 +1,238 @@
+"""`advise`, `plan` and the report's predictions: on invented profiles, then on a real cluster."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import made_up
+import pytest
+from helpers import ddlbench, write_study
+
+from ddlbench import InputError, records
+from ddlbench.analysis import advice
+from ddlbench.analysis.results import launches, rows
+from ddlbench.analysis.sections import Analysis
+from ddlbench.planning.partition import LayerCost
+from ddlbench.study import spelling
+
+MIB = 2**20
+#: Alone, a step takes 1.2 s. The weights take 4 s to cross the link, and a cut next to nothing.
+LAYERS = [LayerCost(0.1, 0.2, 0, 10 * MIB, MIB, 1024)] * 4
+
+BRANCHING = """
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.last = nn.Linear(shape[0], classes)
+
+    def forward(self, x):
+        return self.last(x.mean((2, 3)) if x.sum() > 0 else x.amax((2, 3)))
+"""
+
+
+def study(folder, samples=(None, None), rate=50.0, **changes):
+    plain, stale = ({0: {"samples_to_target": count}} for count in samples)
+    keys = {"target": 0.9 if any(samples) else None}
+    made_up.add(folder, "pytorch", 1, [rate], plain, **keys)
+    made_up.add(folder, "ddp", 2, [rate], {0: plain[0] | {"layout": "2"}}, **keys)
+    cut = {"layout": "1-1", "cuts": [2]}
+    made_up.add(folder, "pipedream", 2, [rate], {0: stale[0] | cut}, layout="straight", **keys)
+    made_up.profile(folder, LAYERS, 10 * MIB, **changes)
+    return folder
+
+
+def ranked(folder, *question):
+    ((_, ranking),) = advice.rankings(launches(folder), *advice.question(*question or [None] * 3))
+    return ranking.choices
+
+
+def text(parts):
+    return "\n".join(map(repr, parts))
+
+
+def test_the_advice_is_a_ranked_table_marked_as_predicted(tmp_path):
+    done = ddlbench("advise", study(tmp_path))
+    assert done.returncode == 0
+    first, second, third = re.findall(r"^\d .*", done.stdout, re.MULTILINE)
+    assert re.match(r"1 +pipedream\* +2 +1-1 +2 +64 +~107 +~\S+ +~100% +~0.31\d +compute", first)
+    assert re.match(r"2 +pytorch +1 +64 +~53.3 ", second)
+    assert re.match(r"3 +ddp +2 .*gradient traffic \(86% of a step\)", third)
+    assert "Predicted, not measured" in done.stdout
+    assert "may need more steps" in done.stdout
+
+
+def test_predictions_owe_nothing_to_the_runs(tmp_path):
+    slow, fast = (study(tmp_path / str(rate), rate=rate) for rate in (1.0, 1000.0))
+    assert [c.prediction for c in ranked(slow)] == [c.prediction for c in ranked(fast)]
+    (_, chart, table), (_, _, other) = (Analysis(s).predictions() for s in (slow, fast))
+    predicted = [row["predicted samples/s"] for row in table.rows]
+    assert predicted == [row["predicted samples/s"] for row in other.rows]
+    assert (chart.rows[0]["value"], chart.rows[0]["predicted"]) == (1, 53.333)
+    assert table.rows[0]["error of step time"] == "\N{MINUS SIGN}98%"
+
+
+def test_a_faster_link_or_more_workers_change_the_advice(tmp_path):
+    study(tmp_path)
+    on_two = {c.name: c.rate for c in ranked(tmp_path, None, "400Gbit", None)}
+    assert on_two["ddp"] == pytest.approx(2 * on_two["pytorch"], rel=0.01)
+    many = {c.name: c for c in ranked(tmp_path, "256", "400Gbit", None)}
+    assert many["ddp"].config.global_batch == 256 * 64, "a batch of 64 cannot be shared by 256"
+    assert many["ddp"].rate == pytest.approx(256 * on_two["pytorch"], rel=0.02)
+    assert sum(many["pipedream"].layout.replicas) == 256 and many["pipedream"].layout.stages > 1
+
+
+def test_measured_steps_to_the_target_can_overturn_the_order(tmp_path):
+    assert ranked(study(tmp_path / "alike", (1000, 1500)))[0].name == "pipedream"
+    slower = study(tmp_path / "slower", (1000, 3000))
+    assert [choice.name for choice in ranked(slower)] == ["pytorch", "pipedream", "ddp"]
+    rows = Analysis(slower).advice()[2].rows
+    assert [row["seconds to target"] for row in rows[:2]] == ["~18.8", "~28.1"]
+    missed = Analysis(study(tmp_path / "missed", (1000, None))).advice()[2].rows[-1]
+    assert (missed["implementation"], missed["seconds to target"]) == ("pipedream*", "missed")
+    # What two stages needed says nothing of four.
+    deeper = {c.name: c for c in ranked(slower, "4", None, None)}
+    assert deeper["pipedream"].layout.stages == 4 and not deeper["pipedream"].samples_to_target
+    assert deeper["ddp"].samples_to_target == pytest.approx(1000)
+
+
+def test_an_implementation_that_failed_verification_is_not_advised(tmp_path):
+    verdict = {"implementation": "pipedream", "verified": False}
+    records.write(study(tmp_path) / "verdicts" / "pipedream.json", verdict)
+    assert [choice.name for choice in ranked(tmp_path)] == ["pytorch", "ddp"]
+
+
+def test_what_will_not_fit_comes_last(tmp_path):
+    choices = ranked(study(tmp_path, memory_bytes=130 * MIB))
+    assert [(c.name, c.prediction.fits) for c in choices][:2] == [
+        ("pipedream", True),
+        ("pytorch", False),
+    ]
+    assert "memory: unlikely to fit" in text(Analysis(tmp_path).advice())
+
+
+def test_a_link_that_was_never_measured_is_not_guessed(tmp_path):
+    analysis = Analysis(study(tmp_path, links={}))
+    assert [row["implementation"] for row in analysis.advice()[2].rows] == ["pytorch"]
+    assert "no link between nodes" in text(analysis.advice())
+    assert len(analysis.advice(bandwidth="1Gbit")[2].rows) == 3
+
+
+def test_a_folder_without_the_full_profile_still_opens_and_says_what_to_do(tmp_path):
+    next(study(tmp_path).glob("profiles/*/costs.json")).unlink()
+    analysis = Analysis(tmp_path)
+    assert analysis.advice() == analysis.predictions() == [] and analysis.figures()
+    done = ddlbench("advise", tmp_path)
+    assert done.returncode == 1 and "ddlbench advise STUDY --out" in done.stderr
+
+
+def test_advice_from_a_folder_loads_no_torch(tmp_path):
+    code = "import sys; from ddlbench.cli import main; main(); sys.exit('torch' in sys.modules)"
+    command = [sys.executable, "-c", code, "advise", study(tmp_path), "--workers", "64"]
+    assert subprocess.run(command, capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--workers", "0"], "from 1 to"),
+        (["--workers", "1e9"], "from 1 to"),
+        (["--workers", "many"], '"many" is not a number'),
+        (["--bandwidth", "25"], "needs a clear unit"),
+        (["--scaling", "week"], 'did you mean "weak"'),
+    ],
+)
+def test_a_bad_question_is_refused_before_anything_is_made(tmp_path, arguments, message):
+    done = ddlbench("advise", "quickstart", "--out", tmp_path / "out", *arguments)
+    assert done.returncode == 2 and message in done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_study_needs_a_folder():
+    done = ddlbench("advise", "quickstart")
+    assert done.returncode == 2 and "add --out DIR" in done.stderr
+
+
+def test_bandwidths_as_people_write_them():
+    for spelt in ("25Gbit", "25gbit", "25 Gbit/s", "25Gb/s", "25Gbps", "25GbE", "3.125GB/s"):
+        assert spelling.bandwidth(spelt) == 25e9 / 8
+    for spelt in ("25", "25G", "25gb/s", "0Gbit", "-1Gbit", "2,5Gbit", "fast"):
+        with pytest.raises(InputError, match="bandwidth"):
+            advice.question(None, spelt, None)
+
+
+@pytest.fixture(scope="module")
+def advised(lab, workload, tmp_path_factory):
+    """A study of which only the profile has run, over real Slurm."""
+    home = tmp_path_factory.mktemp("advised")
+    (home / "site.yaml").write_text(f"extends: {lab}/site.yaml\nprice: 3600\ncurrency: EUR\n")
+    keys = {"implementations": ["ddp", "pipedream"], "workers": [2, 8], "workers_per_node": 1}
+    keys |= {"site": "site.yaml", "steps": 5, "verify": False, "batch_size": 16}
+    file = write_study(home / "study.yaml", **workload | keys)
+    done = ddlbench("advise", file, "--out", home / "out")
+    assert done.returncode == 0, done.stderr
+    return file, home / "out", done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.needs("slurm")
+def test_advise_submits_the_profile_once_and_nothing_else(advised):
+    file, out, printed = advised
+    assert [job.name[:7] for job in out.glob("jobs/*.sbatch")] == ["profile"]
+    assert {row["status"] for row in rows(out)} == {"pending", "unsupported"}
+    assert re.search(r"ddp +8 ", printed), "the lab has three nodes, yet eight can be asked about"
+    again = ddlbench("advise", file, "--out", out)
+    assert "Launching" not in again.stdout and again.stdout in printed
+
+
+@pytest.mark.slow
+@pytest.mark.needs("slurm")
+def test_plan_predicts_the_cost_and_warns_of_memory(advised, tmp_path):
+    file, out, _ = advised
+    assert "For a prediction, run" in ddlbench("plan", file).stdout
+    shutil.copytree(out, tmp_path / "out")
+    (path,) = tmp_path.glob("out/profiles/*/costs.json")
+    records.write(path, records.read(path) | {"start_seconds": 590, "memory_bytes": MIB})
+    printed = ddlbench("plan", file, "--out", tmp_path / "out").stdout
+    assert re.search(
+        r"Predicted: 19\.7 minutes .* 0\.65\d device-hours, 2,3\d\d\.\d\d EUR", printed
+    )
+    assert set(re.findall(r"--time=(\d+)", printed)) == {"40"}
+    assert len(re.findall("WARNING: .* unlikely to fit in memory", printed)) == 2
+    timed = ddlbench("plan", file, "--out", tmp_path / "out", "--set", "timeout=2min").stdout
+    assert set(re.findall(r"--time=(\d+)", timed)) == {"3"} and "outlast its time limit" in timed
+    for task in tmp_path.glob("out/runs/*"):  # a second attempt is not held to the prediction
+        (task / "logs" / "attempt1").mkdir(parents=True)
+    assert "--time=40" not in ddlbench("plan", file, "--out", tmp_path / "out").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.needs("slurm")
+def test_the_study_then_runs_on_that_profile_and_is_shown_beside_it(advised, tmp_path):
+    file, out = advised[0], shutil.copytree(advised[1], tmp_path / "out")
+    before = {path: path.read_bytes() for path in out.glob("p*/**/*.json") if path.stem != "spec"}
+    done = ddlbench("run", file, "--out", out)
+    assert done.returncode == 0 and "profile of" not in done.stdout
+    assert before and all(path.read_bytes() == content for path, content in before.items())
+    assert all("--time=1" in job.read_text() for job in out.glob("jobs/*-w2-*.sbatch"))
+    page = (out / "report.html").read_text()
+    assert "Predicted beside measured" in page and "Predicted for net.py:mlp" in page
+    assert len(Analysis(out).predictions()[2].rows) == 2
+    assert json.loads(next(out.glob("profiles/*/costs.json")).read_text())["together"]
+    other = ddlbench("advise", file, "--out", out, "--set", "workers=3")
+    assert other.returncode == 2 and "would put aside" in other.stderr
+    assert [row["status"] for row in rows(out)].count("ok") == 2
+
+
+@pytest.mark.slow
+def test_streamed_data_and_a_model_that_cannot_be_cut_get_advice(tmp_path):
+    (tmp_path / "net.py").write_text(BRANCHING)
+    keys = {"models": "net.py:Net", "datasets": "cifar10", "synthetic": "jpeg", "data_dir": "."}
+    file = write_study(tmp_path / "s.yaml", implementations=["ddp", "pipedream"], workers=2, **keys)
+    done = ddlbench("advise", file, "--out", tmp_path / "out", "--bandwidth", "1Gbit")
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"1 +ddp +2 .* reading the data", done.stdout)
+    assert "No prediction for pipedream on 2" in done.stdout
