@@ -2,7 +2,7 @@
 #
 #   micromamba create -f environment.yml      (or conda env create)
 #   micromamba activate ddlbench
-#   python environments/build_horovod.py      (optional)
+#   ddlbench build-horovod      (optional)
 name: ddlbench
 channels:
   - conda-forge

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median, stdev
 
 import numpy as np
-from links import LINKS, run_on
+from links import on_each_link, run_on
 
 from ddlbench.analysis import advice, predicted, statistics
 from ddlbench.analysis.predicted import Pair
@@ -20,18 +20,15 @@ from ddlbench.analysis.sections import Analysis
 from ddlbench.prediction.profile import Profile
 from ddlbench.prediction.step import predict
 
-#: No run of these was looked at until the arithmetic was settled.
-HELD_OUT = {"resnet18": ["batch_size=8", "microbatches=2", "steps=8"], "lenet": ["steps=150"]}
-OTHERS = "pipedream-flush,pipedream-2bw,fsdp,deepspeed,allreduce"
+#: No run of this model was made until the arithmetic was settled.
+HELD_OUT = ("models=resnet18", "batch_size=8", "warmup_steps=2", "steps=8")
+OTHERS = "implementations=pipedream-flush,pipedream-2bw,fsdp,deepspeed,allreduce"
 
 
 def run(out: Path) -> None:
-    for link in LINKS:
-        run_on(link, "reference", out / link)
-    run_on("1gbit", "reference", out / "others", f"implementations={OTHERS}", "repeats=1")
-    for model, changes in HELD_OUT.items():
-        for link in LINKS:
-            run_on(link, "reference", out / f"{model}-{link}", f"models={model}", *changes)
+    on_each_link(out, "")
+    run_on("1gbit", "reference", out / "others", OTHERS, "repeats=1", "memory_run=true")
+    on_each_link(out, "held-out-", *HELD_OUT)
 
 
 def judge(out: Path) -> None:
@@ -64,6 +61,8 @@ def judge(out: Path) -> None:
 
 def _spread(errors: Iterable[float | None]) -> str:
     sizes = [abs(error) for error in errors if error is not None]
+    if not sizes:
+        return "not measured"
     return f"{median(sizes):.1%} (at most {max(sizes):.1%}, of {len(sizes)})"
 
 
@@ -78,10 +77,10 @@ def _profile(pair: Pair) -> Profile:
     return profile
 
 
-def _above_base(pair: Pair) -> float:
+def _above_base(pair: Pair) -> float | None:
     base = _profile(pair).costs["base_bytes"]
-    assert pair.pool.peak_bytes
-    return (pair.prediction.memory_bytes - base) / (pair.pool.peak_bytes - base) - 1
+    peak = pair.pool.peak_bytes
+    return peak and (pair.prediction.memory_bytes - base) / (peak - base) - 1
 
 
 def _from_unshaped(pair: Pair, pairs: list[Pair]) -> float:

@@ -226,7 +226,7 @@ def test_sweeps_memory_and_cost(add, tmp_path):
 
 
 def test_twelve_implementations_look_different(add):
-    from ddlbench.analysis.charts import _PALETTE
+    from ddlbench.analysis.figures import _PALETTE
     from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
     for name in [*IMPLEMENTATIONS, *(f"other{n}" for n in range(12))][:12]:

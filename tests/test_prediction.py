@@ -65,8 +65,9 @@ def test_gradients_hide_behind_the_backward_pass_only_if_they_come_early(profile
     heavy = layer(weights=32 * MIB)  # a second on the link; each layer goes back in a second
     late, early = (profile_of(order, 32 * MIB) for order in ([heavy, layer()], [layer(), heavy]))
     for name in ("ddp", "horovod"):
-        assert step(early, name, 2).seconds == pytest.approx(3, abs=0.001)
-        assert step(late, name, 2).seconds == pytest.approx(4, abs=0.001)
+        assert step(early, name, 2, device="cuda").seconds == pytest.approx(3, abs=0.001)
+        assert step(late, name, 2, device="cuda").seconds == pytest.approx(4, abs=0.001)
+    assert step(early, "horovod", 2).seconds == pytest.approx(3 * 1.15), "its rounds take the CPU"
     assert step(early, "allreduce", 2).seconds == pytest.approx(4)
     assert step(early, "ddp", 2).limit == "compute"
     assert step(late, "ddp", 2).limit == "gradient traffic (25% of a step)"
@@ -76,7 +77,7 @@ def test_a_bucket_waits_until_it_is_full_and_horovod_does_not(profile_of):
     small = layer(weights=8 * MIB)
     profile = profile_of([layer(weights=1), small, small, layer(weights=MIB)], 16 * MIB)
     assert step(profile, "ddp", 2).seconds == pytest.approx(6 + 1, abs=0.001)
-    assert step(profile, "horovod", 2).seconds == pytest.approx(6, abs=0.001)
+    assert step(profile, "horovod", 2, device="cuda").seconds == pytest.approx(6, abs=0.001)
 
 
 def test_traffic_that_needs_the_workers_own_core_is_not_hidden(profile_of):

@@ -1,108 +1,16 @@
-"""The kinds of Altair chart, given rows of figures.
+"""The kinds of Altair chart, given rows of figures."""
 
-Rows name their `model` and `dataset`, which the selectors pick among, and their `panel`.
-"""
-
-import zlib
-from dataclasses import dataclass
 from typing import Any
 
 import altair as alt
 
-from ddlbench.analysis.report import bundle
+from ddlbench.analysis.figures import WIDTH, Figure, by_series, in_panels, named, tooltip_of
 from ddlbench.analysis.tables import group
-from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.records import Record, without_nan
+from ddlbench.records import Record
 
-# Okabe and Ito's colours, then Tol's, both made for colour-blind readers. Shapes differ too.
-_PALETTE = ["#333333", "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#999933"]
-_PALETTE += ["#882255", "#332288", "#44AA99", "#999999"]
-_SHAPES = ["circle", "square", "triangle-up", "cross", "diamond", "triangle-down"]
-_SHAPES += ["triangle-left", "triangle-right"]
 _STATUSES = {"ok": "#009E73", "running": "#56B4E9", "pending": "#DDDDDD", "diverged": "#CC79A7"}
 _STATUSES |= {"failed": "#D55E00", "out_of_memory": "#882255", "timeout": "#E69F00"}
 _STATUSES |= {"cancelled": "#999933", "unavailable": "#555555", "unsupported": "#999999"}
-WIDTH, HEIGHT = 620, 240
-SELECTORS = ("model", "dataset")
-
-
-@dataclass
-class Figure:
-    """A chart and its rows, kept apart since Altair takes seconds to validate many rows."""
-
-    title: str
-    chart: Any
-    rows: list[Record]
-
-    def to_dict(self) -> dict[str, Any]:
-        return self.chart.to_dict(validate=False) | {"datasets": {"rows": without_nan(self.rows)}}
-
-    def to_altair(self) -> Any:
-        """To restyle it, or to `save` it as SVG, PNG or PDF."""
-        return self.chart.properties(datasets={"rows": without_nan(self.rows)})
-
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        return bundle(self.to_dict())
-
-
-def _place(implementation: str) -> int:
-    """The same in every report, so an implementation has one colour everywhere."""
-    known = list(IMPLEMENTATIONS)
-    is_known = implementation in known[: len(_PALETTE)]
-    return known.index(implementation) if is_known else zlib.crc32(implementation.encode())
-
-
-def _by_series(rows: list[Record]) -> tuple[Any, Any, Any]:
-    """A colour and a shape for each series, and the selection that its legend makes."""
-    series = {row["series"]: row["implementation"] for row in rows if "series" in row}
-    names = list(series.values())
-    legend = alt.Legend(title=None, labelLimit=260, symbolOpacity=1, symbolLimit=0)
-    # Variants of one implementation share its colour, so each takes the next shape.
-    places = [_place(name) + names[:i].count(name) for i, name in enumerate(names)]
-    colours = [_PALETTE[_place(name) % len(_PALETTE)] for name in names]
-    shapes = [_SHAPES[place % len(_SHAPES)] for place in places]
-    return (
-        alt.Color("series:N", scale=alt.Scale(domain=list(series), range=colours), legend=legend),
-        alt.Shape("series:N", scale=alt.Scale(domain=list(series), range=shapes), legend=legend),
-        alt.selection_point(name="pick", fields=["series"], bind="legend"),
-    )
-
-
-def _named(field: str, colours: dict[str, str], rows: list[Record]) -> Any:
-    used = {name: colour for name, colour in colours.items() if any(r[field] == name for r in rows)}
-    scale = alt.Scale(domain=list(used), range=list(used.values()))
-    return alt.Color(f"{field}:N", scale=scale, legend=alt.Legend(title=None, labelLimit=260))
-
-
-def _tooltip(title: str, interval: str = "95% interval from") -> list[Any]:
-    figures = {"value": title, "low": interval, "high": "to"}
-    numbers = [alt.Tooltip(f"{k}:Q", title=name, format=",.4~r") for k, name in figures.items()]
-    return [alt.Tooltip("name:N", title="run"), *numbers, "repeats:Q"]
-
-
-def _figure(
-    layers: list[Any], rows: list[Record], title: str, subtitle: str, height: Any = HEIGHT,
-    columns: int = 1, width: Any = None, own_scales: str = "x y",
-) -> Figure:  # fmt: skip
-    order = {panel: index for index, panel in enumerate(dict.fromkeys(r["panel"] for r in rows))}
-    # Numbered, since JupyterLab's Vega-Lite cannot sort panels of layers by another field.
-    rows = [row | {"panel": f"{order[row['panel']]:05}\n{row['panel']}"} for row in rows]
-    width = width or WIDTH // columns - 25 * (columns > 1)
-    header = alt.Header(
-        title=None, labelExpr="slice(split(datum.value, '\\n'), 1)", labelFontSize=11,
-        labelPadding=4, labelLimit=WIDTH // columns + 20, labelColor="#333333",
-    )  # fmt: skip
-    panels = alt.Facet("panel:N", header=header)
-    layered = alt.layer(*layers, data=alt.NamedData("rows")).properties(width=width, height=height)
-    scales: Any = dict.fromkeys(own_scales.split(), "independent")
-    chart = layered.facet(panels, columns=columns).resolve_scale(**scales)
-    for key in SELECTORS:
-        if len(options := list(dict.fromkeys(row[key] for row in rows))) > 1:
-            menu = alt.binding_select(options=options, name=f"{key} ")
-            chart = chart.add_params(alt.param(name=key, value=rows[0][key], bind=menu))
-            chart = chart.transform_filter(f"datum.{key} == {key}")
-    heading = alt.Title(title, subtitle=subtitle.split("\n"), anchor="start", offset=10)
-    return Figure(title, chart.properties(title=heading), rows)
 
 
 def points(
@@ -116,7 +24,7 @@ def points(
     y_scale: Any = "linear",
 ) -> Figure:
     """A `value` with its interval at each `x`. Rows with no series are the ideal line."""
-    colour, shape, pick = _by_series(rows)
+    colour, shape, pick = by_series(rows)
     ticks = alt.Axis(values=sorted({row["x"] for row in rows}), format=",d", grid=False)
     if in_bytes:
         power = "floor(log(datum.value) / log(1024) + 1e-9)"
@@ -147,7 +55,7 @@ def points(
     layers = [
         base.transform_filter("!datum.note").mark_line(strokeWidth=1, **aside).encode(y=up),
         interval.encode(y=alt.Y("low:Q", title=y), y2="high:Q"),
-        dots.encode(y=up, shape=shape, tooltip=[*_tooltip(y), "note:N"]),
+        dots.encode(y=up, shape=shape, tooltip=[*tooltip_of(y), "note:N"]),
     ]
     if any("series" not in row for row in rows):
         ideal = (
@@ -155,7 +63,7 @@ def points(
         )
         layers.insert(0, ideal.mark_line(color="#999999", strokeDash=[4, 4], strokeWidth=1))
     # Panels side by side are there to be compared.
-    return _figure(
+    return in_panels(
         layers, rows, title, subtitle, columns=columns, own_scales="x" + " y" * (columns == 1)
     )
 
@@ -165,7 +73,7 @@ def lines(
     band: str = "95% interval from",
 ) -> Figure:  # fmt: skip
     """A row is a whole line: lists `x`, `value`, `low` and `high`, and perhaps a `target`."""
-    colour, shape, pick = _by_series(rows)
+    colour, shape, pick = by_series(rows)
     for panel in group(rows, lambda row: row["panel"]):
         # Bands are cut off near the lines: one wide band would flatten all of them.
         least, most = (f(value for row in panel for value in row["value"]) for f in (min, max))
@@ -175,7 +83,7 @@ def lines(
     base = base.encode(x=alt.X("x:Q", title=x, axis=alt.Axis(tickCount=5)))
     line = base.encode(y=alt.Y("value:Q", title=y, scale=alt.Scale(zero=False)))
     legend = alt.Legend(symbolType="stroke", symbolStrokeColor="#333333", symbolSize=400)
-    tooltip = [*_tooltip(y or "value", band), alt.Tooltip("x:Q", title=x, format=",.4~r")]
+    tooltip = [*tooltip_of(y or "value", band), alt.Tooltip("x:Q", title=x, format=",.4~r")]
     target = alt.Chart().transform_filter("isValid(datum.target)")
     layers = [
         base.mark_area(opacity=0.08).encode(y=alt.Y("floor:Q", title=y), y2="ceiling:Q"),
@@ -185,7 +93,7 @@ def lines(
         line.mark_point(filled=True, size=22).encode(shape=shape, tooltip=tooltip).add_params(pick),
         target.mark_rule(color="#777777", strokeDash=[2, 2]).encode(y=alt.Y("target:Q", title=y)),
     ]
-    figure = _figure(layers, rows, title, subtitle, columns=columns)
+    figure = in_panels(layers, rows, title, subtitle, columns=columns)
     figure.chart = figure.chart.transform_flatten(
         ["x", "value", "low", "high"]
     ).transform_calculate(
@@ -210,12 +118,29 @@ def stacked(rows: list[Record], title: str, subtitle: str, x: str) -> Figure:
         .encode(
             x=alt.X("value:Q", title=x),
             y=alt.Y("name:N", title=None, sort=None, axis=alt.Axis(labelLimit=260)),
-            color=_named("part", colours | {"the rest, not split": "#BBBBBB"}, rows),
+            color=named("part", colours | {"the rest, not split": "#BBBBBB"}, rows),
             order="place:Q",
             tooltip=["name:N", "part:N", alt.Tooltip("value:Q", title=x, format=",.3~r")],
         )
     )
-    return _figure([bars.add_params(pick)], rows, title, subtitle, alt.Step(18), width=WIDTH - 160)
+    return in_panels(
+        [bars.add_params(pick)], rows, title, subtitle, alt.Step(18), width=WIDTH - 160
+    )
+
+
+def side_by_side(rows: list[Record], title: str, subtitle: str, x: str, y: str) -> Figure:
+    """A `value` with its interval for each series, at each of a few named `x`."""
+    colour, shape, pick = by_series(rows)
+    across = alt.X("x:N", title=x, sort=None, axis=alt.Axis(labelAngle=0))
+    aside = alt.XOffset("series:N", sort=None)
+    base = alt.Chart().transform_filter(pick).encode(x=across, xOffset=aside, color=colour)
+    interval = base.transform_filter("isValid(datum.low)").mark_rule(strokeWidth=1.5)
+    dots = base.mark_point(filled=True, size=70, opacity=1).add_params(pick)
+    layers = [
+        interval.encode(y=alt.Y("low:Q", title=y), y2="high:Q"),
+        dots.encode(y=alt.Y("value:Q", title=y), shape=shape, tooltip=tooltip_of(y)),
+    ]
+    return in_panels(layers, rows, title, subtitle, columns=2, own_scales="y")
 
 
 def beside(rows: list[Record], title: str, subtitle: str, x: str) -> Figure:
@@ -231,14 +156,18 @@ def beside(rows: list[Record], title: str, subtitle: str, x: str) -> Figure:
             color=alt.Color("kind:N", legend=legend).scale(range=["#333333", "#D55E00"]),
             fill=alt.Fill("kind:N", legend=legend).scale(range=["#333333", "transparent"]),
             shape=alt.Shape("kind:N", legend=legend).scale(range=["circle", "diamond"]),
-            tooltip=[*_tooltip("measured"), alt.Tooltip("predicted:Q", format=",.4~r"), "error:N"],
+            tooltip=[
+                *tooltip_of("measured"),
+                alt.Tooltip("predicted:Q", format=",.4~r"),
+                "error:N",
+            ],
         )
     )
     interval = base.transform_filter("isValid(datum.low)").mark_rule(color="#333333")
     width = WIDTH - 160
     errors = base.mark_text(align="left", dx=12).encode(x=alt.value(width), text="error:N")
     layers = [interval.encode(x=alt.X("low:Q", title=x), x2="high:Q"), marks, errors]
-    return _figure(layers, rows, title, subtitle, alt.Step(20), width=width)
+    return in_panels(layers, rows, title, subtitle, alt.Step(20), width=width)
 
 
 def grid(rows: list[Record], title: str, subtitle: str) -> Figure:
@@ -252,12 +181,12 @@ def grid(rows: list[Record], title: str, subtitle: str) -> Figure:
                 "x:O", title="repeat", sort=None, axis=alt.Axis(labelAngle=0, labelOverlap=True)
             ),
             y=alt.Y("name:N", title=None, sort=None, axis=alt.Axis(labelLimit=480)),
-            color=_named("status", _STATUSES, rows),
+            color=named("status", _STATUSES, rows),
             tooltip=["name:N", "status:N", "reason:N", "run_id:N"],
         )
     )
     width = min(max(28 * len({row["x"] for row in rows}), 180), WIDTH - 160)
-    return _figure([cells.add_params(pick)], rows, title, subtitle, alt.Step(18), width=width)
+    return in_panels([cells.add_params(pick)], rows, title, subtitle, alt.Step(18), width=width)
 
 
 def timelines(rows: list[Record], title: str, subtitle: str) -> Figure:
@@ -275,12 +204,12 @@ def timelines(rows: list[Record], title: str, subtitle: str) -> Figure:
     bars = base.mark_bar(stroke="white", strokeWidth=0.5).encode(
         x=alt.X("from:Q", title="time (ms)", scale=alt.Scale(nice=False)),
         x2="to:Q",
-        color=_named("kind", colours, rows),
+        color=named("kind", colours, rows),
     )
     labels = base.transform_filter(f"datum.kind != 'update' && datum.share > {12 / WIDTH}")
     labels = labels.transform_calculate(middle="(datum.from + datum.to) / 2").mark_text(fontSize=9)
     layers = [bars.add_params(pick), labels.encode(x="middle:Q", text="batch:N")]
-    return _figure(layers, rows, title, subtitle, alt.Step(26))
+    return in_panels(layers, rows, title, subtitle, alt.Step(26))
 
 
 def along_the_model(layers: list[Record], title: str) -> Figure:
@@ -309,4 +238,4 @@ def along_the_model(layers: list[Record], title: str) -> Figure:
         )
     )
     subtitle = "Each layer's share of the whole model's."
-    return _figure([bars], rows, f"Where the work lies: {title}", subtitle, 70, own_scales="y")
+    return in_panels([bars], rows, f"Where the work lies: {title}", subtitle, 70, own_scales="y")

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ddlbench import records
 from ddlbench.analysis import charts, results, statistics
-from ddlbench.analysis.charts import Figure
+from ddlbench.analysis.figures import Figure
 from ddlbench.analysis.scaling import about, rounded, series
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.analysis.summary import Pool, Workload, clipped

@@ -9,7 +9,7 @@ from ddlbench.analysis.tables import Table, figure, group, with_interval
 from ddlbench.records import Record
 
 if TYPE_CHECKING:
-    from ddlbench.analysis.charts import Figure
+    from ddlbench.analysis.figures import Figure
 
 
 def _points(pool: Pool) -> list[list[Record]]:

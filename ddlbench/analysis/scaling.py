@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ddlbench.analysis import charts
-from ddlbench.analysis.charts import Figure
+from ddlbench.analysis.figures import Figure
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.analysis.summary import Pool, Workload
 from ddlbench.analysis.tables import group

@@ -8,6 +8,8 @@ GRADIENTS, WEIGHTS = "gradient traffic", "gathering weights"
 DDP_BUCKETS, DEEPSPEED_BUCKET = (2**20, 25 * 2**20), 20e6
 #: Seconds between the rounds in which Horovod's ranks agree on which gradients are ready.
 HOROVOD_CYCLE = 0.001
+#: The share of a core that those rounds take. It is fitted to runs of vgg11 and resnet20.
+HOROVOD_LOAD = 0.15
 
 
 def shards(config: Config) -> int:
@@ -40,11 +42,15 @@ def traffic(profile: Profile, config: Config, layers: Layers) -> dict[str, float
 def _overlapped(profile: Profile, config: Config, layers: Layers) -> float:
     """Walk the last backward pass. A full bucket goes once the link is free; compute goes on."""
     is_horovod, everyone = config.implementation == "horovod", range(config.workers)
-    clock = link_free = waiting = 0.0
+    load = HOROVOD_LOAD / config.threads if is_horovod and config.device == "cpu" else 0
+    clock = load * (config.pieces * (layers.forward + layers.backward) - layers.backward).sum()
+    link_free = waiting = 0.0
     bucket = DDP_BUCKETS[0]
     for index in reversed(range(len(layers.trained))):
         size = layers.trained[index]
-        clock += layers.backward[index] + profile.copying(size * (2 if is_horovod else 1))
+        clock += layers.backward[index] * (1 + load) + profile.copying(
+            size * (2 if is_horovod else 1)
+        )
         waiting += size
         # Horovod has no buckets: whenever the link is free, it sends all that is ready.
         is_due = link_free <= clock if is_horovod else waiting >= bucket
@@ -53,7 +59,9 @@ def _overlapped(profile: Profile, config: Config, layers: Layers) -> float:
             link_free = max(clock, link_free) + sent.seconds
             clock += sent.cpu_seconds
             waiting, bucket = 0.0, DDP_BUCKETS[1]
-    return max(clock, link_free) - layers.backward.sum() + HOROVOD_CYCLE / 2 * is_horovod
+    if is_horovod:
+        link_free += HOROVOD_CYCLE / 2
+    return max(clock, link_free) - layers.backward.sum()
 
 
 def _sharded(profile: Profile, config: Config, layers: Layers) -> dict[str, float]:
