@@ -18,6 +18,7 @@ from ddlbench.study import folder as folders
 from ddlbench.study import spelling
 
 MOST_WORKERS, MOST_SIZES = 2**16, 16
+USUAL_ERROR = 0.1
 STALE = (
     "* Takes gradients at stale weights, so it may need more steps than the others to learn as "
     "well. A study with a `target` measures that."
@@ -122,9 +123,10 @@ def _verdict(ranking: Ranking) -> str:
         return "Nothing here is likely to fit in memory; lower the batch, or add workers."
     if best.samples_to_target == math.inf:
         return "Everything here missed the target, so the order is by predicted rate alone."
-    close = sum(c.prediction.fits and c.rate > 0.9 * best.rate for c in ranking.choices[1:])
+    others = (choice for choice in ranking.choices[1:] if choice.prediction.fits)
+    is_close = any(abs(choice.rate / best.rate - 1) < USUAL_ERROR for choice in others)
     workers = f"{best.config.workers:,} worker{'s' * (best.config.workers > 1)}"
-    doubt = f" Within the usual error of it, or faster: {close} more." if close else ""
+    doubt = " Another is too close for a prediction to tell; run both." if is_close else ""
     return f"Try {best.name} on {workers} first, for about {figure(best.rate)} samples/s.{doubt}"
 
 
