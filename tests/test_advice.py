@@ -69,8 +69,8 @@ def test_predictions_owe_nothing_to_the_runs(tmp_path):
     slow, fast = (study(tmp_path / str(rate), rate=rate) for rate in (1.0, 1000.0))
     assert [c.prediction for c in ranked(slow)] == [c.prediction for c in ranked(fast)]
     (_, chart, table), (_, _, other) = (Analysis(s).predictions() for s in (slow, fast))
-    predicted = [row["predicted samples/s"] for row in table.rows]
-    assert predicted == [row["predicted samples/s"] for row in other.rows]
+    predicted = [row["predicted"] for row in table.rows]
+    assert predicted == [row["predicted"] for row in other.rows]
     assert (chart.rows[0]["value"], chart.rows[0]["predicted"]) == (1, 53.333)
     assert table.rows[0]["error of step time"] == "\N{MINUS SIGN}98%"
 

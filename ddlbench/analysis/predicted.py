@@ -65,8 +65,11 @@ def section(workloads: list[Workload]) -> list[Any]:
     notes += "The figure at the right is the error of the predicted step time."
     chart = charts.beside(drawn, "Predicted beside measured", notes, "samples a second")
     several = len({id(pair.workload) for pair in found}) > 1
-    rows = [{"workload": pair.workload.title * several} | _row(pair) for pair in found]
-    return [Text(_summary(found)), chart, Table(rows, "predicted and measured")]
+    named = [({"workload": p.workload.title * several, "run": p.pool.name}, p) for p in found]
+    times = [name | _times(pair) for name, pair in named]
+    sizes = [name | _sizes(pair) for name, pair in named if pair.pool.peak_bytes]
+    tables = [Table(times, "predicted rates"), Table(sizes, "predicted memory")]
+    return [Text(_summary(found)), chart, *(table for table in tables if table.rows)]
 
 
 def _summary(found: list[Pair]) -> str:
@@ -79,17 +82,20 @@ def _summary(found: list[Pair]) -> str:
     return text
 
 
-def _row(pair: Pair) -> Record:
-    has_memory = pair.memory_error is not None
+def _times(pair: Pair) -> Record:
     return {
-        "run": pair.pool.name,
         "measured samples/s": with_interval(pair.pool.rate),
-        "predicted samples/s": figure(pair.rate),
+        "predicted": figure(pair.rate),
         "error of step time": _signed(pair.time_error),
-        "measured MiB": mebibytes(pair.pool.peak_bytes),
-        "predicted MiB": mebibytes(pair.prediction.memory_bytes) if has_memory else None,
-        "error of memory": _signed(pair.memory_error),
         "predicted limit": pair.prediction.limit,
+    }
+
+
+def _sizes(pair: Pair) -> Record:
+    return {
+        "measured MiB": mebibytes(pair.pool.peak_bytes),
+        "predicted": mebibytes(pair.prediction.memory_bytes),
+        "error": _signed(pair.memory_error),
     }
 
 
