@@ -77,7 +77,10 @@ def add(
             "seconds_to_target": config.target and 25600 / rate,
             "score": curve[-1]["score"] if curve else None,
         }
-        result |= {"peak_memory_bytes": 2**30 + 2**30 // workers, "layout": str(workers)}
+        result |= {
+            "peak_memory_bytes": 2**30 + 2**30 // workers,
+            "layout": config.layout or str(workers),
+        }
         result |= {"cuts": []}
         result |= {"environment": ENVIRONMENT, "environment_id": "e", "platform_id": "p"}
         result |= {"hosts": [node or "host7"], "ended_at": 1.8e9 + rate}

@@ -23,7 +23,7 @@ CPU = [torch.device("cpu")]
 
 
 def test_data_counts_evaluation_does_not_and_warm_up_counts_only_towards_the_target(monkeypatch):
-    now = [0]
+    now = [0.0]
     monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=lambda: now[0]))
 
     def spend(seconds):

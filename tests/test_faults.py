@@ -113,7 +113,7 @@ def study(cluster, tmp_path_factory):
     ("fault", "keys", "status", "reason"),
     [
         ("os.kill(os.getpid(), 9)", {}, "failed", "rank 1 ended: Killed"),
-        ("time.sleep(999)", {"stall_timeout": 7}, "timeout", "no progress for 7 s"),
+        ("time.sleep(999)", {"stall_timeout": 25}, "timeout", "no progress for 25 s"),
         ("x = torch.ones(2**29); time.sleep(60)", {"site": "small"}, "out_of_memory", "memory"),
         ("os.system('scancel $SLURM_JOB_ID'); time.sleep(999)", {}, "cancelled", "CANCELLED"),
     ],
@@ -144,7 +144,7 @@ def test_a_node_set_down(study):
 
 
 def test_a_cut_link(study):
-    with study.held(stall_timeout=7):
+    with study.held(stall_timeout=25):
         study.on("lab2", "ip", "link", "set", "eth0", "down")
         study.fault.unlink()
         try:

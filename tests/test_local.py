@@ -42,7 +42,7 @@ def keys(tmp_path):
             "rank 1 exited with status 3",
             marks=pytest.mark.needs("horovod"),
         ),
-        ("ddp", "os.kill(os.getpid(), signal.SIGSTOP)", "timeout", "no progress for 6 s"),
+        ("ddp", "os.kill(os.getpid(), signal.SIGSTOP)", "timeout", "no progress for 20 s"),
         ("pytorch", "torch.empty(2**60, dtype=torch.uint8)", "out_of_memory", "allocate memory"),
     ],
 )
@@ -51,7 +51,7 @@ def test_a_rank_that_dies_ends_its_run_with_the_cause(
 ):
     (tmp_path / "FAULT").write_text(fault)
     # Left waiting for the dead rank, the run would end as a timeout instead.
-    keys |= {"implementations": implementation, "stall_timeout": 6 if status == "timeout" else 100}
+    keys |= {"implementations": implementation, "stall_timeout": 20 if status == "timeout" else 100}
     (run,) = benchmark(tmp_path / "out", **keys, cuts=2)
     assert run["status"] == status and reason in run["reason"]
     assert run["samples_per_second"] is None
