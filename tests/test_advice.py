@@ -58,7 +58,7 @@ def test_the_advice_is_a_ranked_table_marked_as_predicted(tmp_path):
     done = ddlbench("advise", study(tmp_path))
     assert done.returncode == 0
     first, second, third = re.findall(r"^\d .*", done.stdout, re.MULTILINE)
-    assert re.match(r"1 +pipedream\* +2 +1-1 +2 +64 +~107 +~\S+ +~100% +~0.31\d +compute", first)
+    assert re.match(r"1 +pipedream\* +2 +1-1 +2 +64 +~107 +~\S+ +~100% +compute +~0.31\d", first)
     assert re.match(r"2 +pytorch +1 +64 +~53.3 ", second)
     assert re.match(r"3 +ddp +2 .*gradient traffic \(86% of a step\)", third)
     assert "Predicted, not measured" in done.stdout

@@ -102,12 +102,12 @@ def _row(choice: Choice, base_rate: float, train: int, room: int) -> Record:
         "samples/s": f"~{figure(choice.rate)}",
         "MiB a worker": f"~{mebibytes(prediction.memory_bytes)}",
         "efficiency": f"~{choice.rate / base_rate / config.workers:.0%}",
+        "limited by": prediction.limit if prediction.fits else "memory: unlikely to fit",
         "device-hours an epoch": f"~{figure(config.workers * train / choice.rate / 3600)}",
         "seconds to target": "missed" if is_missed else seconds and f"~{figure(seconds)}",
         "device-hours to target": (
             f"~{figure(config.workers * seconds / 3600)}" if seconds and not is_missed else None
         ),
-        "limited by": prediction.limit if prediction.fits else "memory: unlikely to fit",
     }
 
 

@@ -87,9 +87,10 @@ def _escaped(text: str) -> str:
 
 
 def _html_row(tag: str, cells: list[str]) -> str:
-    """Short cells, which are figures and names, stay on one line."""
+    """Short cells, which are figures and names, stay on one line. Headings may wrap."""
     texts = [
-        f"<nobr>{_escaped(c)}</nobr>" if " " in c and len(c) < 32 else _escaped(c) for c in cells
+        f"<nobr>{_escaped(c)}</nobr>" if tag == "td" and " " in c and len(c) < 32 else _escaped(c)
+        for c in cells
     ]
     return f"<tr>{''.join(f'<{tag}>{text}</{tag}>' for text in texts)}</tr>"
 
