@@ -249,6 +249,10 @@ class Spec:
         return cls(**values)
 
 
+def usual_backend(device: str) -> str:
+    return "nccl" if device == "cuda" else "gloo"
+
+
 def dataset_label(name: str, synthetic: str | None, length: int | None = None) -> str:
     """Noise is never shown under the bare name of the dataset whose shape it has."""
     notes = ", ".join(filter(None, [synthetic, f"length {length}" if length else None]))

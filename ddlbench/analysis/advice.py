@@ -64,10 +64,13 @@ def rankings(
                 yield title, _why_none(same)
 
 
+def _site_of(run: Record) -> str:
+    """The one that its study now names; a finished run may be from another."""
+    return folders.plan(run["folder"].parents[1]).get("site") or run["site"]
+
+
 def _profile_of(run: Record) -> Path:
-    """Of the site that the study now names; a finished run may be from another."""
-    study, spec = run["folder"].parents[1], run["spec"]
-    return study / replace(spec, site=folders.plan(study).get("site", spec.site)).profile_path
+    return run["folder"].parents[1] / replace(run["spec"], site=_site_of(run)).profile_path
 
 
 def _why_none(runs: list[Record]) -> str:
@@ -114,7 +117,7 @@ def _row(choice: Choice, base_rate: float, train: int, room: int) -> Record:
 def _layout(choice: Choice) -> str:
     """As a study takes it."""
     replicas = choice.layout.replicas
-    return "straight" if len(replicas) > 2 and max(replicas) == 1 else "-".join(map(str, replicas))
+    return "straight" if len(replicas) > 2 and max(replicas) == 1 else choice.layout.name
 
 
 def _verdict(ranking: Ranking) -> str:
@@ -140,7 +143,7 @@ def _notes(ranking: Ranking) -> Iterator[str]:
     if profile.bandwidth:
         supposed = f"a supposed {_bits(profile.bandwidth)}, of which {PAYLOAD:.0%} is data,"
         measured["between nodes"] = supposed
-    site = folders.plan(first["folder"].parents[1]).get("site", first["site"])
+    site = _site_of(first)
     links = "".join(f"; {rate} {words}" for words, rate in measured.items())
     yield (
         f"~ Predicted, not measured, from a short profile on {site}: {first['device']} workers, "

@@ -49,6 +49,10 @@ class Layout:
     def stages(self) -> int:
         return len(self.replicas)
 
+    @property
+    def name(self) -> str:
+        return "-".join(map(str, self.replicas))
+
     def ranks(self, stage: int) -> range:
         edges = [0, *accumulate(self.replicas)]
         return range(edges[stage], edges[stage + 1])

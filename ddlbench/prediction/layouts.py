@@ -67,7 +67,7 @@ def alternatives(profile: Profile, config: Config) -> Iterator[tuple[Config, Lay
             except Unsupported as error:
                 reasons.append(error)
                 continue
-            candidate = replace(candidate, layout=name and "-".join(map(str, layout.replicas)))
+            candidate = replace(candidate, layout=name and layout.name)
             # One stage is no pipeline, and a layout found for one count may not suit the next.
             if (name != "auto" or layout.stages > 1) and not description.refusal(candidate):
                 is_possible = True

@@ -8,7 +8,7 @@ from ddlbench.implementations.descriptions import BUILT_IN, IMPLEMENTATIONS
 from ddlbench.planning.layout import Layout
 from ddlbench.prediction import memory, pipelined, replicated
 from ddlbench.prediction.profile import Layers, Profile
-from ddlbench.spec import Config
+from ddlbench.spec import Config, usual_backend
 
 #: A loss under this share of the step is not what limits it.
 SLIGHT = 0.15
@@ -73,7 +73,7 @@ def _refusal(profile: Profile, config: Config) -> str | None:
         return "only training without compile is predicted"
     if config.recomputes and not (config.layout or profile.costs["has_blocks"]):
         return "the model has no blocks of layers to recompute"
-    if config.backend not in (None, "nccl" if config.device == "cuda" else "gloo"):
+    if config.backend not in (None, usual_backend(config.device)):
         return f"the profile's links were not timed over {config.backend}"
     is_in_turns = IMPLEMENTATIONS[config.implementation].one_process and config.device == "cpu"
     return "its stages take turns on the CPU" if is_in_turns and config.workers > 1 else None

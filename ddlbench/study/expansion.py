@@ -9,7 +9,7 @@ from typing import Any
 from ddlbench.errors import InputError
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS, OPTIONS
 from ddlbench.planning.layout import even_share
-from ddlbench.spec import Config, Data, Model
+from ddlbench.spec import Config, Data, Model, usual_backend
 from ddlbench.study.parameters import CONVERGENCE_KEYS, MAX_RUNS, RUN_KEYS, Study
 from ddlbench.study.sites import Site
 from ddlbench.workloads.catalog import ONLY_NOISE, RECIPES
@@ -82,7 +82,7 @@ def _machine(choice: Choice, site: Site) -> dict[str, Any]:
     threads = choice["threads"] or (share if device == "cuda" and gpus else 1)
     room = room_on_a_node(site, device, threads)
     per_node = workers if site.is_local or description.one_process else even_share(workers, room)
-    backend = choice["backend"] or ("nccl" if device == "cuda" else "gloo")
+    backend = choice["backend"] or usual_backend(device)
     return {
         "implementation": description.name,
         "phase": choice["phase"],

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from ddlbench import records
 from ddlbench.errors import Unavailable
 from ddlbench.implementations.world import PATIENCE, World
-from ddlbench.spec import Spec
+from ddlbench.spec import Spec, usual_backend
 
 LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
@@ -45,7 +45,7 @@ def join(spec: Spec, logs: Path) -> World:
         env["CUDA_VISIBLE_DEVICES"] = ""
     env.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(size))
     devices = _devices(config.device, local_rank, config.workers // size)
-    backend = config.backend or ("nccl" if config.device == "cuda" else "gloo")
+    backend = config.backend or usual_backend(config.device)
     store = _store(rank, size, address, logs)
     return World(rank, size, node, address, interface, devices, store, backend)
 

@@ -65,7 +65,7 @@ def perform(spec: Spec, task: Path, logs: Path) -> None:
         setup = setup_of(spec, world, study)
         tuned += ["channels-last"] * setup.channels_last + ["fused step"] * setup.is_fused
         result["tuning"] = ", ".join(tuned) or None
-        result |= {"layout": "-".join(map(str, setup.layout.replicas)), "cuts": setup.layout.cuts}
+        result |= {"layout": setup.layout.name, "cuts": setup.layout.cuts}
         if spec.kind == "verify":
             _resume_collecting()
             result |= verification.verify(setup, study)
