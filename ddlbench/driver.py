@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import shutil
 import signal
 import sys
 import tempfile
@@ -45,7 +44,7 @@ def run_notebooks(
     else:
         study = Study.load(study, **changes)
     choices(study)  # too large a study is refused before anything is started
-    is_new = not Path(out).expanduser().exists()
+    additions = folders.additions(out)
     folder = folders.claim(out)
     # Naming the implementations makes these parameters a whole study; see notebook.study_of.
     parameters = {"implementations": study.implementations, **study.given(), "out": str(folder)}
@@ -53,8 +52,7 @@ def run_notebooks(
         try:
             kernel.execute("1_prepare", parameters, folder / "notebooks")
         except InputError:
-            if is_new:
-                shutil.rmtree(folder)
+            additions.remove()
             raise
         kernel.execute("2_models", parameters, folder / "notebooks")
         try:

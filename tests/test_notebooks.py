@@ -177,6 +177,17 @@ def test_bad_input_exits_2_with_one_line_and_leaves_nothing(tmp_path, arguments,
 
 
 @slow
+@pytest.mark.parametrize("out", ["absent/../mine", "mine/results/..", "mine/new/deeper"])
+def test_a_refused_run_removes_only_what_it_made(tmp_path, out):
+    (tmp_path / "mine" / ".git").mkdir(parents=True)
+    (tmp_path / "mine" / "thesis.ipynb").write_text("my work")
+    before = sorted(tmp_path.rglob("*"))
+    done = ddlbench("run", "quickstart", "--out", out, "--set", "datasets=imagenet", cwd=tmp_path)
+    assert done.returncode == 2 and "imagenet is not in" in done.stderr
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@slow
 def test_plan_and_summary_print_and_write_nothing(tmp_path):
     text = ddlbench("plan", "quickstart", cwd=tmp_path).stdout
     assert "#!/bin/bash" in text and "27 runs (0 unsupported) in 28 jobs" in text

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +23,37 @@ from ddlbench.resources import PACKAGE
 WORKER_PARTS = ("worker", "implementations", "workloads", "planning")
 WORKER_FILES = ("__init__.py", "errors.py", "records.py", "spec.py")
 LEASE_SECONDS = 120
+_WRITTEN_WHILE_PREPARING = ("plan.json", "data", ".run.lock", ".driver.lock")
+
+
+@dataclass(frozen=True)
+class Additions:
+    """What a command would add by starting a study in a folder, and may take away again."""
+
+    entries: list[Path]  # ddlbench's own files and folders that are not there yet
+    folders: list[Path]  # the study folder and its parents that do not exist yet, innermost first
+
+    def remove(self) -> None:
+        """A new folder stays if somebody has put something else in it meanwhile."""
+        for entry in self.entries:
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink(missing_ok=True)
+        for folder in self.folders:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def additions(out: str | Path) -> Additions:
+    """Call this before `claim`. The path is resolved first, because `absent/../mine` does not
+    exist although the folder that it leads to does."""
+    folder = Path(out).expanduser().resolve()
+    entries = [folder / name for name in _WRITTEN_WHILE_PREPARING]
+    return Additions(
+        entries=[entry for entry in entries if not os.path.lexists(entry)],
+        folders=[path for path in (folder, *folder.parents) if not os.path.lexists(path)],
+    )
 
 
 def claim(out: str | Path) -> Path:
