@@ -156,6 +156,28 @@ def test_a_job_that_slurm_has_forgotten_counts_as_ended():
 
 
 @real
+def test_cancel_spares_a_job_that_was_given_the_same_id(tmp_path, keys):
+    """A controller that has lost its state counts from the start again."""
+    (tmp_path / "held.yaml").write_text("sbatch_options: --hold")
+    out = tmp_path / "out"
+    keys |= {"site": tmp_path / "held.yaml", "implementations": "pytorch", "repeats": 2}
+    notebook.benchmark(Study(**keys), out, detach=True)
+    jobs = {file: json.loads(file.read_text()) for file in out.glob("jobs/open/*.json")}
+    lost, relabelled = [file for file, job in jobs.items() if job["tasks"]]
+    ask("scancel", jobs[lost]["job_id"])
+    unrelated = ask("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true")
+    lost.write_text(json.dumps(jobs[lost] | {"job_id": unrelated, "token": lost.stem + "-lost"}))
+    lost.rename(lost.with_stem(lost.stem + "-lost"))
+    # Some sites overwrite the comment that carries the token. That job is still ours.
+    ask("scontrol", "update", f"job={jobs[relabelled]['job_id']}", "comment=billing")
+    try:
+        assert ddlbench("cancel", out).returncode == 0
+        assert ask("squeue", "-h", "-o", "%i") == unrelated
+    finally:
+        ask("scancel", unrelated)
+
+
+@real
 def test_the_lab_listens_on_loopback_only(lab):
     daemons = [psutil.Process(int(file.read_text())) for file in lab.glob("state/*.pid")]
     assert len(daemons) == 5

@@ -37,10 +37,11 @@ class Local:
             for job, pid in zip(jobs, pids, strict=True)
         ]
 
-    def cancel(self, job_ids: list[str]) -> None:
-        for job_id in job_ids:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(int(job_id), signal.SIGTERM)
+    def cancel(self, jobs: list[Record]) -> None:
+        for job in jobs:
+            if pid := self._find(job["token"]):
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGTERM)
 
     def _find(self, token: str) -> int | None:
         if child := self._children.get(token):

@@ -94,14 +94,14 @@ class Queue:
                     self._end_tasks(
                         job, "failed", f"job {state.job_id} can never start: {state.detail}"
                     )
-                    scheduler.cancel([state.job_id])
+                    scheduler.cancel([job])
                 elif state.ended and (is_driver or not is_unsure):
                     status, reason = self._ending(job, state.ended)
                     self._close(job, status if state.job_id else None, reason)
 
     def drop_report_job(self) -> None:
         for job in [job for job in self.jobs if job["name"] == REPORT]:
-            self.schedulers[job["scheduler"]].cancel([job["job_id"]] if job["job_id"] else [])
+            self.schedulers[job["scheduler"]].cancel([job])
             self._close(job, None, "")
 
     def interrupt(self) -> None:
@@ -125,9 +125,9 @@ class Queue:
             if self.trouble:
                 raise Busy(self.trouble)
             for name, scheduler in self.schedulers.items():
-                ids = {job["job_id"] for job in self.jobs if job["scheduler"] == name}
-                scheduler.cancel(sorted(ids - told))
-                told |= ids
+                untold = [j for j in self.jobs if j["scheduler"] == name and j["token"] not in told]
+                scheduler.cancel(untold)
+                told.update(job["token"] for job in untold)
             for job in self.jobs:
                 self._end_tasks(job, "cancelled", reason)
             time.sleep(0.2)

@@ -37,4 +37,5 @@ class Scheduler(Protocol):
     def states(self, jobs: list[Record]) -> list[State]:
         """Jobs are known by their token, so one is found even if its id was never recorded."""
 
-    def cancel(self, job_ids: list[str]) -> None: ...
+    def cancel(self, jobs: list[Record]) -> None:
+        """Stop these jobs, and never another that has been given one of their ids."""

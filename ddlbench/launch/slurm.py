@@ -45,26 +45,46 @@ class Slurm:
         return answer.stdout.split()[-1].split(";")[0]  # on a federation it is "id;cluster"
 
     def states(self, jobs: list[Record]) -> list[State]:
-        mine = [f"--user={os.getuid()}", "--all", "--states=all", "--noheader"]
-        answer = call("squeue", *mine, "--format=%k|%i|%T|%r")
-        if answer.returncode:
-            raise Busy(answer.stderr.strip())
-        rows = [line.rsplit("|", 3) for line in answer.stdout.splitlines() if line.count("|") >= 3]
-        known_as = {key: row[1:] for row in rows for key in row[:2]}  # by token and by id
-        own = (known_as.get(job["job_id"]) or known_as.get(job["token"]) for job in jobs)
-        found = [state(*row) if row else None for row in own]
-        purged = [job["job_id"] for job, known in zip(jobs, found, strict=True) if not known]
-        remembered = _accounting(list(filter(None, purged)))
+        listed = _in_queue(jobs)
+        purged = [job for job in jobs if job["token"] not in listed]
+        remembered = _accounting([job["job_id"] for job in purged if job["job_id"]])
         return [
-            known
-            or remembered.get(job["job_id"])
-            or State(job["job_id"], "left the queue", "failed")
-            for job, known in zip(jobs, found, strict=True)
+            state(*listed[job["token"]])
+            if job["token"] in listed
+            else remembered.get(job["job_id"]) or State(job["job_id"], "left the queue", "failed")
+            for job in jobs
         ]
 
-    def cancel(self, job_ids: list[str]) -> None:
-        if job_ids:
-            call("scancel", *job_ids)
+    def cancel(self, jobs: list[Record]) -> None:
+        if jobs and (listed := _in_queue(jobs)):
+            call("scancel", *(job_id for job_id, _, _ in listed.values()))
+
+
+def _in_queue(jobs: list[Record]) -> dict[str, tuple[str, str, str]]:
+    """The id, state and reason of each of these jobs that squeue lists, by its token.
+
+    An id alone does not identify a job, because a controller that has lost its state gives the
+    same ids out again. The token is the job's comment. Some sites overwrite comments, so a job is
+    also recognised by its id together with the path of its script.
+    """
+    mine = [f"--user={os.getuid()}", "--all", "--states=all", "--noheader"]
+    answer = call("squeue", *mine, "--format=%i|%T|%r|%k|%o")
+    if answer.returncode:
+        raise Busy(answer.stderr.strip())
+    by_token = {job["token"]: job for job in jobs}
+    by_id = {job["job_id"]: job for job in jobs}
+    listed = {}
+    for line in answer.stdout.splitlines():
+        if line.count("|") < 4:
+            continue
+        job_id, name, reason, comment_and_script = line.split("|", 3)
+        job = by_token.get(comment_and_script.partition("|")[0])
+        if job is None and (namesake := by_id.get(job_id)):
+            script = f"{namesake['folder']}/jobs/{namesake['name']}.sbatch"
+            job = namesake if comment_and_script.endswith(f"|{script}") else None
+        if job:
+            listed[job["token"]] = job_id, name, reason
+    return listed
 
 
 def state(job_id: str, name: str, reason: str = "None") -> State:
