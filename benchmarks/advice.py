@@ -14,11 +14,11 @@ from statistics import median, stdev
 import numpy as np
 from links import on_each_link, run_on
 
+from ddlbench.advisor.profile import Profile
+from ddlbench.advisor.step import predict
 from ddlbench.analysis import advice, predicted, statistics
 from ddlbench.analysis.predicted import Pair
 from ddlbench.analysis.sections import Analysis
-from ddlbench.prediction.profile import Profile
-from ddlbench.prediction.step import predict
 
 #: No run of this model was made until the arithmetic was settled.
 HELD_OUT = ("models=resnet18", "batch_size=8", "warmup_steps=2", "steps=8")

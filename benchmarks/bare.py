@@ -14,17 +14,17 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ddlbench import records
+from ddlbench.core import records
+from ddlbench.core.tasks import Task, load_task
 from ddlbench.implementations import tuning
 from ddlbench.implementations.ddp import UNSHARED_BUFFERS
 from ddlbench.implementations.world import World
-from ddlbench.spec import Spec
 from ddlbench.worker import placement, tasks
 from ddlbench.worker.training import Training, trainer_class
 from ddlbench.workloads import models
 
 
-def hand_written(spec: Spec, world: World) -> Callable[[], None]:
+def hand_written(spec: Task, world: World) -> Callable[[], None]:
     """A step as the PyTorch and Horovod tutorials have it, with the same tuning."""
     config, device = spec.config, world.device
     model = models.build(spec.model, spec.data, 0).to(device)
@@ -55,7 +55,7 @@ def hand_written(spec: Spec, world: World) -> Callable[[], None]:
 
 
 def main(task: Path, turns: int) -> None:
-    spec, study = Spec.load(task), task.parents[1]
+    spec, study = load_task(task), task.parents[1]
     config = spec.config
     tuning.tune_process(config)
     world = placement.join(spec, task)

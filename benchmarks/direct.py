@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddlbench import records
+from ddlbench.core import folder as folders
+from ddlbench.core import records, snapshot
+from ddlbench.core.config import Config
+from ddlbench.core.data import Data, Model
+from ddlbench.core.records import Record
+from ddlbench.core.tasks import RunTask, Task, TrainerTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.records import Record
-from ddlbench.spec import Config, Data, Model, Spec
-from ddlbench.study import folder as folders
 from ddlbench.workloads import usercode
 from ddlbench.workloads.catalog import DATASETS
 
@@ -39,33 +41,50 @@ def pixels(study: Path, like: str = "cifar10", count: int = 4096) -> Data:
 
 
 def spec_of(
-    implementation: str, model: str, data: Data, workers: int = 1, kind: str = "run", **keys: Any
-) -> Spec:
+    implementation: str,
+    model: str,
+    data: Data,
+    workers: int = 1,
+    kind: type[TrainerTask] = RunTask,
+    **keys: Any,
+) -> TrainerTask:
     description = IMPLEMENTATIONS[implementation]
     settings: Record = {"device": DEVICE, "threads": 1, "precision": "fp32", "compile": False}
     settings |= {"scaling": "strong", "batch_size": 64, "warmup_steps": 2, "schedule": "constant"}
     settings |= {"lr": 0.001, "momentum": 0.9, "weight_decay": 5e-4}
     if description.is_pipeline:
         settings |= {"layout": "straight", "cuts": [3] if workers > 1 else None}
-    if "microbatches" in description.options:
+    if "microbatches" in description.option_names:
         settings |= {"microbatches": 4, "checkpoint": "never", "deferred_batch_norm": False}
-    settings |= {"zero_stage": 3} if "zero_stage" in description.options else {}
-    names = implementation, data.recipe, model, "", None
-    config = Config(*names, workers=workers, workers_per_node=workers, **settings | keys)
+    settings |= {"zero_stage": 3} if "zero_stage" in description.option_names else {}
+    config = Config(
+        implementation=implementation,
+        dataset=data.recipe,
+        model=model,
+        workers=workers,
+        workers_per_node=workers,
+        **settings | keys,
+    )
     code = usercode.locate(model) if ":" in model else None
-    return Spec(kind, config, data, Model(model, code), "local", description.processes(workers))
+    return kind(
+        config=config,
+        data=data,
+        model=Model(model, code),
+        site="local",
+        processes=description.processes(workers),
+    )
 
 
-def launch(spec: Spec, study: Path) -> Record:
+def launch(spec: Task, study: Path) -> Record:
     """Its result, with the seconds from starting the launcher to its exit."""
-    folders.snapshot_worker(study)
+    snapshot.write(study)
     records.reset(study / spec.path)
     spec.save(study)
     command = [
         sys.executable,
         "-E",
         "-S",
-        folders.worker_path(),
+        snapshot.path(),
         "launch",
         spec.path,
         sys.executable,

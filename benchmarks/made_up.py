@@ -7,17 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from ddlbench import records
-from ddlbench.planning.partition import LayerCost
-from ddlbench.records import Record
-from ddlbench.spec import Config, Model, Spec
-from ddlbench.study import folder as folders
+from ddlbench.advisor.partition import LayerCost
+from ddlbench.core import folder as folders
+from ddlbench.core import records
+from ddlbench.core.config import Config
+from ddlbench.core.data import Model
+from ddlbench.core.records import Record
+from ddlbench.core.tasks import RunTask, load_task
 from ddlbench.workloads.catalog import DATASETS
 
 BASE = Config(
-    "pytorch", "mnist", "lenet", "", None, 1, 1, "cpu", 1, "fp32", False, "strong", 64, 5,
-    0.1, 0.9, 0.0, "constant", epochs=10, evals_per_epoch=1, target=0.9,
-)  # fmt: skip
+    implementation="pytorch",
+    dataset="mnist",
+    model="lenet",
+    workers=1,
+    workers_per_node=1,
+    batch_size=64,
+    warmup_steps=5,
+    lr=0.1,
+    momentum=0.9,
+    weight_decay=0.0,
+    epochs=10,
+    evals_per_epoch=1,
+    target=0.9,
+)
 ENVIRONMENT = {"site": "local", "cpu": "A made-up CPU", "torch": "2.9"}
 
 
@@ -34,14 +47,13 @@ def add(
     config = replace(BASE, implementation=implementation, workers=workers, **settings)
     plan = records.read(study / "plan.json") or folders.plan(folders.claim(study))
     for repeat, rate in enumerate(rates):
-        spec = Spec(
-            "run",
-            config,
-            DATASETS["mnist"],
-            Model(config.model),
-            "local",
-            workers,
-            repeat,
+        spec = RunTask(
+            config=config,
+            data=DATASETS["mnist"],
+            model=Model(config.model),
+            site="local",
+            processes=workers,
+            repeat=repeat,
             node=node,
         )
         spec = replace(spec, verdict=f"verdicts/{implementation}.json")
@@ -94,7 +106,7 @@ def profile(
 ) -> Path:
     """For the study's first run. The layers are for 64 rows, and take half as long for 32. Whole
     steps take just what their layers add up to; messages have no latency and need no CPU."""
-    task = study / Spec.load(study / folders.plan(study)["tasks"][0]).profile_path
+    task = study / load_task(study / folders.plan(study)["tasks"][0]).profile_path
     steps = {}
     for rows in (1, 32, 64):
         keys = ("forward_seconds", "backward_seconds", "activation_bytes", "output_bytes")

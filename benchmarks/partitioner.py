@@ -7,9 +7,9 @@ Layer times are taken from FLOP counts at 10 TFLOP/s: the search is what is time
 
 import time
 
-from ddlbench.planning.partition import LayerCost, Link, Problem, partition
-from ddlbench.planning.schedules import Rule
-from ddlbench.spec import Model
+from ddlbench.advisor.partition import LayerCost, Link, Problem, partition
+from ddlbench.core.data import Model
+from ddlbench.core.schedules import Rule
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.inspection import inspect
 

@@ -17,9 +17,9 @@ import torch
 from ddlbench import Study, load_results, notebook
 from ddlbench.analysis import statistics
 from ddlbench.analysis.tables import with_interval
+from ddlbench.core.data import Model
+from ddlbench.core.mesh import Mesh
 from ddlbench.implementations import tuning
-from ddlbench.planning.layout import Layout
-from ddlbench.spec import Model
 from ddlbench.workloads import models
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.copies import arranged
@@ -70,7 +70,7 @@ def main(rounds: int) -> None:
             )
             notebook.benchmark(study, out)
             runs = load_results(out).set_index("implementation")
-            layout = Layout([1, 1], [int(runs.cuts[["pipedream"]].iloc[0])])
+            layout = Mesh([1, 1], [int(runs.cuts[["pipedream"]].iloc[0])])
             alone.append([stage_alone(layers, layout.layers(s, len(layers))) for s in (0, 1)])
     rates = {name: list(runs.samples_per_second[[name]]) for name in set(runs.index)}
     rates["slowest stage alone"] = min(map(list, zip(*alone, strict=True)), key=sum)

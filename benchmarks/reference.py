@@ -13,8 +13,8 @@ from pathlib import Path
 
 from links import LINKS, ROOT, on_each_link, run_on
 
-from ddlbench import driver
 from ddlbench.analysis.public import study_text
+from ddlbench.app import driver
 
 HOME = ROOT / "reference"
 PARTS = (*LINKS, "accuracy")

@@ -18,8 +18,8 @@ import made_up
 import numpy as np
 import psutil
 
-from ddlbench import Study, notebook, records
-from ddlbench.launch.execution import to_do
+from ddlbench import Study, notebook
+from ddlbench.core import records
 
 LARGE = {
     "implementations": "ddp,horovod", "datasets": "mnist", "synthetic": True, "device": "cpu",
@@ -50,7 +50,7 @@ def main(scratch: Path) -> None:
     seconds = median(measure("plan", scratch / "empty.yaml", "--set", *keys)[0] for _ in range(3))
     print(f"plan of 10,000 runs: {seconds:.2f} s; target 5 s")
     plan = notebook.prepare(Study.load(scratch / "empty.yaml", **LARGE), scratch / "large")
-    for index, spec in enumerate(to_do(plan, None)):
+    for index, spec in enumerate(plan.to_do(None)):
         records.end(scratch / "large" / spec.path, "ok" if index % 10 else "failed", "made up")
     seconds = median(measure("status", scratch / "large")[0] for _ in range(3))
     print(f"status of 10,000 runs, a tenth of them failed: {seconds:.2f} s; target 2 s")

@@ -29,10 +29,11 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
-from ddlbench import records
+from ddlbench.core import records
+from ddlbench.core.data import Data
+from ddlbench.core.mesh import Share
+from ddlbench.core.tasks import MemoryTask, Task
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.planning.layout import Share
-from ddlbench.spec import Data, Spec
 from ddlbench.workloads.batches import Batches
 from ddlbench.workloads.catalog import DATASETS
 
@@ -60,7 +61,7 @@ def in_turn(ours: Callable[[], float], theirs: Callable[[], float], rounds: int)
     return [found[ours] / found[theirs] for found in ({f: f() for f in order} for order in orders)]
 
 
-def against_bare(spec: Spec, study: Path, turns: int) -> list[float]:
+def against_bare(spec: Task, study: Path, turns: int) -> list[float]:
     spec.save(study)
     command = [sys.executable, str(HERE / "bare.py"), str(study / spec.path), str(turns)]
     places = [{"DDLBENCH_RANK": str(rank)} for rank in range(spec.processes)]
@@ -154,7 +155,7 @@ def start(study: Path) -> None:
     for name, workers in CORE_FIVE.items():
         spec = spec_of(name, "lenet", pixels(study, "mnist", 640), workers, epochs=1)
 
-        def outside(spec: Spec = spec) -> float:
+        def outside(spec: Task = spec) -> float:
             result = launch(spec, study)
             return result["wall_seconds"] - result["training_seconds"] - result["eval_seconds"]
 
@@ -184,7 +185,7 @@ def clock(study: Path) -> None:
 def memory(study: Path) -> None:
     for name, workers in CORE_FIVE.items():
         specs = (
-            spec_of(name, "lenet", pixels(study), workers, "memory", steps=n) for n in (20, 200)
+            spec_of(name, "lenet", pixels(study), workers, MemoryTask, steps=n) for n in (20, 200)
         )
         short, long = (launch(spec, study)["peak_memory_bytes"] for spec in specs)
         what = f"{name}: peak memory after ten times the steps ({(long - short) / 2**20:+.1f} MiB)"

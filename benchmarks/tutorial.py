@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from ddlbench.spec import Model
+from ddlbench.core.data import Model
 from ddlbench.workloads import models
 from ddlbench.workloads.catalog import DATASETS
 

@@ -3,23 +3,32 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
-__all__ = ["InputError", "Study", "load_collectives", "load_curves", "load_results", "run"]
+from ddlbench.core.version import __version__
+
+__all__ = [
+    "InputError",
+    "Study",
+    "__version__",
+    "load_collectives",
+    "load_curves",
+    "load_results",
+    "run",
+]
 
 if TYPE_CHECKING:
     from ddlbench.analysis.results import load_collectives, load_curves, load_results
-    from ddlbench.driver import run
-    from ddlbench.errors import InputError
+    from ddlbench.app.driver import run
+    from ddlbench.core.errors import InputError
     from ddlbench.study.parameters import Study
 
 # Loaded on first use: the worker imports this package where pandas and papermill are absent.
 _HOMES = {
-    "InputError": "errors",
+    "InputError": "core.errors",
     "Study": "study.parameters",
     "load_collectives": "analysis.results",
     "load_curves": "analysis.results",
     "load_results": "analysis.results",
-    "run": "driver",
+    "run": "app.driver",
 }
 
 

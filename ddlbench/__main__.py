@@ -1,5 +1,5 @@
 import sys
 
-from ddlbench.cli import main
+from ddlbench.app.cli import main
 
 sys.exit(main())

@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.display import display
 
-from ddlbench import records
-from ddlbench.analysis import overview, report, results
+from ddlbench.analysis import report, results
 from ddlbench.analysis.outcomes import brief, tally
 from ddlbench.analysis.sections import Analysis
 from ddlbench.analysis.tables import Table, Text
-from ddlbench.errors import InputError, one_line, unknown
-from ddlbench.progress import Progress
-from ddlbench.records import Record
-from ddlbench.spec import dataset_label
-from ddlbench.study import folder as folders
-from ddlbench.study import spelling
+from ddlbench.app import overview
+from ddlbench.app.progress import Progress
+from ddlbench.core import folder as folders
+from ddlbench.core import records, spelling
+from ddlbench.core.config import dataset_label
+from ddlbench.core.errors import InputError, one_line, unknown
+from ddlbench.core.records import Record
 from ddlbench.study.parameters import Study
+from ddlbench.study.plan import Purpose
 from ddlbench.worker.supervisor import describe_check
 
 if TYPE_CHECKING:
@@ -68,11 +69,11 @@ def analysis_of(namespace: dict[str, Any]) -> Analysis:
 
 def prepare(study: Study, out: str | Path) -> "Plan":
     """Check everything, fetch and prepare the data, and write the plan. Nothing is submitted."""
-    from ddlbench.study.plan import make_plan
+    from ddlbench.app.workflow import plan_study
 
     folder = folders.claim(str(out))
     with folders.lock(folder):
-        plan = make_plan(study, folder)
+        plan = plan_study(study, folder)
         plan.save(folder)
     return plan
 
@@ -81,7 +82,7 @@ def models(study: Study, out: str | Path) -> list[Any]:
     from ddlbench.analysis.charts import along_the_model
 
     parts = []
-    for (model, dataset), workload in prepare(study, out).workloads.items():
+    for (model, dataset), workload in prepare(study, out).inspections.items():
         title = f"{model} on {dataset}"
         try:
             layers = [] if isinstance(workload, str) else workload.summary()
@@ -111,40 +112,40 @@ def benchmark(study: Study, out: str | Path, detach: bool | str = False) -> Tabl
 
 def profile(study: Study, out: str | Path) -> None:
     """Write the plan, and launch only the short profiles that advice needs and the folder lacks."""
-    from ddlbench.launch.execution import execute, to_do
+    from ddlbench.app.workflow import plan_study
+    from ddlbench.launch.execution import execute
     from ddlbench.launch.queue import Queue
-    from ddlbench.study.plan import make_plan
 
     if "training" not in study.phase:
         raise InputError("only training is predicted, and this study has none")
     folder = folders.claim(str(out))
     with folders.lock(folder):
-        plan, queue = make_plan(study, folder, for_advice=True), Queue(folder)
+        plan, queue = plan_study(study, folder, Purpose.ADVISE), Queue(folder)
         queue.refresh()
         instead = f"use `ddlbench advise {out}`, or another --out"
         if not all(job["name"].startswith("profile-") for job in queue.jobs):
             raise InputError(f"{out} has jobs in the queue; {instead}")
-        left_out = set(folders.plan(folder)["tasks"]) - {spec.path for spec in plan.specs}
+        left_out = set(folders.plan(folder)["tasks"]) - {spec.path for spec in plan.tasks}
         if any(
             path.startswith("runs/") and records.is_finished(folder / path) for path in left_out
         ):
             raise InputError(f"{out} has results that this study would put aside; {instead}")
         plan.save(folder)
-        if to_do(plan, folder):
+        if plan.to_do(folder):
             execute(plan, folder, Progress(plan, folder))
 
 
 def check(study: Study, out: str | Path) -> list[Record]:
     """Verify each implementation on the study's own workloads, afresh, and give the verdicts."""
+    from ddlbench.app.workflow import plan_study
     from ddlbench.launch.execution import execute
-    from ddlbench.study.plan import make_plan
 
     folder = folders.claim(out)
     if any(path.startswith("runs/") for path in folders.plan(folder)["tasks"]):
         raise InputError(f"{out} holds a study; give verify a folder of its own")
     with folders.lock(folder):
-        plan = make_plan(study, folder, only_verify=True)
-        for spec in plan.of_kind("verify"):
+        plan = plan_study(study, folder, Purpose.VERIFY)
+        for spec in (task for task in plan.tasks if not task.is_preparation):
             records.reset(folder / spec.path)
         plan.save(folder)
         execute(plan, folder, Progress(plan, folder))

@@ -12,12 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ddlbench.core.config import Config
+from ddlbench.core.data import Model
+from ddlbench.core.mesh import Mesh
 from ddlbench.implementations import pipedream
 from ddlbench.implementations.base import Setup
 from ddlbench.implementations.pipelining import Pipelining
 from ddlbench.implementations.world import World
-from ddlbench.planning.layout import Layout
-from ddlbench.spec import Config, Model
 from ddlbench.worker import verification
 from ddlbench.worker.training import Training, trainer_class
 from ddlbench.workloads import language, models
@@ -57,21 +58,26 @@ def check(world, implementation, layout, patch=None, model=None, drains=None, **
     replicas = [int(r) for r in layout.split("-")]
     per_node = options.pop("workers_per_node", world.size)
     config = Config(
-        implementation, "d", "m", "", None, world.size, per_node, "cpu", 1, "fp32", False,
-        "strong", 1, 0, 0.1, 0.9, 0.0, "constant", layout=layout if "-" in layout else None,
+        implementation=implementation,
+        workers=world.size,
+        workers_per_node=per_node,
+        batch_size=1,
+        lr=0.1,
+        momentum=0.9,
+        layout=layout if "-" in layout else None,
         **options,
-    )  # fmt: skip
-    setup = verification.tiny(Setup(config, None, None, Layout(replicas, []), world, None))
+    )
+    setup = verification.tiny(Setup(config, None, None, Mesh(replicas, []), world, None))
     if model == "bare stages":  # the first and third have nothing to train
         blocks = nn.Tanh(), nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(36, 5)
-        setup = replace(setup, model=nn.Sequential(*blocks), layout=Layout(replicas, [1, 2, 3]))
+        setup = replace(setup, model=nn.Sequential(*blocks), layout=Mesh(replicas, [1, 2, 3]))
     if model == "gpt-tiny":
         data = replace(TEXT, shape=[5], classes=11, train=1000)
         with mock.patch.dict(language.DECODERS, {model: (4, 8, 2, 8)}):  # narrower, for speed
             decoder = models.build(Model(model), data, 0)
         setup = replace(
             setup, data=data, model=decoder, criterion=criterion(data),
-            layout=Layout(replicas, [1, 4, 8][: len(replicas) - 1]), channels_last=False,
+            layout=Mesh(replicas, [1, 4, 8][: len(replicas) - 1]), channels_last=False,
         )  # fmt: skip
     if drains:  # evaluate one or two samples, so fewer than there are replicas, every few steps
         data = replace(setup.data, train=setup.config.batch_size * drains, held_out=drains % 2 + 1)

@@ -10,12 +10,12 @@ import made_up
 import pytest
 from helpers import ddlbench, write_study
 
-from ddlbench import InputError, records
+from ddlbench import InputError
+from ddlbench.advisor.partition import LayerCost
 from ddlbench.analysis import advice
 from ddlbench.analysis.results import launches, rows
 from ddlbench.analysis.sections import Analysis
-from ddlbench.planning.partition import LayerCost
-from ddlbench.study import spelling
+from ddlbench.core import records, spelling
 
 MIB = 2**20
 #: Alone, a step takes 1.2 s. The weights take 4 s to cross the link, and a cut next to nothing.

@@ -11,11 +11,12 @@ import yaml
 from helpers import ddlbench
 from scipy import stats
 
-from ddlbench import InputError, load_curves, load_results, records
+from ddlbench import InputError, load_curves, load_results
 from ddlbench.analysis import statistics
 from ddlbench.analysis.compare import compare
 from ddlbench.analysis.sections import Analysis
 from ddlbench.analysis.tables import Table
+from ddlbench.core import records
 
 SECTIONS = """findings figures scaling learning batches memory steps pipelines cost nodes grid
 problems verification methods"""

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from torchvision.transforms import functional as transforms
 
-from ddlbench.planning.layout import Share
-from ddlbench.spec import plain
+from ddlbench.core.mesh import Share
+from ddlbench.core.records import plain
 from ddlbench.workloads import images
 from ddlbench.workloads.batches import Batches, crop_and_flip
 from ddlbench.workloads.catalog import DATASETS, learning_rate
@@ -114,8 +114,8 @@ def test_the_large_batch_schedule():
 GROWTH = """
 import sys, torch
 from pathlib import Path
-from ddlbench.planning.layout import Share
-from ddlbench.spec import Data
+from ddlbench.core.mesh import Share
+from ddlbench.core.data import Data
 from ddlbench.worker.usage import peak_memory
 from ddlbench.workloads.batches import Batches
 cpu = torch.device("cpu")

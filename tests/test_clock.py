@@ -9,12 +9,12 @@ import torch.distributed as dist
 from made_up import BASE
 from torch import nn
 
+from ddlbench.core.data import Data
+from ddlbench.core.mesh import Mesh
 from ddlbench.implementations import meter
 from ddlbench.implementations.base import Setup
 from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import World
-from ddlbench.planning.layout import Layout
-from ddlbench.spec import Data
 from ddlbench.worker import clock
 from ddlbench.worker.training import Training
 from ddlbench.workloads.samples import Noise
@@ -36,7 +36,7 @@ def test_data_counts_evaluation_does_not_and_warm_up_counts_only_towards_the_tar
     config = replace(BASE, batch_size=8, epochs=3, warmup_steps=2, target=0.01)
     world = World(0, 1, 0, "127.0.0.1", "lo", CPU, dist.HashStore())
     data = Data("noise", [2], 2, 43, 29, "", "plain")
-    setup = Setup(config, data, model, Layout([1], []), world, nn.functional.cross_entropy)
+    setup = Setup(config, data, model, Mesh([1], []), world, nn.functional.cross_entropy)
     training = Training(PyTorch(setup), Path(), seed=0)
     training.run()
     figures = training.figures()

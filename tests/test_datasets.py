@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ddlbench.errors import InputError
-from ddlbench.planning.layout import Share
+from ddlbench.core.errors import InputError
+from ddlbench.core.mesh import Share
 from ddlbench.workloads import samples
 from ddlbench.workloads.batches import Batches
 from ddlbench.workloads.sources import download

@@ -10,8 +10,8 @@ from helpers import HELD_OUT, TRAIN, benchmark
 from torch.nn.functional import cross_entropy
 
 from ddlbench import load_curves
-from ddlbench.planning.layout import Share
-from ddlbench.spec import Spec
+from ddlbench.core.mesh import Share
+from ddlbench.core.tasks import load_task
 from ddlbench.workloads.batches import Batches
 
 pytestmark = pytest.mark.slow
@@ -66,7 +66,7 @@ def model_of(workload, run):
 
 def serial(out, workload, run, delay):
     """SGD whose gradient is taken at weights `delay(layer)` updates old, within each epoch."""
-    model, data = model_of(workload, run), Spec.load(out / "runs" / run["run_id"]).data
+    model, data = model_of(workload, run), load_task(out / "runs" / run["run_id"]).data
     batches = Batches(data, out, True, BATCH, Share(), run["seed"])
     optimizer = torch.optim.SGD(model.parameters(), LR, MOMENTUM, weight_decay=DECAY)
     for epoch in range(EPOCHS):

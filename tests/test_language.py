@@ -9,9 +9,10 @@ import torch
 from helpers import benchmark
 
 from ddlbench import InputError, Study
-from ddlbench.planning.layout import Share
-from ddlbench.spec import Model, Spec
-from ddlbench.study.plan import make_plan
+from ddlbench.app.workflow import plan_study
+from ddlbench.core.data import Model
+from ddlbench.core.mesh import Share
+from ddlbench.core.tasks import load_task
 from ddlbench.workloads import models
 from ddlbench.workloads.batches import Batches
 from ddlbench.workloads.catalog import DATASETS
@@ -83,14 +84,14 @@ def test_splits_unknown_words_and_labels(tmp_path):
         ({"datasets": "highres", "models": "lenet", "checkpoint": "always"}, "no blocks"),
         ({"implementations": "deepspeed", "precision": "fp16"}, "use bf16"),
         ({"implementations": "ddp", "phase": "inference"}, "use pytorch, replicas"),
-        ({"implementations": "ddp", "accumulation": 9}, "cannot be split into 18 pieces"),
+        ({"implementations": "ddp", "accumulation": 9}, "cannot be split into 18 parts"),
     ],
 )
 def test_what_cannot_work_is_unsupported_at_planning(keys, reason):
     study = Study(
         **{"models": "gpt-tiny", "datasets": "tokens", "workers": 2, "sequence_length": 8} | keys
     )
-    (found,) = make_plan(study).unsupported.values()
+    (found,) = plan_study(study).unsupported.values()
     assert reason in found
 
 
@@ -108,7 +109,7 @@ def test_a_pipeline_learns_a_text_and_reports_its_true_perplexity(tmp_path):
     assert (run["status"], run["accuracy"], run["verified"]) == ("ok", None, True), run["reason"]
     assert run["tokens_per_second"] == pytest.approx(10 * run["samples_per_second"])
     assert run["perplexity"] < 2 and run["seconds_to_target"]
-    spec = Spec.load(task := out / "runs" / run["run_id"])
+    spec = load_task(task := out / "runs" / run["run_id"])
     model = models.build(spec.model, spec.data, 0)
     model.load_state_dict(torch.load(task / "weights.pt"))
     words = torch.from_numpy(np.load(out / spec.data.location / "x_test.npy")).long()

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from ddlbench.errors import Unsupported
-from ddlbench.planning.layout import split
-from ddlbench.spec import Data, Model
+from ddlbench.core.data import Data, Model
+from ddlbench.core.errors import Unsupported
+from ddlbench.core.mesh import split
 from ddlbench.workloads import models, usercode
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.inspection import inspect

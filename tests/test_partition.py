@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddlbench.errors import Unsupported
-from ddlbench.planning.layout import Layout
-from ddlbench.planning.partition import LayerCost, Link, Problem, partition
-from ddlbench.planning.schedules import Rule
+from ddlbench.advisor.partition import LayerCost, Link, Problem, partition
+from ddlbench.core.errors import Unsupported
+from ddlbench.core.mesh import Mesh
+from ddlbench.core.schedules import Rule
 
 amounts = st.integers(0, 20)
 links = st.builds(Link, st.sampled_from([0, 0.5]), st.sampled_from([0.5, 4, 100]))
@@ -67,7 +67,7 @@ def every_layout(p):
         for ranks in combinations(range(1, p.workers), cuts):
             replicas = [b - a for a, b in pairwise([0, *ranks, p.workers])]
             for layers in combinations(range(1, len(p.layers)), cuts):
-                yield Layout(replicas, list(layers))
+                yield Mesh(replicas, list(layers))
 
 
 @settings(max_examples=400)
@@ -101,7 +101,7 @@ def test_it_equals_brute_force(problem, mode, random):
 def test_the_answers_that_the_pipedream_paper_leads_one_to_expect():
     convolution, dense = LayerCost(1, 2, 0, 1, 10, 1), LayerCost(0.3, 0.7, 0, 1000, 1, 1)
     slow, fast = Link(0, 100), Link(0, 1e9)
-    assert partition(Problem([convolution, dense], 4, 1, fast, slow, Rule.STASH)) == Layout(
+    assert partition(Problem([convolution, dense], 4, 1, fast, slow, Rule.STASH)) == Mesh(
         [3, 1], [1]
     )
-    assert partition(Problem([convolution] * 3, 4, 4, fast, slow, Rule.STASH)) == Layout([4], [])
+    assert partition(Problem([convolution] * 3, 4, 4, fast, slow, Rule.STASH)) == Mesh([4], [])

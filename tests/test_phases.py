@@ -12,11 +12,12 @@ from helpers import ROOT, benchmark, ddlbench, write_study
 from made_up import BASE
 
 from ddlbench import InputError, Study, load_collectives
-from ddlbench.analysis import overview
 from ddlbench.analysis.results import rows
 from ddlbench.analysis.sections import Analysis
+from ddlbench.app import overview
+from ddlbench.core.config import Config
+from ddlbench.core.data import Model
 from ddlbench.implementations.world import World
-from ddlbench.spec import Config, Model, plain
 from ddlbench.worker import collectives
 from ddlbench.workloads import blocks, models
 from ddlbench.workloads.catalog import DATASETS
@@ -80,7 +81,9 @@ def test_collectives_on_three_workers(tmp_path):
 
 def test_a_collective_with_wrong_values_fails():
     world = World(0, 1, 0, "127.0.0.1", "lo", [torch.device("cpu")], dist.HashStore())
-    config = Config(**plain(BASE) | {"collectives": "all-reduce", "max_message": 16})
+    config = Config.from_settings(
+        BASE.settings() | {"collectives": "all-reduce", "max_message": 16}
+    )
     with pytest.raises(RuntimeError, match="all-reduce of 16 bytes gave wrong values"):
         collectives.measure(config, world, {"all-reduce": lambda x, _: x.flip(0)})
     with pytest.raises(InputError, match="only with phase: collectives"):

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddlbench.errors import Unsupported
-from ddlbench.planning.layout import Layout
-from ddlbench.planning.partition import LayerCost
-from ddlbench.planning.schedules import Op, one_f_one_b
-from ddlbench.prediction.profile import Layers, Profile
-from ddlbench.prediction.step import predict
+from ddlbench.advisor.partition import LayerCost
+from ddlbench.advisor.profile import Layers, Profile
+from ddlbench.advisor.step import predict
+from ddlbench.core.errors import Unsupported
+from ddlbench.core.mesh import Mesh
+from ddlbench.core.schedules import Op, one_f_one_b
 
 MIB = 2**20
 FREE = dict.fromkeys(["seconds", "seconds_per_byte", "cpu_seconds", "cpu_seconds_per_byte"], 0)
@@ -34,7 +34,7 @@ def step(profile, implementation, workers, cuts=(), replicas=None, **settings):
     config = replace(made_up.BASE, implementation=implementation, workers=workers, **settings)
     if cuts:
         config = replace(config, layout="straight")
-    layout = Layout(replicas or ([1] * workers if cuts else [workers]), list(cuts))
+    layout = Mesh(replicas or ([1] * workers if cuts else [workers]), list(cuts))
     return predict(profile, config, layout)
 
 

@@ -16,7 +16,7 @@ from helpers import ROOT
 
 import reference
 from ddlbench import Study, __version__, load_results
-from ddlbench.resources import shipped_yaml
+from ddlbench.core.resources import shipped_yaml
 
 
 @pytest.fixture(scope="module")

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddlbench.planning.layout import Layout, Share, split
-from ddlbench.planning.schedules import Op, one_f_one_b
+from ddlbench.core.mesh import Mesh, Share, split
+from ddlbench.core.schedules import Op, one_f_one_b
 
-layouts = st.lists(st.integers(1, 3), min_size=1, max_size=5).map(lambda r: Layout(r, []))
+layouts = st.lists(st.integers(1, 3), min_size=1, max_size=5).map(lambda r: Mesh(r, []))
 TOWARDS = {
     Op.RECEIVE_ACTIVATION: (-1, "activation"),
     Op.SEND_ACTIVATION: (1, "activation"),
@@ -53,7 +53,7 @@ def test_the_strict_order_is_safe_under_nccl(layout, batches, microbatches, rows
 
 
 def test_that_simulation_can_find_a_deadlock():
-    assert not finishes_when_every_transfer_blocks(programs(Layout([1, 1], []), 4, 1, 4, False))
+    assert not finishes_when_every_transfer_blocks(programs(Mesh([1, 1], []), 4, 1, 4, False))
 
 
 @given(layouts, st.integers(1, 7), st.integers(1, 3), st.integers(3, 10), st.booleans())

@@ -9,11 +9,11 @@ import yaml
 from helpers import ask, lab_cluster
 
 from ddlbench import InputError, Study
-from ddlbench.analysis import overview
-from ddlbench.launch.execution import jobs_of, to_do
+from ddlbench.app import overview
+from ddlbench.app.workflow import plan_study
+from ddlbench.launch.execution import jobs_of
 from ddlbench.launch.scripts import job_script, report_script
 from ddlbench.study import sites
-from ddlbench.study.plan import make_plan
 
 
 @pytest.fixture
@@ -29,8 +29,8 @@ def site(tmp_path):
 def jobs(workload):
     def plan(site, **keys):
         keys = workload | {"device": "auto", "implementations": "ddp", "site": site} | keys
-        planned = make_plan(Study(**keys))
-        return jobs_of(planned, to_do(planned, None))
+        planned = plan_study(Study(**keys))
+        return jobs_of(planned, planned.to_do(None))
 
     return plan
 
@@ -152,9 +152,9 @@ def test_a_bad_site_file_names_its_fault(site, text, message):
 
 def test_what_a_site_lacks_is_said_before_anything_is_submitted(tmp_path, workload, monkeypatch):
     with pytest.raises(InputError, match="puhti needs an account"):
-        make_plan(Study(**workload, site="puhti"), tmp_path)
+        plan_study(Study(**workload, site="puhti"), tmp_path)
     with pytest.raises(InputError, match="stage_data needs `scratch`"):
-        make_plan(Study(**workload, stage_data=True))
+        plan_study(Study(**workload, stage_data=True))
     monkeypatch.setenv("SBATCH_ACCOUNT", "p2")
     assert sites.load("puhti").account == "p2"
 

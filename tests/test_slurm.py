@@ -16,11 +16,11 @@ from helpers import ask, benchmark, ddlbench, processes_in, wait_for, write_stud
 from ddlbench import InputError, Study, notebook
 from ddlbench.analysis.results import rows
 from ddlbench.analysis.sections import Analysis
+from ddlbench.app.workflow import plan_study
+from ddlbench.core import folder as folders
+from ddlbench.core.resources import commit
 from ddlbench.launch import slurm
 from ddlbench.launch.execution import execute
-from ddlbench.resources import commit
-from ddlbench.study import folder as folders
-from ddlbench.study.plan import make_plan
 
 
 def real(test):
@@ -138,15 +138,15 @@ def test_a_job_that_can_never_start(tmp_path, keys, site, reason):
 
 @real
 def test_planning_knows_the_cluster(tmp_path, keys):
-    plan = make_plan(Study(**keys | {"implementations": "ddp, gpipe", "workers": 4}))
+    plan = plan_study(Study(**keys | {"implementations": "ddp, gpipe", "workers": 4}))
     nodes, cores = plan.unsupported.values()
     assert "needs 4 nodes, and slurm has 3" in nodes and "cannot leave a node" in cores
     (tmp_path / "site.yaml").write_text("partition: gpu")
     with pytest.raises(InputError, match='no partition "gpu"; name one of lab'):
-        make_plan(Study(**keys | {"site": tmp_path / "site.yaml"}))
+        plan_study(Study(**keys | {"site": tmp_path / "site.yaml"}))
     (tmp_path / "site.yaml").write_text("time_limit: 3 days")
     with pytest.raises(InputError, match="over the partition's limit of 1,440 minutes"):
-        make_plan(Study(**keys | {"site": tmp_path / "site.yaml"}))
+        plan_study(Study(**keys | {"site": tmp_path / "site.yaml"}))
 
 
 @real

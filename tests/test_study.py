@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddlbench import InputError, Study
+from ddlbench.app.workflow import plan_study
 from ddlbench.study import cluster, files
-from ddlbench.study.expansion import choices
-from ddlbench.study.plan import make_plan
+from ddlbench.study.expansion import combinations
 
 
 def load(tmp_path, content, **changes):
@@ -20,11 +20,11 @@ def load(tmp_path, content, **changes):
 
 
 def planned(**keys):
-    return make_plan(Study(**{"repeats": 1, "device": "cpu", "synthetic": True} | keys))
+    return plan_study(Study(**{"repeats": 1, "device": "cpu", "synthetic": True} | keys))
 
 
 def configs(**keys):
-    return [spec.config for spec in planned(**keys).of_kind("run")]
+    return [spec.config for spec in planned(**keys).runs]
 
 
 @pytest.mark.parametrize(
@@ -142,18 +142,18 @@ def test_asking_for_steps_puts_the_files_epochs_aside():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "studies").glob("*.yaml")), ids=lambda p: p.stem)
 def test_shipped_studies_expand(path):
-    assert len(choices(Study.load(path.stem))) > 1
+    assert len(combinations(Study.load(path.stem))) > 1
 
 
 def test_the_limit_on_runs():
-    assert len(choices(Study(steps=range(1, 101), repeats=100))) == 100
+    assert len(combinations(Study(steps=range(1, 101), repeats=100))) == 100
     for keys in (
         {"steps": range(1, 101), "repeats": 101},
         dict.fromkeys(["steps", "lr", "threads"], range(1, 9999)),
     ):
         for exclude in ([], [{"workers": 2}]):
             with pytest.raises(InputError, match="the limit is 10,000"):
-                choices(Study(**keys, exclude=exclude))
+                combinations(Study(**keys, exclude=exclude))
 
 
 def test_an_ignored_key_neither_multiplies_nor_enters_the_id():
@@ -165,7 +165,7 @@ def test_an_ignored_key_neither_multiplies_nor_enters_the_id():
 
 def test_ids_survive_growth_and_moving_but_not_editing(tmp_path):
     def ids(folder, **keys):
-        return {spec.id for spec in planned(**folder | keys).of_kind("run")}
+        return {spec.id for spec in planned(**folder | keys).runs}
 
     here, there = ((tmp_path / name).mkdir() or write_workload(tmp_path / name) for name in "ab")
     assert ids(here) == ids(there) < ids(here, repeats=2, implementations="pytorch,ddp", timeout=9)

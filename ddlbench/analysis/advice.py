@@ -7,15 +7,15 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from ddlbench.advisor.profile import PAYLOAD, Profile
 from ddlbench.analysis.choices import Choice, Ranking
 from ddlbench.analysis.summary import NAME_KEYS, SETTING_KEYS, bracketed, spelt, varying
 from ddlbench.analysis.tables import Table, Text, figure, group, mebibytes
-from ddlbench.errors import InputError
-from ddlbench.prediction.profile import PAYLOAD, Profile
-from ddlbench.records import Record
-from ddlbench.spec import dataset_label
-from ddlbench.study import folder as folders
-from ddlbench.study import spelling
+from ddlbench.core import folder as folders
+from ddlbench.core import spelling
+from ddlbench.core.config import dataset_label
+from ddlbench.core.errors import InputError
+from ddlbench.core.records import Record
 
 MOST_WORKERS, MOST_SIZES = 2**16, 16
 USUAL_ERROR = 0.1

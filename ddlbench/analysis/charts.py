@@ -6,7 +6,7 @@ import altair as alt
 
 from ddlbench.analysis.figures import WIDTH, Figure, by_series, in_panels, named, tooltip_of
 from ddlbench.analysis.tables import group
-from ddlbench.records import Record
+from ddlbench.core.records import Record
 
 _STATUSES = {"ok": "#009E73", "running": "#56B4E9", "pending": "#DDDDDD", "diverged": "#CC79A7"}
 _STATUSES |= {"failed": "#D55E00", "out_of_memory": "#882255", "timeout": "#E69F00"}

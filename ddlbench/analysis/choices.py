@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
+from ddlbench.advisor import layouts
+from ddlbench.advisor.profile import Profile
+from ddlbench.advisor.step import Prediction, predict
 from ddlbench.analysis.summary import bracketed, spelt, varying
 from ddlbench.analysis.tables import group
-from ddlbench.errors import Unsupported
+from ddlbench.core.config import Config
+from ddlbench.core.errors import Unsupported
+from ddlbench.core.mesh import Mesh, even_share
+from ddlbench.core.records import FINISHED, Record
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.planning.layout import Layout, even_share
-from ddlbench.prediction import layouts
-from ddlbench.prediction.profile import Profile
-from ddlbench.prediction.step import Prediction, predict
-from ddlbench.records import FINISHED, Record
-from ddlbench.spec import Config
 
 #: The study's settings of these are kept, and each value gets rows of its own.
 _KEPT_KEYS = ("checkpoint", "accumulation", "sharding", "zero_stage", "memory_limit", "backend")
@@ -24,7 +24,7 @@ _KEPT_KEYS = ("checkpoint", "accumulation", "sharding", "zero_stage", "memory_li
 class Choice:
     name: str
     config: Config
-    layout: Layout
+    layout: Mesh
     prediction: Prediction
     study_id: str | None = None  # its config id, if the study has it
     samples_to_target: float | None = None  # measured; infinite if the target was missed
@@ -69,7 +69,7 @@ class Ranking:
             self.runs[0]["spec"].config, implementation="pytorch", workers=1, workers_per_node=1,
             layout=None, microbatches=None, **dict.fromkeys(_KEPT_KEYS),
         )  # fmt: skip
-        return config.global_batch / predict(self.profile, config, Layout([1], [])).seconds
+        return config.global_batch / predict(self.profile, config, Mesh([1], [])).seconds
 
     def _best(self, name: str, runs: list[Record], workers: int) -> list[Choice]:
         """The study's own configurations of this size, and any other that beats them all."""

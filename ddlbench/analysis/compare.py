@@ -6,9 +6,9 @@ from pathlib import Path
 from ddlbench.analysis import outcomes, results, statistics
 from ddlbench.analysis.summary import SETTING_KEYS, VARIANT_KEYS, bracketed, spelt, varying
 from ddlbench.analysis.tables import Table, figure, group, with_interval
-from ddlbench.errors import InputError
-from ddlbench.records import Record
-from ddlbench.spec import dataset_label
+from ddlbench.core.config import dataset_label
+from ddlbench.core.errors import InputError
+from ddlbench.core.records import Record
 
 _UNTRIED = ("pending", "running", "cancelled")
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from statistics import mean, median
 from typing import TypeVar
 
-from ddlbench import records
 from ddlbench.analysis import charts, results, statistics
 from ddlbench.analysis.figures import Figure
 from ddlbench.analysis.scaling import about, rounded, series
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.analysis.summary import Pool, Workload, clipped
-from ddlbench.records import Record
+from ddlbench.core import records
+from ddlbench.core.records import Record
 
 T = TypeVar("T")
 #: The most points on one line, so that a large study's report stays small.

@@ -10,8 +10,8 @@ from typing import Any
 import altair as alt
 
 from ddlbench.analysis.report import bundle
+from ddlbench.core.records import Record, without_nan
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.records import Record, without_nan
 
 # Okabe and Ito's colours, then Tol's, both made for colour-blind readers. Shapes differ too.
 _PALETTE = ["#333333", "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#999933"]

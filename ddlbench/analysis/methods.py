@@ -7,7 +7,7 @@ from typing import Any
 
 from ddlbench.analysis.summary import Workload
 from ddlbench.analysis.tables import Table, Text, group
-from ddlbench.records import Record
+from ddlbench.core.records import Record
 
 _SETTINGS = """device threads precision tf32 tuned scaling batch_size steps epochs lr
 lr_batch optimizer clip sequence_length momentum weight_decay schedule parameters"""

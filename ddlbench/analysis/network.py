@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ddlbench.analysis import statistics
 from ddlbench.analysis.summary import Pool, Workload, bracketed, spelt
 from ddlbench.analysis.tables import Table, figure, group, with_interval
-from ddlbench.records import Record
+from ddlbench.core.records import Record
 
 if TYPE_CHECKING:
     from ddlbench.analysis.figures import Figure

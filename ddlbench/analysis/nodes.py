@@ -8,7 +8,7 @@ from scipy.special import stdtr
 
 from ddlbench.analysis import statistics
 from ddlbench.analysis.tables import group
-from ddlbench.records import Record
+from ddlbench.core.records import Record
 
 #: A node is named only if it is at least this much slower than the median node.
 TOLERANCE = 0.05

@@ -3,11 +3,11 @@
 from collections import Counter
 from pathlib import Path
 
-from ddlbench import records
 from ddlbench.analysis.tables import Table, group
-from ddlbench.records import Record
-from ddlbench.spec import dataset_label
-from ddlbench.study import folder as folders
+from ddlbench.core import folder as folders
+from ddlbench.core import records
+from ddlbench.core.config import dataset_label
+from ddlbench.core.records import Record
 
 #: Past this many, jobs in one state share a line.
 LISTED_JOBS = 30

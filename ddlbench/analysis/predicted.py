@@ -7,12 +7,12 @@ from functools import cache
 from statistics import median
 from typing import Any
 
+from ddlbench.advisor.profile import Profile
+from ddlbench.advisor.step import Prediction, predict
 from ddlbench.analysis.summary import Pool, Workload
 from ddlbench.analysis.tables import Table, Text, figure, mebibytes, with_interval
-from ddlbench.errors import Unsupported
-from ddlbench.prediction.profile import Profile
-from ddlbench.prediction.step import Prediction, predict
-from ddlbench.records import Record
+from ddlbench.core.errors import Unsupported
+from ddlbench.core.records import Record
 
 
 @dataclass(frozen=True)

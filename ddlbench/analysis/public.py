@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 import yaml
 
-from ddlbench.records import Record
+from ddlbench.core.records import Record
 
 _FROM_A_PATH_ON = re.compile(r"""(?:^|(?<=[\s"'(=]))[~/]\S.*""", re.DOTALL)
 _OURS = ("unsupported", "diverged")  # the statuses whose reasons ddlbench words itself

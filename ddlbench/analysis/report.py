@@ -12,8 +12,8 @@ import jinja2
 import mistune
 import vl_convert
 
-from ddlbench import __version__
 from ddlbench.analysis.tables import TABLE
+from ddlbench.core.version import __version__
 
 #: JupyterLab draws this type by itself. The charts use nothing that Vega-Lite 5 lacks.
 CHART = "application/vnd.vegalite.v5+json"

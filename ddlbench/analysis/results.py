@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ddlbench import records
 from ddlbench.analysis.tables import csv_text
-from ddlbench.errors import InputError
-from ddlbench.records import Record
-from ddlbench.spec import Config, Spec, plain
-from ddlbench.study import folder as folders
+from ddlbench.core import folder as folders
+from ddlbench.core import records
+from ddlbench.core.config import FIELDS
+from ddlbench.core.errors import InputError
+from ddlbench.core.records import Record
+from ddlbench.core.tasks import Task, load_task
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,13 +26,13 @@ training_seconds setup_seconds eval_seconds data_wait_seconds eval_loss score ta
 flops_per_second share_of_peak gpu_utilisation power_watts energy_joules joules_to_target
 loss_scale tokens_per_second perplexity latency_p50_seconds latency_p95_seconds
 latency_p99_seconds"""
-COLUMNS = list(dict.fromkeys([*_WORDS.split(), *_FRACTIONAL.split(), *Config.__annotations__]))
+COLUMNS = list(dict.fromkeys([*_WORDS.split(), *_FRACTIONAL.split(), *FIELDS]))
 _PER_STAGE = ("busy_seconds", "idle_seconds", "peak_memory_bytes", "sent_bytes")
 
 
 def tasks(
     study: str | Path, kind: str = "runs", earlier: bool = False
-) -> Iterator[tuple[Path, Spec, Record]]:
+) -> Iterator[tuple[Path, Task, Record]]:
     """The study's tasks of one kind, with their outcomes. `earlier` adds past plans' too."""
     folder = Path(study).expanduser()
     paths = [folder / path for path in folders.plan(folder)["tasks"] if path.startswith(kind)]
@@ -41,12 +42,12 @@ def tasks(
         )
     for path in paths:
         try:
-            yield path, Spec.load(path), folders.outcome(path)
+            yield path, load_task(path), folders.outcome(path)
         except FileNotFoundError as error:
             raise InputError(f"{error}; run the study again to restore it") from None
 
 
-def verdicts(study: str | Path, specs: Iterable[Spec] = ()) -> list[Record]:
+def verdicts(study: str | Path, specs: Iterable[Task] = ()) -> list[Record]:
     """Those that passed, and those that failed for one of these runs: not for one that has left."""
     named = {spec.verdict for spec in specs}
     files = sorted(Path(study).expanduser().glob("verdicts/*.json"))
@@ -90,9 +91,9 @@ def rows(*studies: str | Path, earlier: bool = False) -> list[Record]:
     return [{key: run[key] for key in COLUMNS} for run in launches(*studies, earlier=earlier)]
 
 
-def _row(spec: Spec, outcome: Record, verified: dict[str, bool]) -> Record:
+def _row(spec: Task, outcome: Record, verified: dict[str, bool]) -> Record:
     config = spec.config
-    values = plain(config) | outcome
+    values: Record = config.settings() | outcome
     values.update(
         run_id=spec.id,
         config_id=config.id,

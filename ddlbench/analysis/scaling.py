@@ -8,7 +8,7 @@ from ddlbench.analysis.figures import Figure
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.analysis.summary import Pool, Workload
 from ddlbench.analysis.tables import group
-from ddlbench.records import Record
+from ddlbench.core.records import Record
 
 _MEANS = "Geometric means of the repeats, with 95% intervals."
 Measure = Callable[[Pool], Estimate | None]

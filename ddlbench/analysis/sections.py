@@ -6,7 +6,6 @@ The modules that draw are imported late: Altair takes seconds, and `run` prints 
 from pathlib import Path
 from typing import Any
 
-from ddlbench import records
 from ddlbench.analysis import (
     advice,
     findings,
@@ -30,9 +29,10 @@ from ddlbench.analysis.summary import (
     workloads,
 )
 from ddlbench.analysis.tables import Table, Text, group, mebibytes
-from ddlbench.records import Record
-from ddlbench.spec import dataset_label
-from ddlbench.study import folder as folders
+from ddlbench.core import folder as folders
+from ddlbench.core import records
+from ddlbench.core.config import dataset_label
+from ddlbench.core.records import Record
 
 Section = list[Any]
 

@@ -8,9 +8,9 @@ from typing import Any
 from ddlbench.analysis import statistics
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.analysis.tables import group
-from ddlbench.planning.layout import Layout
-from ddlbench.records import FINISHED, Record
-from ddlbench.spec import Config, dataset_label
+from ddlbench.core.config import FIELDS, dataset_label
+from ddlbench.core.mesh import Mesh
+from ddlbench.core.records import FINISHED, Record
 
 _CHOSEN_KEYS = (
     *("asked_layout", "checkpoint", "deferred_batch_norm", "backend", "accumulation", "sharding"),
@@ -23,7 +23,7 @@ VARIANT_KEYS = (*_CHOSEN_KEYS, *_FOLLOWING_KEYS)
 NAME_KEYS = ("model", "dataset", "synthetic", "phase")
 _OTHER_KEYS = ("implementation", "workers", "layout", "cuts", *NAME_KEYS, *VARIANT_KEYS)
 #: Every other setting makes another workload, so a new one can never be overlooked.
-SETTING_KEYS = tuple(key for key in Config.__annotations__ if key not in _OTHER_KEYS)
+SETTING_KEYS = tuple(key for key in FIELDS if key not in _OTHER_KEYS)
 #: Workloads that differ in these alone share a chart, but not a baseline or a ranking.
 ORIGIN_KEYS = ("study", "site", "platform_id")
 
@@ -91,10 +91,10 @@ class Pool:
         return score and clipped(score, self["metric"])
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> Mesh:
         """As it was run. Without a pipeline, there is one stage on all the workers."""
         outcome = self["outcome"]
-        return Layout([*map(int, outcome["layout"].split("-"))], outcome["cuts"])
+        return Mesh([*map(int, outcome["layout"].split("-"))], outcome["cuts"])
 
     @property
     def peak_bytes(self) -> float | None:

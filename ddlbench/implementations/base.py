@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ddlbench.core.config import Config
+from ddlbench.core.data import Data
+from ddlbench.core.mesh import Mesh, Share
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.world import World
-from ddlbench.planning.layout import Layout, Share
-from ddlbench.spec import Config, Data
 from ddlbench.workloads.batches import Batch
 
 #: Called after each update with this rank's part of the batch's mean loss, if it has one. Where the
@@ -25,7 +26,7 @@ class Setup:
     config: Config
     data: Data
     model: nn.Module  # whole, on the CPU, and the same on every rank
-    layout: Layout
+    layout: Mesh
     world: World
     criterion: Callable[[Tensor, Tensor], Tensor]
     dynamic: bool = False  # a step may leave some parameters without a gradient

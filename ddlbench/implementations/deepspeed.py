@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ddlbench.core.config import Config
 from ddlbench.implementations.base import autocast, set_lr
 from ddlbench.implementations.distributed import Distributed
-from ddlbench.spec import Config
 from ddlbench.workloads.models import logits
 
 if not torch.cuda.is_available():

@@ -1,42 +1,76 @@
-"""What planning needs to know of each implementation. No torch."""
+"""What planning needs to know about each implementation. This module loads no torch."""
 
+import re
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
+from typing import Any
 
-from ddlbench.planning.layout import chunk, split
-from ddlbench.planning.schedules import Rule
-from ddlbench.spec import Config
+from ddlbench.core import options as study_keys
+from ddlbench.core.config import FIELDS, Config
+from ddlbench.core.mesh import Mesh, chunk, split
+from ddlbench.core.options import Option, Role
+from ddlbench.core.schedules import Rule
 
-#: The study keys that only some implementations use.
-OPTIONS = (
-    *("backend", "layout", "cuts", "memory_limit", "microbatches", "checkpoint"),
-    *("deferred_batch_norm", "accumulation", "sharding", "zero_stage"),
-)
+#: The implementation that speed-ups are measured against.
+BASELINE = "pytorch"
+#: The study keys that only the implementations that list them use.
+OPTIONS = tuple(name for name, option in study_keys.OPTIONS.items() if not option.is_general)
+
+
+def mesh_of_layout(config: Config) -> Mesh:
+    """One rank per replica. If the partitioner is to choose, this is only a placeholder."""
+    return Mesh(config.replicas or [config.workers], config.cuts or [])
 
 
 @dataclass(frozen=True)
 class Description:
     name: str
     summary: str
-    trainer: str  # package.module:Class
-    package: str | None = None  # what it needs beside torch
-    options: tuple[str, ...] = ()
+    #: Its `Trainer`, as package.module:Class. It is named rather than imported, as it needs torch.
+    trainer: str
+    #: The package that it needs besides torch.
+    package: str | None = None
+    #: The study keys that it uses: names from OPTIONS, and `Option`s of its own.
+    options: tuple[str | Option[Any], ...] = ()
+    #: Which version of the weights its gradients are computed with.
     rule: Rule = Rule.SYNCHRONOUS
     one_worker: bool = False
-    one_process: bool = False  # which then drives every device, so on one node
+    #: Whether one process drives every device, so that it cannot leave a node.
+    one_process: bool = False
     equal_replicas: bool = False
     equal_microbatches: bool = False
-    pieces: Callable[[range, int], list[range]] = split  # how it makes micro-batches
+    #: How it splits a batch into micro-batches.
+    pieces: Callable[[range, int], list[range]] = split
     phases: tuple[str, ...] = ("training",)
-    even_nodes: bool = False  # every node must have as many workers
+    #: Whether every node must have the same number of workers.
+    even_nodes: bool = False
     fp16: bool = False
-    fp64: bool = True  # without it, verification is in fp32, and coarser
+    #: Without fp64, it is verified in fp32, to a coarser tolerance.
+    fp64: bool = True
     compiles: bool = True
     channels_last: bool = True
-    fused: tuple[str, ...] = ("sgd", "adamw")  # the optimisers whose fused step it can use
+    #: The optimisers whose fused step it can use.
+    fused: tuple[str, ...] = ("sgd", "adamw")
     gloo_on_gpus: bool = False
+    #: How it arranges the ranks of a configuration.
+    mesh: Callable[[Config], Mesh] = mesh_of_layout
+    #: Its `CostModel`, as package.module:Class. Without one, it gets no predictions.
+    cost_model: str | None = None
+
+    @property
+    def option_names(self) -> tuple[str, ...]:
+        return tuple(option if isinstance(option, str) else option.name for option in self.options)
+
+    @property
+    def own_options(self) -> tuple[Option[Any], ...]:
+        """The options that it declares itself. Each is a variant that only it uses."""
+        return tuple(
+            replace(option, role=Role.VARIANT, is_general=False, phases=self.phases)
+            for option in self.options
+            if isinstance(option, Option) and option is not study_keys.OPTIONS.get(option.name)
+        )
 
     @property
     def is_pipeline(self) -> bool:
@@ -46,25 +80,31 @@ class Description:
         return 1 if self.one_process else workers
 
     def default_microbatches(self, batch: int, stages: int) -> int:
-        """A pipeline that drains after each batch idles less with more: up to four a stage, while
-        each keeps eight samples. Never fewer than the stages."""
-        drains = self.rule.stretch(stages, 1) > 1
-        most = max(stages, min(4 * stages, batch // 8)) if drains else stages
-        counts = (*range(most, stages - 1, -1), *range(most, batch + 1))
-        return next((count for count in counts if self._divides(batch, count)), stages)
+        """A pipeline that drains after each batch idles less with more micro-batches. It gets up
+        to four per stage, while each keeps eight samples. No pipeline gets fewer than its stages.
+        """
+        has_bubble = self.rule.drains and stages > 1
+        preferred = max(stages, min(4 * stages, batch // 8)) if has_bubble else stages
+        fewer = range(preferred, stages - 1, -1)
+        more = range(preferred, batch + 1)
+        return next((count for count in (*fewer, *more) if self._can_split(batch, count)), stages)
 
     def refusal(self, config: Config) -> str | None:
         """Why it cannot run this configuration, whatever the model and the site."""
-        batch, replicas, pieces = config.global_batch, config.replicas, config.pieces
+        if reason := self._missing_feature(config):
+            return reason
+        if config.phase == "collectives":
+            return "collectives need two workers or more" if config.workers < 2 else None
+        return self._impossible_split(config)
+
+    def _missing_feature(self, config: Config) -> str | None:
         if config.phase not in self.phases:
-            able = ", ".join(d.name for d in IMPLEMENTATIONS.values() if config.phase in d.phases)
-            return f"{self.name} is not for {config.phase}; use {able}"
+            others = [name for name, it in IMPLEMENTATIONS.items() if config.phase in it.phases]
+            return f"{self.name} is not for {config.phase}; use {', '.join(others)}"
         if config.precision == "fp16" and not self.fp16:
-            return (
-                f"{self.name} cannot here skip an fp16 overflow on all workers together; use bf16"
-            )
-        if config.clip and self.rule.delay(2):
-            return "clipping needs the whole gradient's norm, and these stages update out of step"
+            return f"{self.name} cannot skip an fp16 overflow on all workers together; use bf16"
+        if config.clip and self.rule.is_asynchronous:
+            return "clipping needs the whole gradient's norm, but these stages update separately"
         if self.even_nodes and config.workers % config.workers_per_node:
             return f"{self.name} needs the same number of workers on every node"
         if config.backend == "nccl" and config.device == "cpu":
@@ -73,104 +113,209 @@ class Description:
             return f"{self.name} cannot use Gloo on GPUs"
         if config.compile and not self.compiles:
             return f"{self.name} cannot run a compiled model"
-        if config.phase == "collectives":
-            return "collectives need two workers or more" if config.workers < 2 else None
-        if replicas and sum(replicas) != config.workers:
-            return (
-                f"layout {config.layout} adds up to {sum(replicas)} workers, not {config.workers}"
-            )
-        if batch < (needed := pieces * max(replicas or [1])):
-            return f"a batch of {batch} cannot be split into {needed} pieces"
-        if not self._divides(batch, pieces):
-            return f"{self.name} cannot split a batch of {batch} into {pieces} equal micro-batches"
-        if replicas is None:
-            return "cuts need a fixed layout, not auto" if config.cuts else None
-        if self.equal_replicas and len(set(replicas)) > 1:
-            return f"{self.name} needs equal replicas in every stage, not {config.layout}"
-        if self.rule.needs_a_microbatch_per_stage and pieces < len(replicas):
-            return f"{self.name} needs at least as many micro-batches as its {len(replicas)} stages"
-        if config.cuts and len(config.cuts) != len(replicas) - 1:
-            return f"cuts {config.cuts} make {len(config.cuts) + 1} stages, not {len(replicas)}"
         return None
 
-    def _divides(self, batch: int, count: int) -> bool:
-        if count > batch or (self.equal_microbatches and batch % count):
+    def _impossible_split(self, config: Config) -> str | None:
+        batch, passes = config.global_batch, config.passes
+        is_automatic = config.replicas is None
+        mesh = self.mesh(config)
+        if mesh.size != config.workers:
+            layout = config.layout or mesh.name
+            return f"layout {layout} adds up to {mesh.size} workers, not {config.workers}"
+        parts = passes if is_automatic else passes * max(mesh.replicas)
+        if batch < parts:
+            return f"a batch of {batch} cannot be split into {parts} parts"
+        if not self._can_split(batch, passes):
+            return f"{self.name} cannot split a batch of {batch} into {passes} equal micro-batches"
+        if is_automatic:
+            return "cuts need a fixed layout, not auto" if config.cuts else None
+        if self.equal_replicas and len(set(mesh.replicas)) > 1:
+            return f"{self.name} needs equal replicas in every stage, not {config.layout}"
+        if self.rule.needs_a_microbatch_per_stage and passes < mesh.stages:
+            return f"{self.name} needs at least as many micro-batches as its {mesh.stages} stages"
+        if config.cuts and len(config.cuts) != mesh.stages - 1:
+            return f"cuts {config.cuts} make {len(config.cuts) + 1} stages, not {mesh.stages}"
+        return None
+
+    def _can_split(self, batch: int, microbatches: int) -> bool:
+        if microbatches > batch or (self.equal_microbatches and batch % microbatches):
             return False
-        return len(self.pieces(range(batch), count)) == count
+        return len(self.pieces(range(batch), microbatches)) == microbatches
 
 
+def _fsdp_mesh(config: Config) -> Mesh:
+    shards = config.workers_per_node if config.sharding == "node" else config.workers
+    return Mesh([config.workers], shards=shards)
+
+
+def _zero_mesh(config: Config) -> Mesh:
+    return Mesh([config.workers], shards=config.workers if config.zero_stage else 1)
+
+
+_ONE_DEVICE = ("accumulation", "checkpoint")
+_DATA_PARALLEL = (*_ONE_DEVICE, "backend")
 _PIPELINE = ("backend", "layout", "cuts", "memory_limit")
-_PLAIN = ("accumulation", "checkpoint")
-_PARALLEL = (*_PLAIN, "backend")
-_OURS = "ddlbench.implementations"
-_ALL = (
+_BUILT_IN = (
     Description(
-        "pytorch", "one device; the baseline", f"{_OURS}.pytorch:PyTorch",
-        options=_PLAIN, one_worker=True, fp16=True, phases=("training", "inference"),
+        name=BASELINE,
+        summary="one device; the baseline",
+        trainer="ddlbench.implementations.pytorch:PyTorch",
+        options=_ONE_DEVICE,
+        phases=("training", "inference"),
+        one_worker=True,
+        fp16=True,
     ),
     Description(
-        "ddp", "PyTorch's DistributedDataParallel", f"{_OURS}.ddp:DDP",
-        options=_PARALLEL, fp16=True, gloo_on_gpus=True,
+        name="ddp",
+        summary="PyTorch's DistributedDataParallel",
+        trainer="ddlbench.implementations.ddp:DDP",
+        options=_DATA_PARALLEL,
+        fp16=True,
+        gloo_on_gpus=True,
     ),
     Description(
-        "horovod", "Horovod's DistributedOptimizer", f"{_OURS}.horovod:Horovod", "horovod",
-        options=_PARALLEL, fp16=True, phases=("training", "collectives"),
+        name="horovod",
+        summary="Horovod's DistributedOptimizer",
+        trainer="ddlbench.implementations.horovod:Horovod",
+        package="horovod",
+        options=_DATA_PARALLEL,
+        phases=("training", "collectives"),
+        fp16=True,
     ),
     Description(
-        "gpipe", "torchgpipe: one process drives every stage", f"{_OURS}.gpipe:GPipe", "torchgpipe",
+        name="gpipe",
+        summary="torchgpipe: one process drives every stage",
+        trainer="ddlbench.implementations.gpipe:GPipe",
+        package="torchgpipe",
         options=("cuts", "memory_limit", "microbatches", "checkpoint", "deferred_batch_norm"),
-        rule=Rule.GPIPE, one_process=True, pieces=chunk, compiles=False,
+        rule=Rule.GPIPE,
+        one_process=True,
+        pieces=chunk,
+        compiles=False,
     ),
     Description(
-        "pipedream", "asynchronous 1F1B with weight stashing", f"{_OURS}.pipedream:PipeDream",
-        options=_PIPELINE, rule=Rule.STASH, compiles=False,
+        name="pipedream",
+        summary="asynchronous 1F1B with weight stashing",
+        trainer="ddlbench.implementations.pipedream:PipeDream",
+        options=_PIPELINE,
+        rule=Rule.STASH,
+        compiles=False,
     ),
     Description(
-        "pipedream-2bw", "asynchronous 1F1B with two versions", f"{_OURS}.pipedream:PipeDream",
-        options=(*_PIPELINE, "microbatches"), rule=Rule.DOUBLE_BUFFERED, compiles=False,
+        name="pipedream-2bw",
+        summary="asynchronous 1F1B with two versions",
+        trainer="ddlbench.implementations.pipedream:PipeDream",
+        options=(*_PIPELINE, "microbatches"),
+        rule=Rule.DOUBLE_BUFFERED,
+        compiles=False,
     ),
     Description(
-        "pipedream-flush", "torch's Schedule1F1B", f"{_OURS}.pipelining:Pipelining",
-        options=(*_PIPELINE, "microbatches"), rule=Rule.FLUSH,
-        equal_replicas=True, equal_microbatches=True, compiles=False,
+        name="pipedream-flush",
+        summary="torch's Schedule1F1B",
+        trainer="ddlbench.implementations.pipelining:Pipelining",
+        options=(*_PIPELINE, "microbatches"),
+        rule=Rule.FLUSH,
+        equal_replicas=True,
+        equal_microbatches=True,
+        compiles=False,
     ),
     Description(
-        "gpipe-dist", "torch's ScheduleGPipe", f"{_OURS}.pipelining:Pipelining",
-        options=(*_PIPELINE, "microbatches"), rule=Rule.GPIPE,
-        equal_replicas=True, equal_microbatches=True, compiles=False,
+        name="gpipe-dist",
+        summary="torch's ScheduleGPipe",
+        trainer="ddlbench.implementations.pipelining:Pipelining",
+        options=(*_PIPELINE, "microbatches"),
+        rule=Rule.GPIPE,
+        equal_replicas=True,
+        equal_microbatches=True,
+        compiles=False,
     ),
     Description(
-        "fsdp", "PyTorch's fully_shard, by block", f"{_OURS}.fsdp:FSDP",
-        options=(*_PARALLEL, "sharding"), even_nodes=True, channels_last=False, fused=("adamw",),
+        name="fsdp",
+        summary="PyTorch's fully_shard, by block",
+        trainer="ddlbench.implementations.fsdp:FSDP",
+        options=(*_DATA_PARALLEL, "sharding"),
+        mesh=_fsdp_mesh,
+        even_nodes=True,
+        channels_last=False,
+        fused=("adamw",),
     ),
     Description(
-        "deepspeed", "DeepSpeed's ZeRO, stages 0 to 3", f"{_OURS}.deepspeed:DeepSpeed", "deepspeed",
-        options=(*_PARALLEL, "zero_stage"), channels_last=False, fp64=False, compiles=False,
+        name="deepspeed",
+        summary="DeepSpeed's ZeRO, stages 0 to 3",
+        trainer="ddlbench.implementations.deepspeed:DeepSpeed",
+        package="deepspeed",
+        options=(*_DATA_PARALLEL, "zero_stage"),
+        mesh=_zero_mesh,
+        channels_last=False,
+        fp64=False,
+        compiles=False,
     ),
     Description(
-        "lightning", "Lightning's Trainer, with DDP", f"{_OURS}.lightning:Lightning", "lightning",
-        options=_PARALLEL, even_nodes=True,
+        name="lightning",
+        summary="Lightning's Trainer, with DDP",
+        trainer="ddlbench.implementations.lightning:Lightning",
+        package="lightning",
+        options=_DATA_PARALLEL,
+        even_nodes=True,
     ),
     Description(
-        "allreduce", "an all-reduce after the backward pass", f"{_OURS}.allreduce:AllReduce",
-        options=_PARALLEL, fp16=True, gloo_on_gpus=True,
+        name="allreduce",
+        summary="an all-reduce after the backward pass",
+        trainer="ddlbench.implementations.allreduce:AllReduce",
+        options=_DATA_PARALLEL,
+        fp16=True,
+        gloo_on_gpus=True,
     ),
     Description(
-        "replicas", "independent copies of the model", f"{_OURS}.pytorch:PyTorch",
-        fp16=True, phases=("inference",),
+        name="replicas",
+        summary="independent copies of the model",
+        trainer="ddlbench.implementations.pytorch:PyTorch",
+        phases=("inference",),
+        fp16=True,
     ),
     Description(
-        "distributed", "torch.distributed itself", f"{_OURS}.distributed:Distributed",
-        options=("backend",), phases=("collectives",),
+        name="distributed",
+        summary="torch.distributed itself",
+        trainer="ddlbench.implementations.distributed:Distributed",
+        options=("backend",),
+        phases=("collectives",),
     ),
-)  # fmt: skip
-IMPLEMENTATIONS = {description.name: description for description in _ALL}
+)
+#: Every implementation by name, including those that other packages add.
+IMPLEMENTATIONS = {description.name: description for description in _BUILT_IN}
 BUILT_IN = tuple(IMPLEMENTATIONS)
 
-for _entry in entry_points(group="ddlbench.implementations"):
+
+def all_options() -> dict[str, Option[Any]]:
+    """Every study key by name: ddlbench's own, and then those that implementations declare."""
+    declared = {
+        option.name: option
+        for description in IMPLEMENTATIONS.values()
+        for option in description.own_options
+    }
+    return study_keys.OPTIONS | declared
+
+
+def _add_plug_in(description: Description) -> None:
+    if IMPLEMENTATIONS.get(description.name, description) is not description:
+        raise ValueError(f'the name "{description.name}" is taken')
+    # Several implementations may share one Option object, but two options cannot share a name.
+    shared = [option for other in IMPLEMENTATIONS.values() for option in other.options]
+    taken = {*all_options(), *FIELDS}
+    for option in description.option_names:
+        if not isinstance(option, Option) or option is study_keys.OPTIONS.get(option.name):
+            continue
+        if option.name in taken and option not in shared:
+            raise ValueError(f'the name of its option "{option.name}" is taken')
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", option.name):
+            raise ValueError(f'name its option "{option.name}" in lower case, as in bucket_mb')
+    IMPLEMENTATIONS[description.name] = description
+
+
+for _entry_point in entry_points(group="ddlbench.implementations"):
     try:
-        _found = _entry.load()
-        if IMPLEMENTATIONS.setdefault(_found.name, _found) is not _found:
-            raise ValueError(f'the name "{_found.name}" is taken')
-    except Exception as error:  # somebody else's fault must not stop every command
-        warnings.warn(f"the implementation {_entry.value} was not added: {error}", stacklevel=1)
+        _add_plug_in(_entry_point.load())
+    except Exception as error:  # A fault in another package must not stop every command.
+        warnings.warn(
+            f"the implementation {_entry_point.value} was not added: {error}", stacklevel=1
+        )

@@ -6,9 +6,9 @@ from typing import Any
 import torchgpipe
 from torch import Tensor, nn
 
+from ddlbench.core.mesh import Share
 from ddlbench.implementations.base import OnUpdate, Setup, Trainer, autocast, step
 from ddlbench.implementations.meter import mark
-from ddlbench.planning.layout import Share
 from ddlbench.workloads.batches import Batch
 from ddlbench.workloads.layers import Layers
 

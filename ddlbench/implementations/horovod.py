@@ -8,7 +8,7 @@ import horovod.torch as hvd
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 from torch import Tensor, nn
 
-from ddlbench.errors import Unavailable
+from ddlbench.core.errors import Unavailable
 from ddlbench.implementations.distributed import Collectives
 from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import PATIENCE, World

@@ -12,11 +12,11 @@ from itertools import accumulate, chain
 import torch
 from torch import Tensor
 
+from ddlbench.core.mesh import split
+from ddlbench.core.schedules import Op, one_f_one_b
 from ddlbench.implementations.base import OnUpdate, Setup, step
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.staged import Staged, Transfer
-from ddlbench.planning.layout import split
-from ddlbench.planning.schedules import Op, one_f_one_b
 from ddlbench.workloads.batches import Batch
 from ddlbench.workloads.blocks import keep_weights_in_place
 

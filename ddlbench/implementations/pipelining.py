@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
+from ddlbench.core.schedules import Rule
 from ddlbench.implementations.base import OnUpdate, Setup, step
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.staged import Staged
-from ddlbench.planning.schedules import Rule
 from ddlbench.workloads.batches import Batch
 from ddlbench.workloads.copies import arranged
 

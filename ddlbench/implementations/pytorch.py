@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor, nn
 
+from ddlbench.core.mesh import Share
 from ddlbench.implementations.base import OnUpdate, Setup, Trainer, autocast, step
 from ddlbench.implementations.meter import now
-from ddlbench.planning.layout import Share
 from ddlbench.workloads import blocks
 from ddlbench.workloads.batches import Batch
 from ddlbench.workloads.models import logits

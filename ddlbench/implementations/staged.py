@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ddlbench.core.mesh import Share
 from ddlbench.implementations.base import Setup, Trainer, autocast
-from ddlbench.planning.layout import Share
 from ddlbench.workloads.batches import Batch
 from ddlbench.workloads.layers import Layers, Stage
 

@@ -6,8 +6,9 @@ import platform
 import torch
 from torch import nn
 
+from ddlbench.core.config import Config
+from ddlbench.core.data import Data
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.spec import Config, Data
 from ddlbench.workloads import models
 from ddlbench.workloads.catalog import BUILT_IN_MODELS
 from ddlbench.workloads.copies import arranged

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddlbench.errors import Unavailable
+from ddlbench.core.errors import Unavailable
 
 #: How long a rank waits for its peers. It is the supervisor that notices a dead or stuck one.
 PATIENCE = timedelta(days=1)

@@ -1,20 +1,23 @@
 """`ddlbench doctor`: one tiny job on the compute nodes, and the mend for each fault it finds."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from ddlbench import records
+from ddlbench.core import folder as folders
+from ddlbench.core import records, snapshot
+from ddlbench.core.config import Config
+from ddlbench.core.records import Record
+from ddlbench.core.resources import SHIPPED
+from ddlbench.core.tasks import DoctorTask, Task
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.launch.execution import execute
 from ddlbench.launch.queue import Queue
-from ddlbench.records import Record
-from ddlbench.resources import SHIPPED
-from ddlbench.spec import Spec
-from ddlbench.study import folder as folders
 from ddlbench.study import sites
+from ddlbench.study.configurations import data_dir_of
+from ddlbench.study.defaults import default_threads
 from ddlbench.study.parameters import Study
-from ddlbench.study.plan import Plan, make_plan
+from ddlbench.study.plan import Plan
 
 SECONDS = 180
 _PYTHON = (
@@ -36,42 +39,42 @@ def plan_for(site_name: str, data_dir: str | None) -> Plan:
     site = sites.load(Study(site=site_name).site)
     site.check_account()
     is_one_node = site.is_local or site.nodes == 1
-    study = Study(
-        site=site_name, data_dir=data_dir, implementations=["ddp"], synthetic=[True], repeats=1,
-        workers=[min(2, site.gpus_per_node or site.cores_per_node or 1) if is_one_node else 2],
-        workers_per_node=None if is_one_node else [1], timeout=SECONDS, pack=True, verify=False,
-        breakdown=False,
-    )  # fmt: skip
-    plan = make_plan(study)
-    plan.unsupported.clear()  # let Slurm be the judge
+    study = Study(site=site_name, data_dir=data_dir, pack=True)
+    device = "cuda" if site.gpus_per_node else "cpu"
+    workers = min(2, site.gpus_per_node or site.cores_per_node or 1) if is_one_node else 2
     if site.doctor_partition:
-        plan.site = site.model_copy(
-            update={"partition": [sites.Partition(name=site.doctor_partition)]}
-        )
+        site = site.model_copy(update={"partition": [sites.Partition(name=site.doctor_partition)]})
     shared = [name for name in IMPLEMENTATIONS if name not in site.environments]
-    probe = {"data_dir": str(Path(study.data_dir or site.data_dir or "data").resolve())}
-    (spec,) = plan.specs
-    plan.specs = [
-        replace(
-            spec,
-            kind="doctor",
-            config=replace(spec.config, implementation=names[0]),
-            probe=probe | {"implementations": names, "scratch": site.scratch},
+    tasks: list[Task] = [
+        DoctorTask(
+            config=Config(
+                implementation=names[0],
+                workers=workers,
+                workers_per_node=workers if is_one_node else 1,
+                device=device,
+                threads=default_threads(site, device),
+            ),
+            site=site.name,
+            processes=workers,
+            timeout=SECONDS,
+            scratch=site.scratch,
+            implementations=names,
+            data_dir=str(data_dir_of(study, site)),
         )
         for names in filter(None, [shared, *([name] for name in site.environments)])
     ]
-    return plan
+    return Plan(study, site, tasks=tasks)
 
 
 def examine(plan: Plan, folder: Path, watch: Callable[[Queue], None]) -> list[Check]:
-    folders.snapshot_worker(folder)
-    records.write(folder / "plan.json", {"tasks": [spec.path for spec in plan.specs]})
+    snapshot.write(folder)
+    records.write(folder / "plan.json", {"tasks": [spec.path for spec in plan.tasks]})
     execute(plan, folder, watch)
-    checks = (check for spec in plan.specs for check in _checks(plan, spec, folder))
+    checks = (check for spec in plan.tasks for check in _checks(plan, spec, folder))
     return list(dict.fromkeys(checks))
 
 
-def _checks(plan: Plan, spec: Spec, folder: Path) -> Iterator[Check]:
+def _checks(plan: Plan, spec: Task, folder: Path) -> Iterator[Check]:
     task = folder / spec.path
     result, logs = folders.outcome(task), task / "logs" / "attempt1"
     reason, name = result["reason"], spec.config.implementation
@@ -108,14 +111,14 @@ def _checks(plan: Plan, spec: Spec, folder: Path) -> Iterator[Check]:
             )
 
 
-def _of_a_rank(plan: Plan, spec: Spec, found: Record, whose: str) -> Iterator[Check]:
+def _of_a_rank(plan: Plan, spec: Task, found: Record, whose: str) -> Iterator[Check]:
     host, missing = found["host"], found["missing"]
     is_recent = [*map(int, found["torch"].split(".")[:2])] >= [2, 9]
     yield Check(f"torch{whose}", is_recent, f"{found['torch']} in {found['python']}", _PYTHON)
     said = found["torchvision"] or missing["torchvision"]
     mend = "install the torchvision that goes with that torch"
     yield Check(f"torchvision{whose}", "torchvision" not in missing, said, mend)
-    for name in spec.probe["implementations"]:
+    for name in spec.implementations:
         if package := IMPLEMENTATIONS[name].package:
             how = f"-m pip install {package}"
             if package == "horovod":
@@ -131,7 +134,7 @@ def _of_a_rank(plan: Plan, spec: Spec, found: Record, whose: str) -> Iterator[Ch
         yield Check(f"devices on {host}{whose}", bool(found["gpus"]), gpus, mend)
     else:
         yield Check("devices", True, "the site declares no GPUs, so runs use the CPU")
-    data_dir = spec.probe["data_dir"]
+    data_dir = spec.data_dir
     mend = "make it, or set data_dir to a folder that the compute nodes share"
     # A folder that this host lacks too matters only once a study needs files.
     is_optional = not Path(data_dir).exists()

@@ -5,54 +5,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ddlbench import records
-from ddlbench.errors import InputError, Trouble
+from ddlbench.advisor.launches import Forecast
+from ddlbench.core import records, snapshot
+from ddlbench.core.errors import InputError, Trouble
+from ddlbench.core.tasks import Task
 from ddlbench.launch import scripts
 from ddlbench.launch.jobs import Job, Shape, group
 from ddlbench.launch.queue import REPORT, Queue
 from ddlbench.launch.scheduler import Busy
-from ddlbench.prediction.launches import Forecast
-from ddlbench.prediction.profile import Profile
-from ddlbench.spec import Spec
 from ddlbench.study import cluster
-from ddlbench.study import folder as folders
 from ddlbench.study.plan import Plan
 
 
-def to_do(plan: Plan, folder: Path | None) -> list[Spec]:
-    """What can be done and has not been, with the profiles that it is waiting for."""
-    if plan.only_profiles:
-        return [s for s in plan.of_kind("profile") if not (folder and _is_profiled(s, folder))]
-    specs = [s for s in plan.specs if s.kind != "profile" and s.config.id not in plan.unsupported]
-    if folder:
-        specs = [spec for spec in specs if not _is_done(spec, folder)]
-    wanted = {path: s.profile for s in specs for path in (s.partition, s.layers) if path}
-    needed = {task for path, task in wanted.items() if not (folder and (folder / path).exists())}
-    return [spec for spec in plan.specs if spec.path in needed] + specs
-
-
-def _is_profiled(profile: Spec, folder: Path) -> bool:
-    """At these sizes, on these links and with this data. Whatever else it has does no harm."""
-    if not (stored := Profile.load(folder / profile.path)):
-        return False
-    costs, config = stored.costs, profile.config
-    links = {"within"} if config.workers_per_node > 1 else set()
-    links |= {"between"} if config.nodes > 1 else set()
-    return (
-        {*profile.rows} <= {*costs["asked_rows"]}
-        and links <= {*costs["links"]}
-        and {*profile.datasets} <= {*costs["input_seconds"]}
-        and costs["room"] == profile.room
-        and all((folder / path).exists() for path in profile.requests)
-    )
-
-
-def _is_done(spec: Spec, folder: Path) -> bool:
-    task = folder / spec.path
-    return records.is_finished(task) and (not spec.save_weights or (task / "weights.pt").exists())
-
-
-def jobs_of(plan: Plan, specs: list[Spec], folder: Path | None = None) -> list[Job]:
+def jobs_of(plan: Plan, specs: list[Task], folder: Path | None = None) -> list[Job]:
     """Where the folder has their profiles, jobs know how long they should take."""
     jobs = group(specs, plan.site, plan.study.seed, bool(plan.study.pack))
     forecast = Forecast(specs, folder)
@@ -135,18 +100,18 @@ def detach(plan: Plan, folder: Path) -> int:
 def _waiting(plan: Plan, queue: Queue) -> list[Job]:
     """The jobs to submit. Those of an earlier driver are taken over."""
     queue.refresh(is_driver=True)
-    specs = to_do(plan, queue.folder)
+    specs = plan.to_do(queue.folder)
     if any(spec.kind == "profile" and _is_outgrown(spec, queue) for spec in specs):
         print("Waiting for an earlier profile job, which lacks some of this study.", flush=True)
         while any(path.startswith("profiles/") for job in queue.jobs for path in job["tasks"]):
             time.sleep(5)
             queue.refresh(is_driver=True)
-        specs = to_do(plan, queue.folder)
+        specs = plan.to_do(queue.folder)
     taken = {path for job in queue.jobs for path in job["tasks"]}
     return jobs_of(plan, [spec for spec in specs if spec.path not in taken], queue.folder)
 
 
-def _is_outgrown(profile: Spec, queue: Queue) -> bool:
+def _is_outgrown(profile: Task, queue: Queue) -> bool:
     jobs = [job for job in queue.jobs if profile.path in job["tasks"]]
     return any(profile.requests.keys() - set(job["partitions"]) for job in jobs)
 
@@ -171,7 +136,7 @@ def _submit(job: Job, queue: Queue, scheduler: str) -> bool:
         for other in queue.jobs
         if other["tasks"] and (job.site.one_at_a_time or profiles & set(other["tasks"]))
     ]
-    script = scripts.job_script(job, folder, folders.worker_path())
+    script = scripts.job_script(job, folder, snapshot.path())
     partitions = [path for spec in job.specs for path in spec.requests]
     try:
         queue.submit(scheduler, job.name, script, tasks, after, partitions=partitions)

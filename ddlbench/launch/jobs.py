@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from ddlbench.records import digest
-from ddlbench.spec import Spec
+from ddlbench.core.records import digest
+from ddlbench.core.tasks import Task
 from ddlbench.study.sites import Partition, Site
 
 #: Allowed for each task on top of its timeout, for starting and stopping it.
@@ -25,7 +25,7 @@ class Shape:
     gpus: int  # a node
 
     @classmethod
-    def of(cls, spec: Spec) -> "Shape":
+    def of(cls, spec: Task) -> "Shape":
         config = spec.config
         each = config.workers // spec.processes
         gpus = config.workers_per_node if config.device == "cuda" else 0
@@ -38,7 +38,7 @@ class Job:
     """Tasks that need the same allocation, run one after another."""
 
     site: Site
-    specs: list[Spec]
+    specs: list[Task]
     seconds: float | None = None  # predicted
     is_retry: bool = False  # so the prediction may be what cut it off, and sets no limit
 
@@ -110,7 +110,7 @@ class Job:
         return min(filter(None, limits), default=None)
 
 
-def group(specs: list[Spec], site: Site, seed: int, pack: bool = False) -> list[Job]:
+def group(specs: list[Task], site: Site, seed: int, pack: bool = False) -> list[Job]:
     """A job for each implementation, allocation and repeat, or if packed, for each allocation.
 
     Profiles come first, then repeat by repeat. Within a repeat the order is random, so that drift

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from ddlbench.core.records import Record
 from ddlbench.launch.scheduler import State
-from ddlbench.records import Record
 
 
 class Local:

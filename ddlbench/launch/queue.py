@@ -7,14 +7,14 @@ import time
 import uuid
 from pathlib import Path
 
-from ddlbench import records
-from ddlbench.errors import Trouble
+from ddlbench.core import folder as folders
+from ddlbench.core import records
+from ddlbench.core.errors import Trouble
+from ddlbench.core.records import Record
 from ddlbench.launch.local import Local
 from ddlbench.launch.scheduler import Busy, Doubtful, Refused, Scheduler
 from ddlbench.launch.slurm import Slurm
-from ddlbench.records import Record
 from ddlbench.study import cluster
-from ddlbench.study import folder as folders
 from ddlbench.worker.supervisor import OUT_OF_MEMORY
 
 #: The name of the job that builds a detached study's report.

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ddlbench.errors import Trouble
-from ddlbench.records import Record
+from ddlbench.core.errors import Trouble
+from ddlbench.core.records import Record
 
 
 class Busy(Trouble):

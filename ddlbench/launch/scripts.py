@@ -8,9 +8,9 @@ from pathlib import Path
 
 import jinja2
 
+from ddlbench.core.resources import SHIPPED
+from ddlbench.core.tasks import Task
 from ddlbench.launch.jobs import Job, Shape
-from ddlbench.resources import SHIPPED
-from ddlbench.spec import Spec
 from ddlbench.study.environments import Environment
 from ddlbench.study.sites import Site
 
@@ -87,7 +87,7 @@ def _sbatch(site: Site, name: str, folder: Path, options: dict, gpus: int) -> li
     ]
 
 
-def _srun(job: Job, spec: Spec) -> list[str]:
+def _srun(job: Job, spec: Task) -> list[str]:
     """srun is told its whole shape: what it inherits from the job depends on Slurm's release."""
     site, shape = job.site, Shape.of(spec)
     if site.is_local:
@@ -104,7 +104,7 @@ def _srun(job: Job, spec: Spec) -> list[str]:
     ]
 
 
-def _python(site: Site, own: Environment | None, spec: Spec, folder: Path) -> list[str]:
+def _python(site: Site, own: Environment | None, spec: Task, folder: Path) -> list[str]:
     chosen = own if own and own.names_a_python else site
     if chosen.conda:
         return [f"{chosen.conda}/bin/python"]
@@ -113,9 +113,7 @@ def _python(site: Site, own: Environment | None, spec: Spec, folder: Path) -> li
     command = shlex.split(site.container_command)
     if spec.config.device == "cuda" and not {"--nv", "--rocm"} & set(command):
         command.append("--nv")
-    roots = [code.root for code in (spec.model.code, spec.data.code) if code]
-    roots += [path for path in [spec.probe.get("data_dir")] if path and Path(path).exists()]
-    for path in dict.fromkeys([str(folder), spec.data.source, *roots]):
+    for path in dict.fromkeys([str(folder), *spec.outside_paths]):
         if path and Path(path).is_absolute():  # --mount takes CSV; --bind could not carry a comma
             path = path.replace('"', '""')
             command += ["--mount", f'type=bind,"source={path}","destination={path}"']

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from ddlbench.core.records import Record
 from ddlbench.launch.scheduler import Busy, Doubtful, Refused, State
-from ddlbench.records import Record
 from ddlbench.study.cluster import call, limit, show
 
 #: A state that is not listed, even one never seen before, means that the job is not over.

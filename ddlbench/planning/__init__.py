@@ -1,1 +1,1 @@
-"""Arithmetic on batches, schedules and stored profiles. No torch."""
+"""The released paths of the types that plug-ins use to arrange their ranks."""

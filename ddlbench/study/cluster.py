@@ -6,8 +6,8 @@ import re
 import subprocess
 from dataclasses import dataclass
 
-from ddlbench.errors import InputError
-from ddlbench.study import spelling
+from ddlbench.core import spelling
+from ddlbench.core.errors import InputError
 
 # An enclosing job's variables would resize our steps, a user's defaults filter our queries, and
 # SBATCH_ variables outrank a script's own options.

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from ddlbench.study import files, spelling
+from ddlbench.core import spelling
+from ddlbench.study import files
 
 #: Giving any of these replaces all that were inherited.
 INTERPRETER_KEYS = ("python", "conda", "image")

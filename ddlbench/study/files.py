@@ -10,9 +10,8 @@ from typing import Any, Self
 import pydantic
 import yaml
 
-from ddlbench import records
-from ddlbench.errors import InputError, unknown
-from ddlbench.study import spelling
+from ddlbench.core import records, spelling
+from ddlbench.core.errors import InputError, unknown
 
 MAX_FILE_BYTES = 2**20
 

@@ -1,150 +1,224 @@
-"""A study made concrete: its data, its models, and a spec for every launch."""
+"""The plan of a study: its data, its models, and every task that it calls for."""
 
-from collections import Counter
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
-from ddlbench import records
-from ddlbench.errors import InputError, Unsupported, one_line
+from ddlbench.advisor.profile import is_covered
+from ddlbench.core import folder as folders
+from ddlbench.core import records, snapshot
+from ddlbench.core.data import Data, Model
+from ddlbench.core.errors import InputError, Unsupported
+from ddlbench.core.options import TRAINING
+from ddlbench.core.outcomes import PlanRecord, Prices
+from ddlbench.core.resources import commit
+from ddlbench.core.tasks import CollectivesTask, ProfileTask, RunTask, Task, TrainerTask, recast
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.records import Record
-from ddlbench.resources import commit
-from ddlbench.spec import Config, Data, Model, Spec, dataset_label
-from ddlbench.study import expansion, launches, profiles, sites
-from ddlbench.study import folder as folders
+from ddlbench.study import planners
+from ddlbench.study.configurations import Configuration, configurations, models_of
 from ddlbench.study.parameters import Study
+from ddlbench.study.refusals import refusal
+from ddlbench.study.sites import Site
 from ddlbench.workloads import usercode
-from ddlbench.workloads.catalog import DATASETS, SEQUENCE_LENGTH
-from ddlbench.workloads.inspection import Inspection, inspect
-from ddlbench.workloads.sources.prepare import prepare
+
+if TYPE_CHECKING:
+    from ddlbench.workloads.inspection import Inspection
+
+SomeTask = TypeVar("SomeTask", bound=TrainerTask)
+
+
+class Purpose(Enum):
+    BENCHMARK = "Run the study."
+    VERIFY = "Only verify each implementation on the study's own models."
+    ADVISE = "Only make the profiles that advice needs. The runs are listed, but not started."
 
 
 @dataclass
 class Plan:
     study: Study
-    site: sites.Site
-    data: dict[str, Data] = field(default_factory=dict)  # by the name that results show
-    workloads: dict[tuple[str, str], Inspection | str] = field(default_factory=dict)  # or why not
-    specs: list[Spec] = field(default_factory=list)
-    unsupported: dict[str, str] = field(default_factory=dict)  # the reason, by config id
+    site: Site
+    purpose: Purpose = Purpose.BENCHMARK
+    tasks: list[Task] = field(default_factory=list)
+    #: The reason, by the id of each configuration that cannot be run.
+    unsupported: dict[str, str] = field(default_factory=dict)
+    #: Each dataset, by its label.
+    data: dict[str, Data] = field(default_factory=dict)
+    #: By the model's name and the dataset's label: the inspected model, or why they do not fit.
+    inspections: dict[tuple[str, str], "Inspection | str"] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    only_profiles: bool = False  # are to be launched; the runs are only written down
 
-    def of_kind(self, kind: str) -> list[Spec]:
-        return [spec for spec in self.specs if spec.kind == kind]
+    @property
+    def runs(self) -> list[Task]:
+        """The tasks that are rows of the results."""
+        return [task for task in self.tasks if task.folder == RunTask.folder]
 
-    def save(self, folder: Path) -> None:
-        """Write the specs, and the outcome of what cannot be done. Finished runs stay."""
-        folders.snapshot_worker(folder)
-        for spec in self.specs:
-            task = folder / spec.path
-            is_finished = records.is_finished(task)
-            if spec.kind == "profile" or not is_finished or not records.read(task / "spec.json"):
-                spec.save(folder)
-            if (reason := self.unsupported.get(spec.config.id)) and not is_finished:
-                records.reset(task)
-                records.end(task, "unsupported", reason)
+    def to_do(self, folder: Path | None) -> list[Task]:
+        """The tasks that can be run and have not finished, after the tasks that they need."""
+        if self.purpose is Purpose.ADVISE:
+            profiles = [task for task in self.tasks if isinstance(task, ProfileTask)]
+            return [task for task in profiles if not (folder and is_covered(task, folder))]
+        unfinished = [
+            task
+            for task in self.tasks
+            if not task.is_preparation
+            and task.config.id not in self.unsupported
+            and not (folder and task.is_done(folder))
+        ]
+        prerequisites = {each for task in unfinished for each in task.prerequisites}
+        needed = {
+            each.task for each in prerequisites if not (folder and (folder / each.record).exists())
+        }
+        return [task for task in self.tasks if task.path in needed] + unfinished
+
+    def save(self, folder: Path, queued: Collection[str] = ()) -> None:
+        """Write the plan, its tasks, and the outcome of those that cannot be run.
+
+        Finished tasks are left as they are. So are the `queued` ones, whose jobs may run the
+        worker of an earlier release.
+        """
+        snapshot.write(folder)
+        for task in self.tasks:
+            task_folder = folder / task.path
+            is_finished = records.is_finished(task_folder)
+            is_settled = task.path in queued or (is_finished and not task.is_preparation)
+            if not (is_settled and records.read(task_folder / "spec.json")):
+                task.save(folder)
+            if task.config.id in self.unsupported and not (is_finished or task.is_preparation):
+                records.reset(task_folder)
+                records.end(task_folder, "unsupported", self.unsupported[task.config.id])
         records.write_text(folder / "study.yaml", self.study.to_yaml())
-        site, tasks = self.site, [spec.path for spec in self.specs]
-        prices = folders.plan(folder).get("prices", {})  # results may be from an earlier site
-        prices[site.name] = site.model_dump(include={"price", "currency", "billing_units"})
-        records.write(folder / "plan.json", {"site": site.name, "prices": prices, "tasks": tasks})
+        site = self.site
+        prices = Prices(price=site.price, currency=site.currency, billing_units=site.billing_units)
+        record = PlanRecord(
+            site=site.name,
+            prices=folders.plan(folder).get("prices", {}) | {site.name: prices},
+            tasks=[task.path for task in self.tasks],
+        )
+        records.write(folder / "plan.json", record)
 
 
 def make_plan(
-    study: Study, folder: Path | None = None, only_verify: bool = False, for_advice: bool = False
+    study: Study,
+    site: Site,
+    folder: Path | None = None,
+    purpose: Purpose = Purpose.BENCHMARK,
+    nodes: Sequence[str] = (),
 ) -> Plan:
-    """With a folder, data is downloaded and prepared in it. Without, nothing is written."""
-    choices = expansion.choices(study)
-    plan = Plan(study, sites.load(study.site), only_profiles=for_advice)
-    if folder:
-        plan.site.check_account()
-    if any(study.stage_data) and not plan.site.scratch:
-        raise InputError(f"stage_data needs `scratch` in the site file; {plan.site.name} has none")
-    workloads, found = _Workloads(plan, folder), {}
-    for choice in choices:
-        if choice["phase"] == "collectives":
-            config = expansion.configure_collectives(choice, plan.site, study)
-            data, model, workload = Data("noise", [], 0, 0, 0, "", "plain"), Model("none"), None
-        else:
-            config, data, model, workload = workloads.configure(choice)
-        processes = IMPLEMENTATIONS[config.implementation].processes(config.workers)
-        found[config.id] = Spec(
-            "run", config, data, model, plan.site.name, processes, timeout=study.timeout,
-            stall_timeout=study.stall_timeout, commit=commit(),
-            scratch=plan.site.scratch if config.stage_data else None,
-        )  # fmt: skip
-        refusal = next(expansion.refusals(config, plan.site, data), None)
-        if isinstance(workload, str):
-            refusal = workload
-        elif workload and not refusal:
-            refusal = workload.refusal(config)
-        if refusal:
-            plan.unsupported[config.id] = refusal
-    for label, data in plan.data.items():
-        batches = [spec.config.global_batch for spec in found.values() if spec.data is data]
-        if data.train < min(batches):
-            raise InputError(f"{expansion.too_few(label, data, min(batches))}; lower batch_size")
-    plan.specs = list((launches.checks if only_verify else launches.runs)(plan, [*found.values()]))
-    profiles.add(plan)
+    """With a study folder, data is downloaded and prepared in it. Without, nothing is written.
+
+    `nodes` are those on which `each_node` repeats the one-node runs.
+    """
+    if any(study.stage_data) and not site.scratch:
+        raise InputError(f"stage_data needs `scratch` in the site file; {site.name} has none")
+    # A model file that cannot be imported is reported before any download begins.
+    for model in models_of(study).values():
+        if model.code:
+            usercode.load(model.code)
+    plan = Plan(study, site, purpose)
+    templates = [_template(plan, each) for each in configurations(study, site, folder)]
+    if purpose is Purpose.VERIFY:
+        plan.tasks = _verification_tasks(plan, templates)
+    else:
+        plan.tasks = _benchmark_tasks(plan, templates, nodes)
     return plan
 
 
-class _Workloads:
-    """Prepares each dataset, and inspects each model on it, when it is first met."""
-
-    def __init__(self, plan: Plan, folder: Path | None) -> None:
-        study, self.plan = plan.study, plan
-        self.dataset_names = _short_names(study.datasets)
-        self.model_names = _short_names(study.models)
-        self.codes = {entry: usercode.locate(entry) for entry in study.models if ":" in entry}
-        for code in self.codes.values():
-            usercode.load(code)
-        data_dir = Path(study.data_dir or plan.site.data_dir or "data").resolve()
-        self.prepare = cache(lambda entry, noise: prepare(entry, noise, data_dir, folder))
-
-    def configure(self, choice: expansion.Choice) -> tuple[Config, Data, Model, Inspection | str]:
-        plan, noise = self.plan, expansion.noise_kind(choice)
-        dataset = self.dataset_names[choice["datasets"]]
-        stored = self.prepare(choice["datasets"], noise)
-        length = (choice["sequence_length"] or SEQUENCE_LENGTH) if stored.kind == "tokens" else None
-        label = dataset_label(dataset, noise, length)
-        data = plan.data.setdefault(label, stored.in_sequences(length) if length else stored)
-        model = Model(self.model_names[choice["models"]], self.codes.get(choice["models"]))
-        if (model.name, label) not in plan.workloads:
-            try:
-                plan.workloads[model.name, label] = inspect(model, data)
-            except Unsupported as reason:
-                plan.workloads[model.name, label] = str(reason)
-        workload = plan.workloads[model.name, label]
-        config = expansion.configure(choice, plan.site, dataset, data, model)
-        return config, data, model if isinstance(workload, str) else workload.model, workload
+def _template(plan: Plan, configuration: Configuration) -> Task:
+    """The task that a configuration's repeats are copies of. If they cannot run, note why."""
+    config, data, model = configuration.config, configuration.data, configuration.model
+    task: Task = CollectivesTask(
+        config=config,
+        site=plan.site.name,
+        processes=IMPLEMENTATIONS[config.implementation].processes(config.workers),
+        timeout=plan.study.timeout,
+        stall_timeout=plan.study.stall_timeout,
+        scratch=plan.site.scratch if config.stage_data else None,
+        commit=commit(),
+    )
+    reason = refusal(config, plan.site, data)
+    if data and model:
+        inspection = _inspection(plan, model, config.data_label, data)
+        if isinstance(inspection, str):
+            reason = inspection
+        else:
+            reason = reason or inspection.refusal(config)
+            model = inspection.model
+        task = recast(task, RunTask, data=data, model=model)
+    if reason:
+        plan.unsupported[config.id] = reason
+    return task
 
 
-def summarise(study: Study) -> tuple[str, list[Record]]:
-    """A title and the layers of the study's first model. A named dataset lends only its shape."""
-    entry, reference = study.datasets[0], study.models[0]
-    data = DATASETS.get(entry) or prepare(entry, None, Path("data"), None)
-    data = data.in_sequences(SEQUENCE_LENGTH) if data.kind == "tokens" else data
-    model = Model(Path(reference).name, usercode.locate(reference) if ":" in reference else None)
-    try:
-        return f"{model.name} on {Path(entry).name}", inspect(model, data).summary()
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(one_line(error)) from None
+def _inspection(plan: Plan, model: Model, label: str, data: Data) -> "Inspection | str":
+    """Each model is inspected once for each dataset."""
+    # This imports torch, which commands that only read a plan should not have to wait for.
+    from ddlbench.workloads.inspection import inspect
+
+    plan.data.setdefault(label, data)
+    if (model.name, label) not in plan.inspections:
+        try:
+            plan.inspections[model.name, label] = inspect(model, data)
+        except Unsupported as reason:
+            plan.inspections[model.name, label] = str(reason)
+    return plan.inspections[model.name, label]
 
 
-def _short_names(entries: list[str]) -> dict[str, str]:
-    """The last part of each path, or as many parts as tell it from the others."""
-    longest = max(len(Path(entry).parts) for entry in entries)
-    names: dict[str, str] = {}
-    for length in range(1, longest + 1):
-        tails = {entry: str(Path(*Path(entry).parts[-length:])) for entry in entries}
-        counts = Counter(tails.values())
-        for entry, tail in tails.items():
-            # A user's folder called mnist must not pass for the published one.
-            if counts[tail] == 1 and (tail == entry or tail not in DATASETS):
-                names.setdefault(entry, tail)
-    return names
+def _benchmark_tasks(plan: Plan, templates: list[Task], nodes: Sequence[str]) -> list[Task]:
+    study = plan.study
+    if nodes:
+        planners.check_size_on_each_node(templates, study, nodes)
+    runs, profiles = _with_profiles(plan, [task for task in templates if isinstance(task, RunTask)])
+    possible = [run for run in runs if run.config.id not in plan.unsupported]
+    verdicts = planners.verdict_paths(possible, snapshot.path()) if study.verify else {}
+    runs_by_id = {run.config.id: run for run in runs}
+    tasks: list[Task] = []
+    for template in templates:
+        config = template.config
+        if run := runs_by_id.get(config.id):
+            saves_weights = study.save_weights and config.phase == TRAINING
+            template = replace(run, verdict=verdicts.get(config.id), save_weights=saves_weights)
+        tasks += planners.repeats(template, study, nodes)
+        if run and config.id not in plan.unsupported:
+            tasks += planners.untimed_runs(run, study)
+    return tasks + list(profiles)
+
+
+def _verification_tasks(plan: Plan, templates: list[Task]) -> list[Task]:
+    runs = [task for task in templates if isinstance(task, RunTask)]
+    checks, profiles = _with_profiles(plan, list(planners.verifications(runs, plan.unsupported)))
+    return [*checks, *profiles]
+
+
+def _with_profiles(plan: Plan, tasks: list[SomeTask]) -> tuple[list[SomeTask], list[ProfileTask]]:
+    """These tasks, pointed at the profiles that they use, and those profiles."""
+    training = [task for task in tasks if task.config.phase == TRAINING]
+    compares_workers = any(
+        task.config.workers > 1 and task.config.id not in plan.unsupported for task in training
+    )
+    is_predicted = plan.purpose is Purpose.ADVISE or (
+        plan.purpose is Purpose.BENCHMARK and plan.study.breakdown and compares_workers
+    )
+    served = {}
+    for task in training:
+        if _uses_profile(plan, task, is_predicted):
+            can_run = task.config.id not in plan.unsupported
+            served[task.config.id] = planners.with_profile(task) if can_run else task
+    for_advice = plan.purpose is Purpose.ADVISE
+    profiles = planners.profiles(list(served.values()), plan.study, plan.site, for_advice)
+    return [served.get(task.config.id, task) for task in tasks], list(profiles)
+
+
+def _uses_profile(plan: Plan, task: TrainerTask, is_predicted: bool) -> bool:
+    """Pipelines take their cuts from a profile, and the report and the advice their predictions."""
+    config = task.config
+    inspection = plan.inspections[config.model, config.data_label]
+    if isinstance(inspection, str):
+        return False
+    if not (planners.needs_cuts(config) or (is_predicted and not config.compile)):
+        return False
+    # Advice is also given on sizes that the site cannot run, and on models that cannot be cut.
+    if plan.purpose is Purpose.ADVISE:
+        return True
+    return config.id not in plan.unsupported and not isinstance(inspection.layers, str)

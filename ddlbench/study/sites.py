@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ddlbench.errors import InputError, unknown
+from ddlbench.core import spelling
+from ddlbench.core.errors import InputError, unknown
+from ddlbench.core.resources import shipped_yaml
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.resources import shipped_yaml
-from ddlbench.study import cluster, files, spelling
+from ddlbench.study import cluster, files
 from ddlbench.study.environments import INTERPRETER_KEYS, Environment, Word, lines, program, word
 
 

@@ -9,18 +9,18 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ddlbench import records
-from ddlbench.errors import Unavailable, one_line
+from ddlbench.core import records
+from ddlbench.core.errors import Unavailable, one_line
+from ddlbench.core.tasks import Task
 from ddlbench.implementations.world import World
-from ddlbench.spec import Spec
 from ddlbench.worker import staging
 from ddlbench.worker.training import trainer_class
 
 
-def examine(spec: Spec, rank: int, logs: Path) -> None:
+def examine(spec: Task, rank: int, logs: Path) -> None:
     """What one rank can find out alone. It is written first, as meeting the others may hang."""
     missing = {}
-    for name in spec.probe["implementations"]:
+    for name in spec.implementations:
         try:
             trainer_class(name)
             if name == "horovod" and spec.config.device == "cuda":
@@ -32,9 +32,7 @@ def examine(spec: Spec, rank: int, logs: Path) -> None:
     except Exception as error:  # one built for another torch fails in many ways
         torchvision, missing["torchvision"] = None, one_line(error)
     try:
-        scratch = spec.probe["scratch"] and os.access(
-            staging.folder(spec.probe["scratch"]).parent, os.W_OK
-        )
+        scratch = spec.scratch and os.access(staging.folder(spec.scratch).parent, os.W_OK)
     except Unavailable:
         scratch = False
     findings = {
@@ -45,7 +43,7 @@ def examine(spec: Spec, rank: int, logs: Path) -> None:
         "built_for_gpus": bool(torch.version.cuda or torch.version.hip),
         "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
         "missing": missing,
-        "data": os.access(spec.probe["data_dir"], os.R_OK | os.X_OK),
+        "data": os.access(spec.data_dir, os.R_OK | os.X_OK),
         "scratch": scratch,
     }
     records.write(logs / f"findings{rank}.json", findings)

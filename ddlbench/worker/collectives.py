@@ -8,11 +8,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ddlbench.core.config import Config
+from ddlbench.core.records import Record
 from ddlbench.implementations.distributed import Collectives
 from ddlbench.implementations.meter import now
 from ddlbench.implementations.world import World
-from ddlbench.records import Record
-from ddlbench.spec import Config
 from ddlbench.worker import heartbeat
 
 #: Each size is repeated for about this long.

@@ -17,9 +17,9 @@ import time
 import traceback
 from pathlib import Path
 
-from ddlbench import records
-from ddlbench.errors import Unavailable, Unsupported, one_line
-from ddlbench.spec import Spec
+from ddlbench.core import records
+from ddlbench.core.errors import Unavailable, Unsupported, one_line
+from ddlbench.core.tasks import load_task
 from ddlbench.worker import heartbeat, staging, supervisor
 
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|(can't|cannot) allocate memory", re.I)
@@ -47,7 +47,7 @@ def _rank(task: Path, logs: Path) -> int:
         threading.Thread(target=_follow_supervisor, args=(os.dup(0),), daemon=True).start()
     faulthandler.register(signal.SIGUSR1)
     try:
-        spec = Spec.load(task)
+        spec = load_task(task)
         heartbeat.start(logs, spec.stall_timeout)
         gc.disable()  # collecting during torch's imports finds nothing and costs a second
         try:

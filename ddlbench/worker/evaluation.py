@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
+from ddlbench.core.records import Record
 from ddlbench.implementations.base import Trainer
-from ddlbench.records import Record
 from ddlbench.workloads.batches import Batch
 from ddlbench.workloads.samples import own_data
 

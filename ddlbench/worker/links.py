@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ddlbench.core.records import Record
 from ddlbench.implementations.distributed import all_gather, reduce_scatter
 from ddlbench.implementations.meter import now
 from ddlbench.implementations.world import World
-from ddlbench.records import Record
 from ddlbench.worker import heartbeat
 
 #: Each message is repeated for about this long, and the large one grows until it takes half of it.

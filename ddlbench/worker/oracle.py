@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ddlbench.core.mesh import split
 from ddlbench.implementations.base import Setup
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.planning.layout import split
 from ddlbench.workloads.batches import Batch
 from ddlbench.workloads.models import logits
 

@@ -14,16 +14,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddlbench import records
-from ddlbench.errors import Unavailable
+from ddlbench.core import records
+from ddlbench.core.config import usual_backend
+from ddlbench.core.errors import Unavailable
+from ddlbench.core.tasks import Task
 from ddlbench.implementations.world import PATIENCE, World
-from ddlbench.spec import Spec, usual_backend
 
 LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 
 
-def join(spec: Spec, logs: Path) -> World:
+def join(spec: Task, logs: Path) -> World:
     env, config = os.environ, spec.config
     if "DDLBENCH_RANK" in env:
         rank = local_rank = int(env["DDLBENCH_RANK"])
@@ -50,7 +51,7 @@ def join(spec: Spec, logs: Path) -> World:
     return World(rank, size, node, address, interface, devices, store, backend)
 
 
-def take_cores(world: World, spec: Spec) -> bool:
+def take_cores(world: World, spec: Task) -> bool:
     """Give each rank cores of its own. True if the run has fewer cores than it asked for."""
     wanted = spec.config.threads * len(world.devices)
     allowed = usable_cores()

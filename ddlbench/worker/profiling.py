@@ -11,14 +11,15 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ddlbench import records
-from ddlbench.errors import Unsupported
+from ddlbench.advisor.partition import LayerCost, Link, Problem, partition
+from ddlbench.core import records
+from ddlbench.core.config import Config
+from ddlbench.core.errors import Unsupported
+from ddlbench.core.records import Record
+from ddlbench.core.tasks import Task
 from ddlbench.implementations import tuning
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
-from ddlbench.planning.partition import LayerCost, Link, Problem, partition
-from ddlbench.records import Record
-from ddlbench.spec import Config, Spec
 from ddlbench.worker import links, timing
 from ddlbench.worker.usage import memory_of_node, process_memory
 from ddlbench.workloads import blocks, models
@@ -28,7 +29,7 @@ from ddlbench.workloads.layers import Layers
 ROOM = 0.6
 
 
-def profile(spec: Spec, world: World, task: Path, start: Record) -> None:
+def profile(spec: Task, world: World, task: Path, start: Record) -> None:
     """First the partitions, which pipelines wait for; then costs.json, which only predicts."""
     model = _Model(spec, world, task)
     torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports much more of torch
@@ -39,13 +40,13 @@ def profile(spec: Spec, world: World, task: Path, start: Record) -> None:
     sizes, fitting = [], []
     if world.rank == 0:
         _write_partitions(model, costs["links"])
-        sizes = [*takewhile(model.can_be_timed, _sizes(spec.rows))]
+        sizes = [*takewhile(model.can_be_timed, _sizes(spec.batch_sizes))]
         fitting = [rows for rows in sizes if rows <= spec.data.train and model.fits(rows)]
     two_fit = bool(fitting) and model.fits(fitting[-1], times=2)
     costs |= timing.whole_steps(spec, world, task.parents[1], world.gather(fitting)[0], two_fit)
     if world.rank == 0:
         costs |= {
-            "asked_rows": spec.rows,
+            "asked_rows": spec.batch_sizes,
             "rows": sizes,
             "input_seconds": _inputs(spec, world, task.parents[1], sizes[-1]),
             "copy_seconds_per_byte": timing.copy_seconds(world.device),
@@ -53,7 +54,7 @@ def profile(spec: Spec, world: World, task: Path, start: Record) -> None:
             "memory_bytes": _own_memory(spec.config, world.device) or memory_of_node(),
             "shares_memory": not _own_memory(spec.config, world.device),
             "oversubscribed": start["oversubscribed"],
-            "room": spec.room,
+            "room": spec.node_capacity,
         }
         records.write(task / "costs.json", costs | model.weights())
 
@@ -67,7 +68,7 @@ def _sizes(wanted: list[int]) -> list[int]:
 class _Model:
     """The layers, and their costs at each size, which are timed once and then kept."""
 
-    def __init__(self, spec: Spec, world: World, task: Path) -> None:
+    def __init__(self, spec: Task, world: World, task: Path) -> None:
         self.spec, self.device, self.task = spec, world.device, task
         self.skeleton = models.skeleton(spec.model, spec.data)
 
@@ -94,7 +95,7 @@ class _Model:
         try:
             return bool(self.costs(rows))
         except torch.OutOfMemoryError:
-            if rows == _sizes(self.spec.rows)[0]:
+            if rows == _sizes(self.spec.batch_sizes)[0]:
                 raise
             return False
 
@@ -155,7 +156,7 @@ def _solve(problem: Problem, config: Config) -> Record:
     return asdict(layout) | {"estimated_seconds": seconds, "estimated_bytes": memory}
 
 
-def _inputs(spec: Spec, world: World, study: Path, rows: int) -> Record:
+def _inputs(spec: Task, world: World, study: Path, rows: int) -> Record:
     found = {}
     for label, data in spec.datasets.items():
         with contextlib.suppress(Exception):  # a fault of the data, which its runs will report

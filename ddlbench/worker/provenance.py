@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from ddlbench import __version__
+from ddlbench.core.records import Record, digest
+from ddlbench.core.tasks import Task
+from ddlbench.core.version import __version__
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
-from ddlbench.records import Record, digest
-from ddlbench.spec import Spec
 
 #: Only variables that affect speed are recorded, so no secret can be.
 _VARIABLES = re.compile(
@@ -32,7 +32,7 @@ def variables() -> dict[str, str]:
     return {k: v for k, v in found if _VARIABLES.fullmatch(k) and not _SECRET.search(k)}
 
 
-def environment(spec: Spec, world: World, variables: dict[str, str]) -> Record:
+def environment(spec: Task, world: World, variables: dict[str, str]) -> Record:
     """Runs are pooled within an environment. A platform is its site and hardware alone."""
     gpus = [torch.cuda.get_device_name(d) for d in world.devices if d.type == "cuda"]
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()

@@ -4,10 +4,10 @@ import time
 
 import torch
 
+from ddlbench.core.records import Record
 from ddlbench.implementations import meter
 from ddlbench.implementations.base import Setup, Trainer
 from ddlbench.implementations.world import World
-from ddlbench.records import Record
 from ddlbench.worker import placement, usage
 
 

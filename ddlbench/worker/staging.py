@@ -6,8 +6,8 @@ import socket
 from dataclasses import replace
 from pathlib import Path
 
-from ddlbench.errors import Unavailable
-from ddlbench.spec import Data
+from ddlbench.core.data import Data
+from ddlbench.core.errors import Unavailable
 from ddlbench.worker import heartbeat
 
 

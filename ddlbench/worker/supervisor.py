@@ -10,9 +10,9 @@ import threading
 import time
 from pathlib import Path
 
-from ddlbench import records
-from ddlbench.records import Record
-from ddlbench.spec import Spec
+from ddlbench.core import records
+from ddlbench.core.records import Record
+from ddlbench.core.tasks import Task, load_task
 from ddlbench.worker import heartbeat
 
 OUT_OF_MEMORY = re.compile(r"oom[-_]kill|Out Of Memory|exceeded (job )?memory limit", re.I)
@@ -32,7 +32,7 @@ def launch(task: Path, python: list[str]) -> int:
     """`python` starts the interpreter: through srun, or once for each rank on this host."""
     if records.is_finished(task):
         return 0
-    spec, study, is_srun = Spec.load(task), task.parents[1], python[0] == "srun"
+    spec, study, is_srun = load_task(task), task.parents[1], python[0] == "srun"
     records.reset(task)
     job: Record = {"job_id": os.environ["DDLBENCH_JOB"], "commit": spec.commit}
     if spec.partition and spec.profile and not (study / spec.partition).exists():
@@ -74,7 +74,7 @@ def _resources() -> Record:
     return {name.removeprefix("JOB_").lower(): value for name, value in found.items() if value}
 
 
-def describe_check(spec: Spec) -> Record:
+def describe_check(spec: Task) -> Record:
     usual = {"optimizer": "sgd", "accumulation": 1, "checkpoint": "never"}
     settings = {
         key: getattr(spec.config, key) for key in ("zero_stage", "sharding", "clip", *usual)
@@ -88,12 +88,12 @@ def _blame(profile: Record) -> str:
     return f"while profiling the model: {profile.get('reason') or 'no partition was stored'}"
 
 
-def _start(spec: Spec, command: list[str], logs: Path) -> list[subprocess.Popen]:
+def _start(spec: Task, command: list[str], logs: Path) -> list[subprocess.Popen]:
     srun = command[0] == "srun"
     env = {k: v for k, v in os.environ.items() if not _JOB_SHAPE.fullmatch(k)}
     if "SLURM_STEP_ID" in env:  # the driver is itself a step, and holds the cores
         env["SLURM_OVERLAP"] = "1"
-    if scratch := os.path.expandvars(spec.scratch or spec.probe.get("scratch") or ""):
+    if scratch := os.path.expandvars(spec.scratch or ""):
         binds = env.get("APPTAINER_BIND") or env.get("SINGULARITY_BIND")  # for a container
         paths = [binds, Path(scratch).is_dir() and scratch]
         env["APPTAINER_BIND"] = env["SINGULARITY_BIND"] = ",".join(path for path in paths if path)
@@ -121,7 +121,7 @@ def _start(spec: Spec, command: list[str], logs: Path) -> list[subprocess.Popen]
 
 
 def _watch(
-    ranks: list[subprocess.Popen], spec: Spec, logs: Path, stopping: threading.Event
+    ranks: list[subprocess.Popen], spec: Task, logs: Path, stopping: threading.Event
 ) -> Record | None:
     """Wait until every rank has finished or one has failed, and say what went wrong."""
     began = moved = looked = time.monotonic()

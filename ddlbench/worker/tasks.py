@@ -7,16 +7,17 @@ from pathlib import Path
 
 import torch
 
-from ddlbench import records
-from ddlbench.errors import Unsupported
+from ddlbench.core import records
+from ddlbench.core.config import Config
+from ddlbench.core.errors import Unsupported
+from ddlbench.core.mesh import Mesh
+from ddlbench.core.records import Record
+from ddlbench.core.tasks import Task, TrainerTask
 from ddlbench.implementations import tuning
 from ddlbench.implementations.base import Setup, Trainer
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.world import World
-from ddlbench.planning.layout import Layout
-from ddlbench.records import Record
-from ddlbench.spec import Config, Spec
 from ddlbench.worker import (
     checkup,
     collectives,
@@ -35,7 +36,7 @@ from ddlbench.workloads import models
 from ddlbench.workloads.samples import criterion
 
 
-def perform(spec: Spec, task: Path, logs: Path) -> None:
+def perform(spec: Task, task: Path, logs: Path) -> None:
     study, variables = task.parents[1], provenance.variables()
     tuned = tuning.tune_process(spec.config, is_for_memory=spec.kind == "memory")
     world = placement.join(spec, logs)
@@ -47,7 +48,7 @@ def perform(spec: Spec, task: Path, logs: Path) -> None:
     if world.rank == 0:  # so that a run that fails has its provenance too
         records.write(task / "started.json", result)
     result |= {"status": "ok", "reason": None}
-    if spec.scratch:
+    if spec.config.stage_data and spec.scratch and isinstance(spec, TrainerTask):
         if world.rank % spec.config.workers_per_node == 0:
             staging.copy(spec.data, study, spec.scratch)
         world.gather(None)
@@ -88,14 +89,14 @@ def _resume_collecting() -> None:
     gc.enable()
 
 
-def setup_of(spec: Spec, world: World, study: Path) -> Setup:
+def setup_of(spec: Task, world: World, study: Path) -> Setup:
     config = spec.config
-    layout = Layout(config.replicas or [1], config.cuts or [])
+    layout = Mesh(config.replicas or [1], config.cuts or [])
     if spec.partition:
         chosen = records.read(study / spec.partition) or {"reason": "its partition is damaged"}
         if "reason" in chosen:
             raise Unsupported(chosen["reason"])
-        layout = Layout(chosen["replicas"], chosen["cuts"])
+        layout = Mesh(chosen["replicas"], chosen["cuts"])
     model = models.build(spec.model, spec.data, spec.seed)
     # In NumPy, whose sums do not depend on the number of threads.
     checksum = sum(float(p.detach().float().numpy().sum()) for p in model.parameters())
@@ -108,7 +109,7 @@ def setup_of(spec: Spec, world: World, study: Path) -> Setup:
     )  # fmt: skip
 
 
-def _shortened(spec: Spec, layout: Layout) -> Config:
+def _shortened(spec: Task, layout: Mesh) -> Config:
     """The launches that are not timed need only a few steps."""
     config, filled = spec.config, max(3, 2 * layout.stages // (spec.config.microbatches or 1) + 2)
     if spec.kind in ("trace", "profiler"):
@@ -118,7 +119,7 @@ def _shortened(spec: Spec, layout: Layout) -> Config:
     return config
 
 
-def _train(spec: Spec, setup: Setup, task: Path, started_at: float) -> Record:
+def _train(spec: Task, setup: Setup, task: Path, started_at: float) -> Record:
     world, config = setup.world, setup.config
     parameters = sum(parameter.numel() for parameter in setup.model.parameters())
     trainer = trainer_class(config.implementation)(setup)

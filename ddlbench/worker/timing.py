@@ -11,15 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ddlbench.advisor.partition import LayerCost
+from ddlbench.core.config import Config
+from ddlbench.core.data import Data
+from ddlbench.core.mesh import Mesh, Share
+from ddlbench.core.records import Record
+from ddlbench.core.tasks import Task
 from ddlbench.implementations import base, tuning
 from ddlbench.implementations.base import Setup, autocast
 from ddlbench.implementations.meter import now
 from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import World
-from ddlbench.planning.layout import Layout, Share
-from ddlbench.planning.partition import LayerCost
-from ddlbench.records import Record
-from ddlbench.spec import Config, Data, Spec
 from ddlbench.worker import heartbeat
 from ddlbench.workloads import models
 from ddlbench.workloads.batches import Batches
@@ -38,7 +40,7 @@ def _seconds(device: torch.device, work: Callable[[], object]) -> float:
 
 
 def layers(
-    parts: list[tuple[str, nn.Module]], spec: Spec, rows: int, device: torch.device, turned: bool
+    parts: list[tuple[str, nn.Module]], spec: Task, rows: int, device: torch.device, turned: bool
 ) -> list[Record]:
     """A layer at a time, so that the whole model never has to fit. `turned` is channels-last.
 
@@ -52,7 +54,7 @@ def layers(
 
 
 def _sweep(
-    parts: list[tuple[str, nn.Module]], spec: Spec, rows: int, device: torch.device, turned: bool
+    parts: list[tuple[str, nn.Module]], spec: Task, rows: int, device: torch.device, turned: bool
 ) -> Iterator[LayerCost]:
     x = arranged(models.example(spec.data, rows, device), turned)
     for _, part in parts:
@@ -102,12 +104,12 @@ def _layer(layer: nn.Module, x: Tensor, config: Config) -> tuple[LayerCost, Tens
 class _Steps:
     """The whole model on this rank's device, with one batch of the data. It sends nothing."""
 
-    def __init__(self, spec: Spec, world: World, study: Path, rows: int, tuned: bool) -> None:
+    def __init__(self, spec: Task, world: World, study: Path, rows: int, tuned: bool) -> None:
         config = replace(spec.config, tuned=tuned, checkpoint=None, clip=None)
         model = models.build(spec.model, spec.data, seed=0)
         turned = tuning.tune_model(config, model, spec.data)
         setup = Setup(
-            config, spec.data, model, Layout([1], []), world, criterion(spec.data),
+            config, spec.data, model, Mesh([1], []), world, criterion(spec.data),
             channels_last=turned,
         )  # fmt: skip
         self.world, self.trainer = world, PyTorch(setup)
@@ -129,7 +131,7 @@ class _Steps:
         return [forth - began, back - forth, now(device) - back]
 
 
-def whole_steps(spec: Spec, world: World, study: Path, sizes: list[int], two_fit: bool) -> Record:
+def whole_steps(spec: Task, world: World, study: Path, sizes: list[int], two_fit: bool) -> Record:
     """By size, a step of one rank alone, of the slowest when all step at once, and at one
     size without tuning. They take turns, so that a machine whose speed drifts treats all alike."""
     trials: dict[str, dict[int, list]] = {"alone": {}, "together": {}, "untuned": {}}

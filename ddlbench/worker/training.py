@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddlbench import records
-from ddlbench.errors import Unavailable, one_line
+from ddlbench.core import records
+from ddlbench.core.config import Config
+from ddlbench.core.data import Data
+from ddlbench.core.errors import Unavailable, one_line
+from ddlbench.core.records import Record
 from ddlbench.implementations.base import Trainer
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
-from ddlbench.records import Record
-from ddlbench.spec import Config, Data
 from ddlbench.worker import heartbeat
 from ddlbench.worker.clock import Clock, StepTimes
 from ddlbench.worker.evaluation import evaluate

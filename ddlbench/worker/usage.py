@@ -8,15 +8,15 @@ from statistics import mean
 import numpy as np
 import torch
 
+from ddlbench.core.records import Record
+from ddlbench.core.tasks import Task
 from ddlbench.implementations.meter import Meter
-from ddlbench.records import Record
-from ddlbench.spec import Spec
 from ddlbench.worker import gpus
 from ddlbench.worker.provenance import field
 from ddlbench.worker.training import Training
 
 
-def figures(spec: Spec, training: Training, timed: Record) -> Record:
+def figures(spec: Task, training: Training, timed: Record) -> Record:
     config, world, scaler = spec.config, training.setup.world, training.trainer.scaler
     on_gpus = config.device == "cuda"
     own = {

@@ -10,14 +10,14 @@ from statistics import median
 import torch
 from torch import Tensor, nn
 
-from ddlbench.errors import Unsupported, one_line
+from ddlbench.core.data import Data
+from ddlbench.core.errors import Unsupported, one_line
+from ddlbench.core.mesh import Mesh, Share
+from ddlbench.core.records import Record
 from ddlbench.implementations import tuning
 from ddlbench.implementations.base import Setup
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
-from ddlbench.planning.layout import Layout, Share
-from ddlbench.records import Record
-from ddlbench.spec import Data
 from ddlbench.worker import oracle
 from ddlbench.worker.training import Training, trainer_class
 from ddlbench.workloads.batches import Batch, Batches
@@ -49,7 +49,7 @@ def tiny(setup: Setup) -> Setup:
         config=replace(config, scaling="strong", batch_size=batch, sequence_length=None),
         data=Data("noise", [4, 3, 3], 5, batch * 1000, 0, "tiny", "plain"),
         model=model,
-        layout=Layout(layout.replicas, [3 * stage for stage in range(1, layout.stages)]),
+        layout=Mesh(layout.replicas, [3 * stage for stage in range(1, layout.stages)]),
         criterion=nn.functional.cross_entropy,
         dynamic=False,
         channels_last=channels_last,

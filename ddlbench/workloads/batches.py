@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.data import DataLoader, Dataset
 
-from ddlbench.planning.layout import Share
-from ddlbench.spec import Data
+from ddlbench.core.data import Data
+from ddlbench.core.mesh import Share
 from ddlbench.workloads.copies import arranged, take, upload
 from ddlbench.workloads.samples import open_split
 

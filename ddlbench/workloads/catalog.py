@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from ddlbench.spec import Config, Data
+from ddlbench.core.config import Config
+from ddlbench.core.data import Data
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from PIL import Image, UnidentifiedImageError
 from torch.nn.functional import interpolate
 
-from ddlbench.errors import InputError
+from ddlbench.core.errors import InputError
 
 # Told apart by content, not by name. Formats that PIL hands to another program are left out.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")

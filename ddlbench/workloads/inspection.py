@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from ddlbench.errors import InputError, Unsupported, one_line
-from ddlbench.records import Record
-from ddlbench.spec import Config, Data, Model
+from ddlbench.core.config import Config
+from ddlbench.core.data import Data, Model
+from ddlbench.core.errors import InputError, Unsupported, one_line
+from ddlbench.core.records import Record
 from ddlbench.workloads import models
 from ddlbench.workloads.blocks import blocks
 from ddlbench.workloads.layers import Layers, forward_keeping

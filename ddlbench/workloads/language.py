@@ -6,7 +6,7 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
-from ddlbench.errors import Unsupported
+from ddlbench.core.errors import Unsupported
 
 #: Blocks, width, heads, and the longest sequence.
 DECODERS = {"gpt-tiny": (4, 128, 4, 256), "gpt2": (12, 768, 12, 1024)}

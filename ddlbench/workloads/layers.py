@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ddlbench.spec import Data
+from ddlbench.core.data import Data
 from ddlbench.workloads import models
 from ddlbench.workloads.tracing import trace
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ddlbench.errors import InputError, Unsupported
-from ddlbench.spec import Data, Model
+from ddlbench.core.data import Data, Model
+from ddlbench.core.errors import InputError, Unsupported
 from ddlbench.workloads import catalog, language, usercode
 
 # torchvision is imported where it is used: it would add a second to every lenet run.

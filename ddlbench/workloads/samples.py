@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ddlbench.errors import InputError
-from ddlbench.spec import Code, Data
+from ddlbench.core.data import Code, Data
+from ddlbench.core.errors import InputError
 from ddlbench.workloads import images, usercode
 from ddlbench.workloads.copies import take
 from ddlbench.workloads.models import seed_everything

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import fx, nn
 
-from ddlbench.errors import Unsupported, one_line
+from ddlbench.core.errors import Unsupported, one_line
 
 
 class _Tracer(fx.Tracer):

@@ -9,9 +9,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from ddlbench.errors import InputError, one_line, unknown
-from ddlbench.records import digest, file_digest
-from ddlbench.spec import Code
+from ddlbench.core.data import Code
+from ddlbench.core.errors import InputError, one_line, unknown
+from ddlbench.core.records import digest, file_digest
 
 _imported: dict[str, str] = {}  # path: its digest when this process last loaded it
 

@@ -16,11 +16,12 @@ import torch.distributed as dist
 from direct import DEVICE, GPUS, launch, pixels, spec_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ddlbench.errors import Unavailable
+from ddlbench.core.data import Data
+from ddlbench.core.errors import Unavailable
+from ddlbench.core.mesh import Share
+from ddlbench.core.tasks import ProfilerTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
-from ddlbench.planning.layout import Share
-from ddlbench.spec import Data
 from ddlbench.worker import gpus, placement, tasks
 from ddlbench.worker.training import Training, trainer_class
 from ddlbench.workloads.batches import Batches
@@ -176,7 +177,7 @@ def test_every_rank_skips_the_updates_in_which_one_overflowed(study, name):
 @slow
 def test_a_profiler_run_of_a_model_that_cannot_be_channels_last(study):
     (study / "own.py").write_text(OWN)
-    spec = spec_of("pytorch", f"{study}/own.py:viewing", pixels(study), kind="profiler", steps=99)
+    spec = spec_of("pytorch", f"{study}/own.py:viewing", pixels(study), kind=ProfilerTask, steps=99)
     result = launch(spec, study)
     assert "fused step" in result["tuning"] and "channels-last" not in result["tuning"]
     events = json.loads((study / spec.path / "rank0.trace.json").read_text())["traceEvents"]

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from ddlbench.errors import InputError, one_line
-from ddlbench.spec import Data
+from ddlbench.core.data import Data
+from ddlbench.core.errors import InputError, one_line
 from ddlbench.workloads.sources.tree import Folder
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")

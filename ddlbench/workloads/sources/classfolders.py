@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ddlbench.errors import InputError
-from ddlbench.spec import Data
+from ddlbench.core.data import Data
+from ddlbench.core.errors import InputError
 from ddlbench.workloads import images, samples
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.sources.arrays import Arrays

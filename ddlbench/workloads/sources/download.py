@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ddlbench.errors import InputError
+from ddlbench.core.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ddlbench.errors import InputError, one_line
-from ddlbench.records import digest
-from ddlbench.spec import Data
+from ddlbench.core.data import Data
+from ddlbench.core.errors import InputError, one_line
+from ddlbench.core.records import digest
 from ddlbench.workloads import samples, usercode
 
 

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ddlbench import __version__, records
-from ddlbench.errors import InputError
-from ddlbench.spec import Data, plain, with_code
+from ddlbench.core import records
+from ddlbench.core.data import Data
+from ddlbench.core.errors import InputError
+from ddlbench.core.records import plain
+from ddlbench.core.version import __version__
 from ddlbench.workloads import images
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.sources import arrays, classfolders, factory, synthetic, text
@@ -114,7 +116,7 @@ def _once(
     """Read a source and store it in the study folder, unless that has been done."""
     location = f"data/{records.digest([__version__, *key])}"
     if study and (record := records.read(study / location / "data.json")):
-        return with_code(Data, record["data"])
+        return Data.from_record(record["data"])
     source = read()
     data = _as_published(source.describe(), published) if published else source.describe()
     if study:

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ddlbench.errors import InputError
-from ddlbench.records import digest
-from ddlbench.spec import Data
+from ddlbench.core.data import Data
+from ddlbench.core.errors import InputError
+from ddlbench.core.records import digest
 from ddlbench.workloads.sources.classfolders import Files, Split
 from ddlbench.workloads.sources.tree import Folder
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ddlbench import records
-from ddlbench.errors import InputError
-from ddlbench.spec import Data
+from ddlbench.core import records
+from ddlbench.core.data import Data
+from ddlbench.core.errors import InputError
 from ddlbench.workloads.catalog import TEXT
 from ddlbench.workloads.sources.classfolders import HELD_OUT, TRAIN
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ddlbench.errors import InputError
+from ddlbench.core.errors import InputError
 
 
 def _is_hidden(name: str) -> bool:

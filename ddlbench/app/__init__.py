@@ -1,0 +1,1 @@
+"""What users touch: the command line, the Python interface, the notebooks' driver, the widgets."""

@@ -1,0 +1,97 @@
+"""What planning finds out about a dataset and a model, in the form that a task stores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from ddlbench.core import records
+
+
+@dataclass(frozen=True)
+class Code:
+    """A user's factory function."""
+
+    #: /path/file.py:factory or package.module:factory.
+    reference: str
+    #: The folder to import from, or None if the module is installed.
+    root: str | None
+    #: The digest of its file and of each neighbouring file that it imports, by path.
+    files: dict[str, str]
+
+    @property
+    def fingerprint(self) -> str:
+        function = self.reference.rpartition(":")[2]
+        return records.digest([function, sorted(self.files.values())])
+
+
+@dataclass(frozen=True)
+class Data:
+    """A prepared dataset."""
+
+    #: How its samples are read: arrays, files, noise (random tensors), tokens or factory.
+    kind: str
+    shape: list[int]
+    classes: int
+    train: int
+    held_out: int
+    fingerprint: str
+    #: A key of workloads.catalog.RECIPES.
+    recipe: str
+    #: none, crop or resized_crop.
+    augment: str = "none"
+    #: These describe pixels in [0, 1]. They are None for data that is not normalised.
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    #: The type of the model's input.
+    dtype: str = "float32"
+    #: Where its prepared form is, within the study folder.
+    location: str | None = None
+    #: The folder or archive that it streams from. A relative path starts from `location`.
+    source: str | None = None
+    code: Code | None = None
+    metric: str = "accuracy"
+    higher_is_better: bool = True
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        return cls(**_with_code(record))
+
+    def in_sequences(self, length: int) -> "Data":
+        """A text cut into sequences that do not overlap. Each token's label is the next token."""
+        return replace(
+            self, shape=[length], train=self.train // length, held_out=self.held_out // length
+        )
+
+    def read_ahead(self, threads: int) -> int:
+        """The batches that a worker's loader processes may have ready before they are asked for."""
+        return 2 * threads if self.kind in ("files", "factory") else 0
+
+    @property
+    def is_pixels(self) -> bool:
+        return self.mean is not None and len(self.shape) == 3
+
+    @property
+    def stored_shape(self) -> list[int]:
+        """Pixels are stored channels-last, as decoders give them and convolutions prefer."""
+        return [*self.shape[1:], self.shape[0]] if self.is_pixels else self.shape
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    code: Code | None = None
+    #: The parameters that the loss never reaches.
+    unused: list[str] = field(default_factory=list)
+    #: Whether the parameters that the loss reaches may depend on the data.
+    dynamic: bool = False
+    #: The FLOPs of one sample's forward pass.
+    flops: int | None = None
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        return cls(**_with_code(record))
+
+
+def _with_code(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {**record, "code": Code(**record["code"]) if record["code"] else None}

@@ -1,0 +1,184 @@
+"""The fields of the records that tasks leave. docs/results.md explains the figures."""
+
+from typing import Required, TypedDict
+
+#: The site, hardware, software versions and variables of a run, by name.
+Environment = dict[str, str | int | None]
+
+
+class CurvePoint(TypedDict, total=False):
+    """One line of metrics.jsonl. It has the evaluation's fields only if there was one."""
+
+    step: int
+    epoch: float
+    samples: int
+    seconds: float
+    train_loss: float
+    joules: float | None
+    eval_samples: int
+    eval_loss: float
+    score: float
+    accuracy: float
+    perplexity: float
+
+
+class StageFigures(TypedDict):
+    """One pipeline stage during the timed window."""
+
+    stage: int
+    replicas: int
+    busy_seconds: float
+    idle_seconds: float
+    sent_bytes: int
+    peak_memory_bytes: int | None
+
+
+class TimelineSpan(TypedDict):
+    """One pass or update of one pipeline stage."""
+
+    stage: int
+    kind: str
+    batch: int
+    microbatch: int
+    start_seconds: float
+    end_seconds: float
+
+
+class CollectiveTiming(TypedDict):
+    """One collective operation at one message size."""
+
+    collective: str
+    bytes: int
+    seconds: float
+    algorithm_bytes_per_second: float
+    bus_bytes_per_second: float
+
+
+class Verdict(TypedDict, total=False):
+    """The comparison of an implementation with serial training."""
+
+    verified: Required[bool | None]
+    reason: str | None
+    implementation: str
+    model: str
+    workers: int
+    layout: str | None
+    #: The settings of the variant that was checked, in words.
+    settings: str
+    error: float
+    limit: float
+    steps: int
+    tensors: int
+    seconds: float
+
+
+class NodeFindings(TypedDict):
+    """What one rank of the doctor's task found on its node. It is stored as findingsRANK.json."""
+
+    host: str
+    python: str
+    torch: str
+    torchvision: str | None
+    built_for_gpus: bool
+    gpus: list[str]
+    #: The reason, by the name of each implementation or package that cannot be imported.
+    missing: dict[str, str]
+    data: bool
+    scratch: bool | None
+
+
+class Outcome(TypedDict, total=False):
+    """A task's result.json. While the task runs, started.json holds the fields known so far."""
+
+    status: str
+    reason: str | None
+
+    # Where and when it ran.
+    job_id: str | None
+    commit: str | None
+    started_at: float
+    ended_at: float
+    resources: dict[str, str]
+    environment: Environment
+    environment_id: str
+    platform_id: str
+    hosts: list[str]
+    interface: str | None
+    variables: dict[str, str]
+    data_fingerprint: str
+    oversubscribed: bool
+
+    # How the model was arranged.
+    tuning: str | None
+    layout: str
+    cuts: list[int]
+    parameters: int
+
+    # Speed.
+    samples: int
+    timed_seconds: float
+    samples_per_second: float
+    tokens_per_second: float | None
+    step_seconds: float
+    data_wait_seconds: float
+    updates: int
+    training_seconds: float
+    setup_seconds: float
+    eval_seconds: float | None
+    latency_p50_seconds: float
+    latency_p95_seconds: float
+    latency_p99_seconds: float
+    stages: list[StageFigures]
+
+    # Learning.
+    train_loss: float | None
+    eval_loss: float | None
+    eval_samples: int | None
+    score: float | None
+    accuracy: float | None
+    perplexity: float | None
+    seconds_to_target: float | None
+    samples_to_target: int | None
+    loss_scale: float | None
+
+    # What it used.
+    peak_memory_bytes: int
+    peak_reserved_bytes: int | None
+    memory_kind: str
+    flops_per_second: float | None
+    share_of_peak: float | None
+    gpu_utilisation: float | None
+    power_watts: float | None
+    energy_joules: float | None
+    joules_to_target: float | None
+
+    # Only a trace has this.
+    timeline: list[TimelineSpan]
+    # Only a run of collectives has this.
+    measurements: list[CollectiveTiming]
+    # Only the doctor's task has this. It names the backend and the interface.
+    all_reduce: str
+    # Only a verification task has these. They mean the same as in a Verdict.
+    verified: bool | None
+    error: float
+    limit: float
+    steps: int
+    tensors: int
+
+
+class Prices(TypedDict, total=False):
+    """What one device-hour costs at a site."""
+
+    price: float | None
+    currency: str | None
+    billing_units: float | None
+
+
+class PlanRecord(TypedDict, total=False):
+    """A study folder's plan.json."""
+
+    #: The paths of the current study's tasks.
+    tasks: Required[list[str]]
+    site: str
+    #: By site, because a folder may keep results from a site that the study named earlier.
+    prices: dict[str, Prices]

@@ -1,0 +1,384 @@
+"""Tasks. A task is one step of a job: planning writes it to spec.json, and the worker runs it.
+
+Each kind of task is a class, which says where the task is stored, what it needs and what its ranks
+run. Paths are relative to the study folder, so that the folder can be moved.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, ClassVar, TypeVar
+
+from ddlbench.core import records
+from ddlbench.core.config import Config, dataset_label
+from ddlbench.core.data import Data, Model
+
+SomeTask = TypeVar("SomeTask", bound="Task")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """What a task needs from the scheduler. A process is what Slurm calls a task."""
+
+    nodes: int
+    processes: int
+    processes_per_node: int
+    cores_per_process: int
+    gpus_per_node: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prerequisite:
+    """A record that another task writes for this one."""
+
+    task: str
+    record: str
+    #: Whether this task has to wait for it. Otherwise only the analysis of this task uses it.
+    is_required: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    #: The name of this kind of task in spec.json.
+    kind: ClassVar[str]
+    #: The subfolder of the study that holds tasks of this kind.
+    folder: ClassVar[str]
+    #: The worker's function that each rank runs, as module:function. It is named rather than
+    #: imported, because it needs torch.
+    runner: ClassVar[str]
+    #: Whether it only writes records for other tasks. It then runs first, and only when needed.
+    is_preparation: ClassVar[bool] = False
+
+    config: Config
+    site: str
+    processes: int
+    repeat: int = 0
+    seed: int = 0
+    timeout: float | None = None
+    stall_timeout: float | None = None
+    #: The node that it must run on.
+    node: str | None = None
+    #: The folder on each node's own disk that it uses. The path may contain $VARIABLES.
+    scratch: str | None = None
+    #: The commit of the ddlbench that planned it.
+    commit: str | None = None
+
+    @cached_property
+    def id(self) -> str:
+        config = self.config
+        identity = [config.id, self.seed, self.repeat]
+        if self.node:
+            identity.append(self.node)
+        unique = records.digest(identity)
+        return f"{config.implementation}-w{config.workers}-r{self.repeat}-{unique}"
+
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/{self.id}"
+
+    @property
+    def title(self) -> str:
+        """What progress messages call it."""
+        raise NotImplementedError
+
+    @property
+    def resources(self) -> Resources:
+        config = self.config
+        workers_per_process = config.workers // self.processes
+        return Resources(
+            nodes=config.nodes,
+            processes=self.processes,
+            processes_per_node=config.workers_per_node // workers_per_process,
+            cores_per_process=config.threads * workers_per_process,
+            gpus_per_node=config.workers_per_node if config.device == "cuda" else 0,
+        )
+
+    @property
+    def prerequisites(self) -> list[Prerequisite]:
+        return []
+
+    @property
+    def outside_paths(self) -> list[str]:
+        """What it reads outside the study folder. A container has to mount these."""
+        return []
+
+    def is_done(self, study: Path) -> bool:
+        return records.is_finished(study / self.path)
+
+    def save(self, study: Path) -> None:
+        record = {"run_id": self.id, "config_id": self.config.id, "kind": self.kind}
+        for member in fields(self):
+            stored_name = _STORED_AS.get(member.name, member.name)
+            record[stored_name] = _to_json(getattr(self, member.name))
+        records.write(study / self.path / "spec.json", record)
+
+    def load_runner(self) -> Callable[..., Any]:
+        return resolve_name(self.runner)
+
+    def _titled(self, subject: str, purpose: str) -> str:
+        parts = [f"{self.config.implementation} x{self.config.workers}", subject, purpose]
+        if self.node:
+            parts.append(self.node)
+        return ", ".join(parts)
+
+    def __getattr__(self, name: str) -> Any:
+        """Callers that do not yet ask for a task's class get the fields of the other kinds."""
+        blank: dict[str, Any] = {"requests": {}, "save_weights": False}
+        blank |= dict.fromkeys(["verdict", "partition", "layers", "profile"])
+        blank |= {"data": Data("noise", [], 0, 0, 0, "", "plain"), "model": Model("none")}
+        if name not in blank:
+            raise AttributeError(name)
+        return blank[name]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectivesTask(Task):
+    """One repeat of timing the collective operations. It has no model and no data."""
+
+    kind = "run"
+    folder = "runs"
+    runner = "ddlbench.worker.collectives:run"
+
+    @property
+    def title(self) -> str:
+        return self._titled("collectives", f"repeat {self.repeat}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorTask(Task):
+    """A check of one of a site's Python environments, on the compute nodes."""
+
+    kind = "doctor"
+    folder = "doctor"
+    runner = "ddlbench.worker.checkup:run"
+
+    #: The implementations that use this environment.
+    implementations: list[str]
+    data_dir: str
+
+    @property
+    def title(self) -> str:
+        return "check of the site"
+
+    @property
+    def outside_paths(self) -> list[str]:
+        return [self.data_dir] if Path(self.data_dir).exists() else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelTask(Task):
+    """A task that runs a model on data."""
+
+    data: Data
+    model: Model
+
+    @property
+    def subject(self) -> str:
+        config = self.config
+        return f"{config.model} on {dataset_label(config.dataset, config.synthetic)}"
+
+    @property
+    def profile_id(self) -> str:
+        """One profile serves all tasks that have the same model and the same kind of worker."""
+        config = self.config
+        model = [config.model, config.model_fingerprint, self.data.shape, self.data.classes]
+        worker = [
+            self.site,
+            config.device,
+            config.threads,
+            config.precision,
+            config.tuned,
+            config.tf32,
+            config.optimizer,
+        ]
+        return f"profile-{records.digest([model, worker])}"
+
+    @property
+    def profile_path(self) -> str:
+        """Where that profile is stored, if it has been made."""
+        return f"{ProfileTask.folder}/{self.profile_id}"
+
+    @property
+    def outside_paths(self) -> list[str]:
+        code_folders = [code.root for code in (self.model.code, self.data.code) if code]
+        paths = [self.data.source, *code_folders]
+        return [path for path in paths if path and Path(path).is_absolute()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileTask(ModelTask):
+    """Times a model's layers and the links, and chooses the cuts of the pipelines."""
+
+    kind = "profile"
+    folder = "profiles"
+    runner = "ddlbench.worker.profiling:run"
+    is_preparation = True
+
+    #: The configurations to choose cuts for, by the path of the record to write.
+    requests: dict[str, Config] = field(default_factory=dict)
+    #: The batch sizes at which to time the layers.
+    batch_sizes: list[int] = field(default_factory=list)
+    #: The datasets whose loading it times, by label.
+    datasets: dict[str, Data] = field(default_factory=dict)
+    #: How many workers one of the site's nodes can hold.
+    node_capacity: int = 1
+    #: Whether it times its steps for longer, as advice needs.
+    thorough: bool = False
+
+    @cached_property
+    def id(self) -> str:
+        return self.profile_id
+
+    @property
+    def title(self) -> str:
+        return f"profile of {self.subject}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerTask(ModelTask):
+    """A task in which an implementation's trainer runs the model."""
+
+    #: The profile task that writes the two records below.
+    profile: str | None = None
+    #: The record of this configuration's cuts, if the partitioner chooses them.
+    partition: str | None = None
+    #: The record of its layers' times, at its own batch size.
+    layers: str | None = None
+
+    @property
+    def prerequisites(self) -> list[Prerequisite]:
+        needed = []
+        if self.profile and self.partition:
+            needed.append(Prerequisite(task=self.profile, record=self.partition, is_required=True))
+        if self.profile and self.layers:
+            needed.append(Prerequisite(task=self.profile, record=self.layers, is_required=False))
+        return needed
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunTask(TrainerTask):
+    """One timed repeat of training or inference."""
+
+    kind = "run"
+    folder = "runs"
+    runner = "ddlbench.worker.runs:timed"
+
+    save_weights: bool = False
+    #: If this record does not exist, the run verifies its implementation afterwards and writes it.
+    verdict: str | None = None
+
+    @property
+    def title(self) -> str:
+        return self._titled(self.subject, f"repeat {self.repeat}")
+
+    def is_done(self, study: Path) -> bool:
+        lacks_weights = self.save_weights and not (study / self.path / "weights.pt").exists()
+        return super().is_done(study) and not lacks_weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceTask(TrainerTask):
+    """A few steps of a pipeline, in which every pass is recorded for the timeline."""
+
+    kind = "trace"
+    folder = "traces"
+    runner = "ddlbench.worker.runs:traced"
+
+    @property
+    def title(self) -> str:
+        return self._titled(self.subject, "trace")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryTask(TrainerTask):
+    """An untimed run that returns freed memory to the system, so that its peak can be compared."""
+
+    kind = "memory"
+    folder = "memory"
+    runner = "ddlbench.worker.runs:for_memory"
+
+    @property
+    def title(self) -> str:
+        return self._titled(self.subject, "memory run")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfilerTask(TrainerTask):
+    """A few steps under torch.profiler."""
+
+    kind = "profiler"
+    folder = "profiler"
+    runner = "ddlbench.worker.runs:under_profiler"
+
+    @property
+    def title(self) -> str:
+        return self._titled(self.subject, "torch.profiler run")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyTask(TrainerTask):
+    """A comparison with serial training, on the study's own model and data."""
+
+    kind = "verify"
+    folder = "checks"
+    runner = "ddlbench.worker.verification:run"
+
+    @property
+    def title(self) -> str:
+        return self._titled(self.subject, "verification")
+
+
+_CLASSES: dict[str, type[Task]] = {
+    task_class.kind: task_class
+    for task_class in (
+        RunTask,
+        TraceTask,
+        MemoryTask,
+        ProfilerTask,
+        VerifyTask,
+        ProfileTask,
+        DoctorTask,
+    )
+}
+#: The fields that spec.json stores under another name.
+_STORED_AS = {"batch_sizes": "rows", "node_capacity": "room"}
+_FROM_JSON: dict[str, Callable[[Any], Any]] = {
+    "config": Config.from_settings,
+    "data": Data.from_record,
+    "model": Model.from_record,
+    "requests": lambda stored: {path: Config.from_settings(c) for path, c in stored.items()},
+    "datasets": lambda stored: {label: Data.from_record(d) for label, d in stored.items()},
+}
+
+
+def load_task(task_folder: Path) -> Task:
+    """The task that is stored in this folder."""
+    record = records.read(task_folder / "spec.json")
+    if record is None:
+        raise FileNotFoundError(f"{task_folder / 'spec.json'} is missing or damaged")
+    task_class = _CLASSES[record["kind"]]
+    if task_class is RunTask and record["config"].get("phase") == "collectives":
+        task_class = CollectivesTask
+    values = {}
+    for member in fields(task_class):
+        stored_name = _STORED_AS.get(member.name, member.name)
+        if stored_name in record:
+            convert = _FROM_JSON.get(member.name)
+            values[member.name] = convert(record[stored_name]) if convert else record[stored_name]
+    return task_class(**values)
+
+
+def recast(task: Task, task_class: type[SomeTask], **changes: Any) -> SomeTask:
+    """A task of another kind, which keeps every field that the two kinds share."""
+    shared = {member.name for member in fields(task)} & {m.name for m in fields(task_class)}
+    return task_class(**{name: getattr(task, name) for name in shared} | changes)
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, Config):
+        return value.settings()
+    if isinstance(value, Mapping):
+        return {key: _to_json(item) for key, item in value.items()}
+    return records.plain(value)

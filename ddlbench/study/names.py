@@ -1,0 +1,84 @@
+"""Checking the names and paths of sites, implementations, datasets and models."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ddlbench.core import options, spelling
+from ddlbench.core.errors import unknown
+from ddlbench.core.resources import shipped_yaml
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.workloads import catalog
+
+
+@dataclass(frozen=True)
+class Names:
+    """The values of a key that names something."""
+
+    #: Gives the usual spelling of a name, or an absolute path. Raises ValueError otherwise.
+    resolve: Callable[[Any], str]
+    #: What `all` stands for.
+    all: Sequence[str] = ()
+
+
+def _site(value: Any) -> str:
+    typed = spelling.text(value)
+    known = ["local", "slurm", *shipped_yaml("slurm/sites")]
+    if name := spelling.match(typed, known):
+        return name
+    if spelling.path(typed).is_file():
+        return str(spelling.path(typed))
+    raise _not_found("site", typed, known)
+
+
+def _dataset(value: Any) -> str:
+    typed = spelling.text(value)
+    if name := spelling.match(typed, catalog.DATASETS):
+        return name
+    if spelling.path(typed).exists():
+        return str(spelling.path(typed))
+    if factory := _factory(typed):
+        return factory
+    raise _not_found("dataset", typed, list(catalog.DATASETS))
+
+
+def _model(value: Any) -> str:
+    typed = spelling.text(value)
+    if name := spelling.match(typed, catalog.BUILT_IN_MODELS) or _factory(typed):
+        return name
+    # This import takes seconds, so it waits until every other kind of name has been ruled out.
+    from ddlbench.workloads.models import torchvision_names
+
+    return spelling.choice("model", [*catalog.BUILT_IN_MODELS, *torchvision_names()])(typed)
+
+
+def _factory(typed: str) -> str | None:
+    """`file.py:factory` with an absolute path, or `package.module:factory`, or else None."""
+    if typed.endswith(".py"):
+        raise ValueError(f'"{typed}" needs the name of a function: {typed}:factory')
+    file, _, function = typed.rpartition(":")
+    if file.endswith(".py"):
+        if not spelling.path(file).is_file():
+            raise ValueError(f"{spelling.path(file)} does not exist")
+        return f"{spelling.path(file)}:{function}"
+    return typed if re.fullmatch(r"\w+(\.\w+)*:\w+", typed) else None
+
+
+def _not_found(kind: str, typed: str, known: list[str]) -> ValueError:
+    looks_like_a_path = re.search(r"[./\\]", typed)
+    if looks_like_a_path:
+        return ValueError(f"{spelling.path(typed)} does not exist")
+    return ValueError(unknown(kind, typed, known))
+
+
+_TRAINERS = [name for name, it in IMPLEMENTATIONS.items() if options.TRAINING in it.phases]
+#: By the name of the study key.
+NAMES = {
+    options.SITE.name: Names(_site),
+    options.IMPLEMENTATIONS.name: Names(
+        spelling.choice("implementation", IMPLEMENTATIONS), all=_TRAINERS
+    ),
+    options.DATASETS.name: Names(_dataset, all=catalog.IMAGE_DATASETS),
+    options.MODELS.name: Names(_model, all=catalog.MODELS),
+}
