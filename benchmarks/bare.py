@@ -19,7 +19,7 @@ from ddlbench.core.tasks import Task, load_task
 from ddlbench.implementations import tuning
 from ddlbench.implementations.ddp import UNSHARED_BUFFERS
 from ddlbench.implementations.world import World
-from ddlbench.worker import placement, tasks
+from ddlbench.worker import placement, runs
 from ddlbench.worker.training import Training, trainer_class
 from ddlbench.workloads import models
 
@@ -60,7 +60,7 @@ def main(task: Path, turns: int) -> None:
     tuning.tune_process(config)
     world = placement.join(spec, task)
     placement.take_cores(world, spec)
-    trainer = trainer_class(config.implementation)(tasks.setup_of(spec, world, study))
+    trainer = trainer_class(config.implementation)(runs.setup_of(spec, world, study))
     step = hand_written(spec, world)
     gc.freeze()
 

@@ -323,7 +323,7 @@ class VerifyTask(TrainerTask):
 
     kind = "verify"
     folder = "checks"
-    runner = "ddlbench.worker.verification:run"
+    runner = "ddlbench.worker.runs:verifying"
 
     @property
     def title(self) -> str:

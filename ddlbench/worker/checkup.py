@@ -11,10 +11,16 @@ import torch.distributed as dist
 
 from ddlbench.core import records
 from ddlbench.core.errors import Unavailable, one_line
-from ddlbench.core.tasks import Task
+from ddlbench.core.tasks import DoctorTask, Task
 from ddlbench.implementations.world import World
 from ddlbench.worker import staging
+from ddlbench.worker.session import Session
 from ddlbench.worker.training import trainer_class
+
+
+def run(session: Session[DoctorTask]) -> None:
+    examine(session.task, session.rank, session.logs)
+    session.finish({"all_reduce": all_reduce(session.join())})
 
 
 def examine(spec: Task, rank: int, logs: Path) -> None:

@@ -4,19 +4,33 @@ A size is that of the whole array, as in NCCL's own tests.
 """
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ddlbench.core.config import Config
+from ddlbench.core.outcomes import Outcome
 from ddlbench.core.records import Record
+from ddlbench.core.tasks import CollectivesTask
+from ddlbench.implementations import tuning
 from ddlbench.implementations.distributed import Collectives
 from ddlbench.implementations.meter import now
 from ddlbench.implementations.world import World
 from ddlbench.worker import heartbeat
+from ddlbench.worker.session import Session
+from ddlbench.worker.training import trainer_class
 
 #: Each size is repeated for about this long.
 SECONDS = 0.1
+
+
+def run(session: Session[CollectivesTask]) -> None:
+    config = session.task.config
+    tuning.tune_process(config)
+    world = session.join()
+    operations = trainer_class(config.implementation).collectives(world)
+    session.finish(cast(Outcome, {"measurements": measure(config, world, operations)}))
 
 
 def measure(config: Config, world: World, operations: Collectives) -> list[Record]:

@@ -55,11 +55,11 @@ def _rank(task: Path, logs: Path) -> int:
         except ImportError as error:
             raise Unavailable(f"{sys.executable} has no torch ({one_line(error)})") from None
         heartbeat.beat()
-        from ddlbench.worker import checkup, tasks
+        from ddlbench.worker.session import Session
 
-        if spec.kind == "doctor":
-            checkup.examine(spec, rank, logs)
-        tasks.perform(spec, task, logs)
+        session = Session(spec, task, logs, rank)
+        spec.load_runner()(session)
+        session.world.leave()
     except BaseException as error:
         traceback.print_exc()
         sys.stderr.flush()

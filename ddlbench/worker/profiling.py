@@ -16,17 +16,26 @@ from ddlbench.core import records
 from ddlbench.core.config import Config
 from ddlbench.core.errors import Unsupported
 from ddlbench.core.records import Record
-from ddlbench.core.tasks import Task
+from ddlbench.core.tasks import ProfileTask, Task
 from ddlbench.implementations import tuning
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
 from ddlbench.worker import links, timing
+from ddlbench.worker.session import Session, resume_garbage_collection
 from ddlbench.worker.usage import memory_of_node, process_memory
 from ddlbench.workloads import blocks, models
 from ddlbench.workloads.layers import Layers
 
 #: Whole steps are timed only where weights and activations take less than this share of memory.
 ROOM = 0.6
+
+
+def run(session: Session[ProfileTask]) -> None:
+    tuning.tune_process(session.task.config)
+    world = session.join()
+    resume_garbage_collection()
+    profile(session.task, world, session.folder, dict(session.start))
+    session.finish({})
 
 
 def profile(spec: Task, world: World, task: Path, start: Record) -> None:

@@ -66,7 +66,7 @@ def environment(spec: Task, world: World, variables: dict[str, str]) -> Record:
         "hosts": list(dict.fromkeys(hosts)),
         "interface": world.interface if world.size > 1 and world.backend == "gloo" else None,
         "variables": variables,
-        "data_fingerprint": spec.data.fingerprint,
+        "data_fingerprint": spec.config.data_fingerprint,
     }
 
 

@@ -22,7 +22,7 @@ from ddlbench.core.mesh import Share
 from ddlbench.core.tasks import ProfilerTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
-from ddlbench.worker import gpus, placement, tasks
+from ddlbench.worker import gpus, placement, runs
 from ddlbench.worker.training import Training, trainer_class
 from ddlbench.workloads.batches import Batches
 from ddlbench.workloads.catalog import TEXT
@@ -46,7 +46,7 @@ def usable(name):
 
 def in_this_process(spec, study):
     world = World(0, 1, 0, "127.0.0.1", "lo", [HERE], dist.HashStore())
-    return Training(trainer_class("pytorch")(tasks.setup_of(spec, world, study)), study, 0)
+    return Training(trainer_class("pytorch")(runs.setup_of(spec, world, study)), study, 0)
 
 
 @on_gpu

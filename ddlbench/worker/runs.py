@@ -1,9 +1,9 @@
 """What a rank does for each kind of task."""
 
-import gc
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -11,82 +11,73 @@ from ddlbench.core import records
 from ddlbench.core.config import Config
 from ddlbench.core.errors import Unsupported
 from ddlbench.core.mesh import Mesh
+from ddlbench.core.outcomes import Outcome
 from ddlbench.core.records import Record
-from ddlbench.core.tasks import Task, TrainerTask
+from ddlbench.core.tasks import RunTask, Task, TrainerTask, VerifyTask
 from ddlbench.implementations import tuning
 from ddlbench.implementations.base import Setup, Trainer
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.world import World
 from ddlbench.worker import (
-    checkup,
-    collectives,
-    heartbeat,
-    placement,
-    profiling,
-    provenance,
     stages,
     staging,
     usage,
     verification,
 )
+from ddlbench.worker.session import Session, resume_garbage_collection
 from ddlbench.worker.supervisor import describe_check
 from ddlbench.worker.training import Training, trainer_class
 from ddlbench.workloads import models
 from ddlbench.workloads.samples import criterion
 
 
-def perform(spec: Task, task: Path, logs: Path) -> None:
-    study, variables = task.parents[1], provenance.variables()
-    tuned = tuning.tune_process(spec.config, is_for_memory=spec.kind == "memory")
-    world = placement.join(spec, logs)
-    heartbeat.beat()
-    # On a network file system, the other nodes may not see it yet.
-    result: Record = world.gather(None if world.rank else records.read(task / "started.json"))[0]
-    result["oversubscribed"] = placement.take_cores(world, spec)
-    result |= provenance.environment(spec, world, variables)
-    if world.rank == 0:  # so that a run that fails has its provenance too
-        records.write(task / "started.json", result)
-    result |= {"status": "ok", "reason": None}
-    if spec.config.stage_data and spec.scratch and isinstance(spec, TrainerTask):
-        if world.rank % spec.config.workers_per_node == 0:
-            staging.copy(spec.data, study, spec.scratch)
-        world.gather(None)
-        spec = replace(spec, data=staging.staged(spec.data, spec.scratch))
-    if spec.kind == "doctor":
-        result["all_reduce"] = checkup.all_reduce(world)
-    elif spec.kind == "profile":
-        _resume_collecting()
-        profiling.profile(spec, world, task, result)
-    elif spec.config.phase == "collectives":
-        operations = trainer_class(spec.config.implementation).collectives(world)
-        result["measurements"] = collectives.measure(spec.config, world, operations)
-    else:
-        trainer_class(spec.config.implementation)  # if it is unavailable, say so before any work
-        setup = setup_of(spec, world, study)
-        tuned += ["channels-last"] * setup.channels_last + ["fused step"] * setup.is_fused
-        result["tuning"] = ", ".join(tuned) or None
-        result |= {"layout": setup.layout.name, "cuts": setup.layout.cuts}
-        if spec.kind == "verify":
-            _resume_collecting()
-            result |= verification.verify(setup, study)
-        else:
-            result |= _train(spec, setup, task, result["started_at"])
-    world.gather(None)
-    if world.rank == 0:
-        records.write(task / "result.json", result | {"ended_at": time.time()})
+def timed(session: Session[RunTask]) -> None:
+    spec, study = session.task, session.study
+    setup, arrangement = _prepare(session)
+    session.finish(
+        cast(
+            Outcome, arrangement | _train(spec, setup, session.folder, session.start["started_at"])
+        )
+    )
+    world = session.world
     # After the record is safe, and so that it cannot disturb the timing or the memory figures.
     if spec.verdict and not world.gather((study / spec.verdict).exists())[0]:
         began = time.perf_counter()
         verdict = verification.verify(verification.tiny(setup), study) | describe_check(spec)
         if world.rank == 0:
             records.write(study / spec.verdict, verdict | {"seconds": time.perf_counter() - began})
-    world.leave()
 
 
-def _resume_collecting() -> None:
-    gc.freeze()
-    gc.enable()
+def traced(session: Session[TrainerTask]) -> None:
+    setup, arrangement = _prepare(session)
+    figures = _train(session.task, setup, session.folder, session.start["started_at"])
+    session.finish(cast(Outcome, arrangement | figures))
+
+
+for_memory = under_profiler = traced
+
+
+def verifying(session: Session[VerifyTask]) -> None:
+    setup, arrangement = _prepare(session)
+    resume_garbage_collection()
+    session.finish(cast(Outcome, arrangement | verification.verify(setup, session.study)))
+
+
+def _prepare(session: Session[TrainerTask]) -> tuple[Setup, Record]:
+    spec = session.task
+    tuned = tuning.tune_process(spec.config, is_for_memory=spec.kind == "memory")
+    world = session.join()
+    if spec.scratch:
+        if world.rank % spec.config.workers_per_node == 0:
+            staging.copy(spec.data, session.study, spec.scratch)
+        world.gather(None)
+        spec = replace(spec, data=staging.staged(spec.data, spec.scratch))
+    trainer_class(spec.config.implementation)  # if it is unavailable, say so before any work
+    setup = setup_of(spec, world, session.study)
+    tuned += ["channels-last"] * setup.channels_last + ["fused step"] * setup.is_fused
+    arrangement: Record = {"layout": setup.layout.name, "cuts": setup.layout.cuts}
+    return setup, {"tuning": ", ".join(tuned) or None} | arrangement
 
 
 def setup_of(spec: Task, world: World, study: Path) -> Setup:
@@ -125,7 +116,7 @@ def _train(spec: Task, setup: Setup, task: Path, started_at: float) -> Record:
     trainer = trainer_class(config.implementation)(setup)
     training = Training(trainer, task.parents[1], spec.seed, task / "metrics.jsonl")
     torch.manual_seed(spec.seed * world.size + world.rank)  # replicas draw different dropout masks
-    _resume_collecting()
+    resume_garbage_collection()
     origins = stages.origins(world)
     if spec.kind == "profiler":
         with torch.profiler.profile(record_shapes=True) as profiler:

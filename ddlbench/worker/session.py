@@ -1,0 +1,60 @@
+"""One rank's part in a task: meeting the other ranks, and leaving the result.
+
+Every task's runner takes a `Session`. It calls `join` once it is ready to meet the other ranks,
+and `finish` with its figures.
+"""
+
+import gc
+import time
+from pathlib import Path
+from typing import Generic, TypeVar, cast
+
+from ddlbench.core import records
+from ddlbench.core.outcomes import Outcome
+from ddlbench.core.tasks import Task
+from ddlbench.implementations.world import World
+from ddlbench.worker import heartbeat, placement, provenance
+
+SomeTask = TypeVar("SomeTask", bound=Task, covariant=True)
+
+
+class Session(Generic[SomeTask]):
+    #: These two are set by `join`. `start` is what is known before the work begins.
+    world: World
+    start: Outcome
+
+    def __init__(self, task: SomeTask, folder: Path, logs: Path, rank: int) -> None:
+        self.task = task
+        self.folder = folder
+        self.study = folder.parents[1]
+        self.logs = logs
+        self.rank = rank
+        # They are read now, before placement and the frameworks set variables of their own.
+        self._variables = provenance.variables()
+
+    def join(self) -> World:
+        """Meet the other ranks, take devices and cores, and record where the task is running."""
+        world = self.world = placement.join(self.task, self.logs)
+        heartbeat.beat()
+        # Only rank 0 reads the file. On a network file system, other nodes may not see it yet.
+        started = records.read(self.folder / "started.json") if world.rank == 0 else None
+        self.start = cast(Outcome, world.gather(started)[0])
+        self.start["oversubscribed"] = placement.take_cores(world, self.task)
+        self.start.update(cast(Outcome, provenance.environment(self.task, world, self._variables)))
+        if world.rank == 0:
+            # A task that fails later then has its provenance too.
+            records.write(self.folder / "started.json", self.start)
+        return world
+
+    def finish(self, figures: Outcome) -> None:
+        """Wait for every rank, and write the result. Its status is ok unless `figures` has one."""
+        self.world.gather(None)
+        if self.world.rank == 0:
+            result = {**self.start, "status": "ok", "reason": None, **figures}
+            records.write(self.folder / "result.json", result | {"ended_at": time.time()})
+
+
+def resume_garbage_collection() -> None:
+    """Collection is off while torch is imported. What exists by now is never examined again."""
+    gc.freeze()
+    gc.enable()
