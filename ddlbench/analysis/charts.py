@@ -6,6 +6,7 @@ import altair as alt
 
 from ddlbench.analysis.figures import WIDTH, Figure, by_series, in_panels, named, tooltip_of
 from ddlbench.analysis.tables import group
+from ddlbench.core.data import LayerSummary
 from ddlbench.core.records import Record
 
 _STATUSES = {"ok": "#009E73", "running": "#56B4E9", "pending": "#DDDDDD", "diverged": "#CC79A7"}
@@ -212,8 +213,9 @@ def timelines(rows: list[Record], title: str, subtitle: str) -> Figure:
     return in_panels(layers, rows, title, subtitle, alt.Step(26))
 
 
-def along_the_model(layers: list[Record], title: str) -> Figure:
+def along_the_model(summaries: list[LayerSummary], title: str) -> Figure:
     """Where compute, weights and activations lie, each as its share of the whole model's."""
+    layers = [vars(summary) for summary in summaries]
     kinds = {"flops": "compute", "parameters": "weights", "activation_bytes": "activations"}
     rows = [
         {"layer": row["layer"], "name": row["name"], "amount": row[key], "share": row[key] / total}

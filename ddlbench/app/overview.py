@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ddlbench.advisor.step import Prediction
 from ddlbench.analysis.tables import Table, Text, figure, group, mebibytes
 from ddlbench.core.config import Config, dataset_label
-from ddlbench.core.data import Data, Model
+from ddlbench.core.data import Data, LayerSummary, Model
 from ddlbench.core.errors import InputError, one_line
 from ddlbench.core.records import Record, plain
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
@@ -86,8 +86,8 @@ def runs(plan: "Plan") -> list[Any]:
     ]
 
 
-def model(title: str, layers: list[Record]) -> list[Any]:
-    """Figures are for one sample's forward pass."""
+def model(title: str, summaries: list[LayerSummary]) -> list[Any]:
+    layers = [vars(summary) for summary in summaries]
     parameters, flops, kept = (
         sum(row[k] for row in layers) for k in ("parameters", "flops", "activation_bytes")
     )
@@ -180,7 +180,7 @@ def forecast(planned: list["Job"], steps: dict[str, Prediction]) -> list[Any]:
     return [*map(Text, lines)]
 
 
-def summarise(study: Study) -> tuple[str, list[Record]]:
+def summarise(study: Study) -> tuple[str, list[LayerSummary]]:
     """A title and the layers of the study's first model. A named dataset lends only its shape."""
     entry, reference = study.datasets[0], study.models[0]
     data = DATASETS.get(entry) or prepare(entry, None, Path("data"), None)

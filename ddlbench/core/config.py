@@ -12,7 +12,7 @@ from ddlbench.core.options import OPTIONS, Option, Role
 T = TypeVar("T")
 #: The value of a setting, as JSON stores it.
 Value = str | int | float | bool | list[int] | None
-#: The settings that no study key has the name of. Those not listed here are part of the workload.
+#: The study keys for these settings have plural names.
 _SUBJECTS = ("implementation", "dataset", "model")
 
 
@@ -92,6 +92,14 @@ class Config:
         """The value of any option, or None if this run does not use it."""
         return cast(T | None, self.settings().get(option.name))
 
+    def verified_settings(self) -> dict[str, Value]:
+        """The settings in use that could change whether an implementation's updates are correct."""
+        return {
+            name: value
+            for name, value in self.settings().items()
+            if value is not None and _is_verified_separately(name)
+        }
+
     @cached_property
     def id(self) -> str:
         # Unused settings are left out, so that ids stay the same when a new key is added.
@@ -166,6 +174,11 @@ def role_of(setting: str) -> Role:
     if setting in OPTIONS and OPTIONS[setting].multiplies:
         return OPTIONS[setting].role
     return Role.WORKLOAD if setting in FIELDS else Role.VARIANT
+
+
+def _is_verified_separately(setting: str) -> bool:
+    changes_updates = setting in OPTIONS and OPTIONS[setting].changes_updates
+    return changes_updates or role_of(setting) is Role.VARIANT
 
 
 def usual_backend(device: str) -> str:

@@ -93,5 +93,21 @@ class Model:
         return cls(**_with_code(record))
 
 
+@dataclass(frozen=True, kw_only=True)
+class LayerSummary:
+    """One layer of a model. The figures are for one sample's forward pass."""
+
+    layer: int
+    name: str
+    #: The classes of the modules in it.
+    kind: str
+    output_shape: str
+    parameters: int
+    flops: int
+    #: What it keeps for the backward pass.
+    activation_bytes: int
+    output_bytes: int
+
+
 def _with_code(record: Mapping[str, Any]) -> dict[str, Any]:
     return {**record, "code": Code(**record["code"]) if record["code"] else None}

@@ -58,10 +58,6 @@ class Option(Generic[T]):
         """Whether it takes a list, with runs for each value."""
         return self.role is not Role.STUDY
 
-    @property
-    def is_verified_separately(self) -> bool:
-        return self.changes_updates or self.role is Role.VARIANT
-
 
 #: ddlbench's own keys by name. Runs are listed in this order, with the last key varying fastest.
 OPTIONS: dict[str, Option[Any]] = {}

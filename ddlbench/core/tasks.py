@@ -14,8 +14,18 @@ from typing import Any, ClassVar, TypeVar
 from ddlbench.core import records
 from ddlbench.core.config import Config, dataset_label
 from ddlbench.core.data import Data, Model
+from ddlbench.core.outcomes import Verdict
 
 SomeTask = TypeVar("SomeTask", bound="Task")
+#: A verdict does not name the settings that the report shows anyway, or those with these values.
+_EVIDENT_SETTINGS = ("device", "backend", "layout")
+_USUAL_SETTINGS = {
+    "optimizer": "sgd",
+    "accumulation": 1,
+    "checkpoint": "never",
+    "deferred_batch_norm": False,
+    "tuned": True,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,6 +265,22 @@ class TrainerTask(ModelTask):
         if self.profile and self.layers:
             needed.append(Prerequisite(task=self.profile, record=self.layers, is_required=False))
         return needed
+
+    def blank_verdict(self) -> Verdict:
+        """What a verification of this task is about, before its outcome is known."""
+        config = self.config
+        unusual = [
+            f"{name} {value}"
+            for name, value in config.verified_settings().items()
+            if name not in _EVIDENT_SETTINGS and value != _USUAL_SETTINGS.get(name)
+        ]
+        return Verdict(
+            verified=None,
+            implementation=config.implementation,
+            workers=config.workers,
+            layout=config.layout,
+            settings=", ".join(unusual),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

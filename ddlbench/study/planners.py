@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ddlbench.core import records
-from ddlbench.core.config import Config, Value
+from ddlbench.core.config import Config
 from ddlbench.core.errors import InputError
 from ddlbench.core.options import TRAINING
 from ddlbench.core.tasks import (
@@ -25,7 +25,7 @@ from ddlbench.core.tasks import (
 )
 from ddlbench.implementations.descriptions import BASELINE
 from ddlbench.study.defaults import node_capacity
-from ddlbench.study.parameters import KEYS, MAX_RUNS, Study
+from ddlbench.study.parameters import MAX_RUNS, Study
 from ddlbench.study.sites import Site
 
 SomeRun = TypeVar("SomeRun", bound=TrainerTask)
@@ -67,7 +67,8 @@ def verdict_paths(possible: Sequence[RunTask], worker_code: str) -> dict[str, st
     paths = {}
     for run in _largest_of_each_variant(possible):
         config = run.config
-        identity = [worker_code, run.site, config.workers, config.nodes, _variant(config)]
+        variant = config.verified_settings()
+        identity = [worker_code, run.site, config.workers, config.nodes, variant]
         paths[config.id] = f"verdicts/{config.implementation}-{records.digest(identity)}.json"
     return paths
 
@@ -91,21 +92,13 @@ def _largest_of_each_variant(runs: Sequence[RunTask]) -> list[RunTask]:
     by_variant = defaultdict(list)
     for run in runs:
         if run.config.phase == TRAINING:
-            by_variant[run.config.implementation, repr(_variant(run.config))].append(run)
+            variant = records.digest(run.config.verified_settings())
+            by_variant[run.config.implementation, variant].append(run)
     largest = []
     for same in by_variant.values():
         most_workers = max(run.config.workers for run in same)
         largest += [run for run in same if run.config.workers == most_workers]
     return largest
-
-
-def _variant(config: Config) -> dict[str, Value]:
-    """The settings that could change whether an implementation's updates are correct."""
-    return {
-        name: value
-        for name, value in config.settings().items()
-        if name in KEYS and KEYS[name].is_verified_separately
-    }
 
 
 def needs_cuts(config: Config) -> bool:

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ddlbench.core.config import Config
-from ddlbench.core.data import Data, Model
+from ddlbench.core.data import Data, LayerSummary, Model
 from ddlbench.core.errors import InputError, Unsupported, one_line
-from ddlbench.core.records import Record
 from ddlbench.workloads import models
 from ddlbench.workloads.blocks import blocks
 from ddlbench.workloads.layers import Layers, forward_keeping
@@ -53,7 +52,7 @@ class Inspection:
             return f"cut {config.cuts[-1]} is past the {len(layers)} layers of {config.model}"
         return None
 
-    def summary(self) -> list[Record]:
+    def summary(self) -> list[LayerSummary]:
         """A row for each layer, with figures for one sample's forward pass."""
         import torchinfo
 
@@ -68,16 +67,16 @@ class Inspection:
                 x, kept = forward_keeping(part.train(), x)
             kinds = [layer.class_name for layer in info.summary_list if layer.is_leaf_layer]
             rows.append(
-                {
-                    "layer": index,
-                    "name": name,
-                    "kind": " ".join(dict.fromkeys(k for k in kinds if "Graph" not in k)),
-                    "output_shape": "x".join(map(str, x.shape[1:])),
-                    "parameters": sum(parameter.numel() for parameter in part.parameters()),
-                    "flops": counter.get_total_flops() // 2,
-                    "activation_bytes": kept // 2,
-                    "output_bytes": x.nbytes // 2,
-                }
+                LayerSummary(
+                    layer=index,
+                    name=name,
+                    kind=" ".join(dict.fromkeys(k for k in kinds if "Graph" not in k)),
+                    output_shape="x".join(map(str, x.shape[1:])),
+                    parameters=sum(parameter.numel() for parameter in part.parameters()),
+                    flops=counter.get_total_flops() // 2,
+                    activation_bytes=kept // 2,
+                    output_bytes=x.nbytes // 2,
+                )
             )
             x = x.detach().requires_grad_(x.is_floating_point())
         return rows
