@@ -16,12 +16,12 @@ from ddlbench.workloads.inspection import inspect
 BATCH = 2048
 layers = [
     LayerCost(
-        forward_seconds=BATCH * row["flops"] / 1e13,
-        backward_seconds=2 * BATCH * row["flops"] / 1e13,
+        forward_seconds=BATCH * row.flops / 1e13,
+        backward_seconds=2 * BATCH * row.flops / 1e13,
         update_seconds=0,
-        parameter_bytes=4 * row["parameters"],
-        activation_bytes=BATCH * row["activation_bytes"],
-        output_bytes=BATCH * row["output_bytes"],
+        parameter_bytes=4 * row.parameters,
+        activation_bytes=BATCH * row.activation_bytes,
+        output_bytes=BATCH * row.output_bytes,
     )
     for row in inspect(Model("resnet152"), DATASETS["imagenet"]).summary()
 ]
