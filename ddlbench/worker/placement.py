@@ -19,6 +19,7 @@ from ddlbench.core.config import usual_backend
 from ddlbench.core.errors import Unavailable
 from ddlbench.core.tasks import Task
 from ddlbench.implementations.world import PATIENCE, World
+from ddlbench.worker.cores import machine, pin, quota, usable_cores
 
 LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
@@ -59,46 +60,14 @@ def take_cores(world: World, spec: Task) -> bool:
     sharers = [rank for rank, other in enumerate(everyone) if other == [machine(), allowed]]
     # Where Slurm has not confined the job, the other cores may be other jobs'.
     is_ours = "DDLBENCH_RANK" in os.environ or len(allowed) <= wanted * len(sharers)
-    if is_ours and hasattr(os, "sched_setaffinity"):
+    if is_ours:
         first = sharers.index(world.rank) * wanted
-        own = {allowed[(first + i) % len(allowed)] for i in range(wanted)}
-        for thread in Path("/proc/self/task").iterdir():
-            os.sched_setaffinity(int(thread.name), own)
+        pin(allowed[(first + i) % len(allowed)] for i in range(wanted))
     torch.set_num_threads(wanted)
     ranks = Counter(name for name, _ in everyone)
     cores = Counter(name for name, _ in {(name, core) for name, cs in everyone for core in cs})
-    short = ranks[machine()] * wanted > min(cores[machine()], _quota())
+    short = ranks[machine()] * wanted > min(cores[machine()], quota())
     return any(world.gather(short))
-
-
-def usable_cores() -> list[int]:
-    """Whole cores come before their second hardware threads."""
-    if not hasattr(os, "sched_getaffinity"):
-        return list(range(os.cpu_count() or 1))
-
-    def is_second_thread(core: int) -> bool:
-        siblings = _text(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
-        return bool(siblings) and siblings.replace("-", ",").split(",")[0] != str(core)
-
-    return sorted(os.sched_getaffinity(0), key=lambda core: (is_second_thread(core), core))
-
-
-def machine() -> str:
-    """The same for "nodes" that are really one computer, as the lab cluster's are."""
-    return _text("/proc/sys/kernel/random/boot_id") or socket.gethostname()
-
-
-def _quota() -> float:
-    """The cores' worth of time that a container is allowed."""
-    allowed, _, period = _text("/sys/fs/cgroup/cpu.max").partition(" ")
-    return int(allowed) / int(period) if allowed.isdigit() else float("inf")
-
-
-def _text(path: str) -> str:
-    try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return ""
 
 
 def _devices(kind: str, local_rank: int, count: int) -> list[torch.device]:
