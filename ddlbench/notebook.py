@@ -123,7 +123,7 @@ def profile(study: Study, out: str | Path) -> None:
         plan, queue = plan_study(study, folder, Purpose.ADVISE), Queue(folder)
         queue.refresh()
         instead = f"use `ddlbench advise {out}`, or another --out"
-        if not all(job["name"].startswith("profile-") for job in queue.jobs):
+        if not all(job.name.startswith("profile-") for job in queue.jobs):
             raise InputError(f"{out} has jobs in the queue; {instead}")
         left_out = set(folders.plan(folder)["tasks"]) - {spec.path for spec in plan.tasks}
         if any(

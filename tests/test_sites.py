@@ -89,13 +89,15 @@ def test_jobs_go_repeat_by_repeat_and_pack_keeps_that_order(site, jobs):
     big = site("{gpus_per_node: 4, cores_per_node: 72}")
     keys = {"implementations": "ddp, gpipe", "workers": [4, 8], "lr": [1, 2], "cuts": [1, 2, 3]}
     found = jobs(big, **keys, repeats=3)
-    assert [(len(j.specs), j.specs[0].repeat) for j in found] == [(2, n // 3) for n in range(9)]
+    assert [(len(j.tasks), j.tasks[0].repeat) for j in found] == [(2, n // 3) for n in range(9)]
     assert len({tuple(j.name.split("-r")[0] for j in found[n : n + 3]) for n in (0, 3, 6)}) > 1
     gpipe = next(job for job in found if job.name.startswith("gpipe"))
     assert {"--nodes=1", "--ntasks=1", "--cpus-per-task=32", "--gpus-per-node=4"} <= options(gpipe)
-    four, eight = sorted(jobs(big, **keys, repeats=3, pack=True), key=lambda job: job.shape.nodes)
-    assert [spec.repeat for spec in four.specs] == [0] * 4 + [1] * 4 + [2] * 4
-    assert len(eight.specs) == 6 and "--ntasks=4" in options(four)
+    four, eight = sorted(
+        jobs(big, **keys, repeats=3, pack=True), key=lambda job: job.resources.nodes
+    )
+    assert [spec.repeat for spec in four.tasks] == [0] * 4 + [1] * 4 + [2] * 4
+    assert len(eight.tasks) == 6 and "--ntasks=4" in options(four)
     assert "srun --nodes=1 --ntasks=1 --cpus-per-task=32" in script(four)
 
 
@@ -168,7 +170,7 @@ def test_declared_gpus_are_found_asked_for_and_seen_by_every_rank(jobs, tmp_path
     )
     with lab_cluster("--gpus=2", "--cores=4"):
         (job,) = jobs("slurm", workers=4)
-        assert (job.specs[0].config.device, job.shape.nodes, job.minutes) == ("cuda", 2, 1440)
+        assert (job.tasks[0].config.device, job.resources.nodes, job.minutes) == ("cuda", 2, 1440)
         (tmp_path / "job").write_text(job_script(job, tmp_path, "w"))
         ask("sbatch", "--wait", tmp_path / "job")
     assert next(tmp_path.glob("jobs/*.log")).read_text().split() == ["0,1"] * 4

@@ -287,7 +287,7 @@ def test_the_doctor_passes_a_sound_site_and_mends_a_broken_environment(tmp_path)
     done = ddlbench("doctor", "--site", site, cwd=tmp_path)
     assert re.search(r"all-reduce on 2 nodes +ok +gloo", done.stdout), done.stdout + done.stderr
     assert re.findall(r"(?m)^(.*?) +FAILED .*has no torch", done.stdout) == ["python for gpipe"]
-    assert "To mend python for gpipe: name a Python" in done.stdout and done.returncode == 1
+    assert "To fix python for gpipe: name a Python" in done.stdout and done.returncode == 1
     assert re.search(r"data on lab2 +warning", done.stdout)
 
 

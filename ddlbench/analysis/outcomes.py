@@ -1,7 +1,9 @@
 """How far a study has come, and what went wrong. It loads nothing heavy, so `status` is quick."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 from ddlbench.analysis.tables import Table, group
 from ddlbench.core import folder as folders
@@ -45,10 +47,18 @@ def problems(runs: list[Record]) -> Table:
     return Table(rows, "problems")
 
 
-def jobs(queued: list[Record]) -> Table:
+class ListedJob(Protocol):
+    """What the table of jobs shows of each."""
+
+    name: str
+    job_id: str | None
+    detail: str
+
+
+def jobs(queued: Sequence[ListedJob]) -> Table:
     if len(queued) <= LISTED_JOBS:
-        return Table([{"job": j["name"], "id": j["job_id"], "state": j["detail"]} for j in queued])
-    counts = Counter(job["detail"] for job in queued)
+        return Table([{"job": j.name, "id": j.job_id, "state": j.detail} for j in queued])
+    counts = Counter(job.detail for job in queued)
     return Table([{"jobs": count, "state": state} for state, count in counts.most_common()])
 
 

@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ddlbench.core import snapshot
 from ddlbench.core.errors import InputError
 from ddlbench.core.resources import SHIPPED
 
@@ -76,24 +75,24 @@ def plan(arguments: argparse.Namespace) -> None:
     from ddlbench.app.workflow import plan_study
     from ddlbench.core import folder as folders
     from ddlbench.launch.execution import jobs_of
-    from ddlbench.launch.scripts import job_script
+    from ddlbench.launch.launchers import job_script
 
     planned = plan_study(study)
     folder = arguments.out and arguments.out.expanduser().resolve()
     if folder:
         folders.plan(folder)
     specs = planned.to_do(folder)
-    jobs, worker = jobs_of(planned, specs, folder), snapshot.path()
+    jobs = jobs_of(planned, specs, folder)
     _print(overview.datasets(planned))
     _print(overview.runs(planned))
     _print(overview.jobs(jobs) + overview.forecast(jobs, Forecast(specs, folder).steps))
     shapes = set()
     for job in jobs:
-        spec, own = job.specs[0], job.specs[0].config.implementation
-        shape = job.shape, (own if own in planned.site.environments else None)
+        spec, own = job.tasks[0], job.tasks[0].config.implementation
+        shape = job.resources, (own if own in planned.site.environments else None)
         if arguments.all_scripts or not (shape in shapes or spec.kind == "profile"):
             shapes.add(shape)
-            _print([f"--- DIR/jobs/{job.name}.sbatch", job_script(job, Path("DIR"), worker)])
+            _print([f"--- DIR/jobs/{job.name}.sbatch", job_script(job, Path("DIR"))])
     runs = planned.runs
     unsupported = sum(spec.config.id in planned.unsupported for spec in runs)
     print(
@@ -214,17 +213,20 @@ def doctor(arguments: argparse.Namespace) -> int:
     from ddlbench.analysis.tables import Table
     from ddlbench.app.progress import Progress
     from ddlbench.core import folder as folders
-    from ddlbench.launch.doctor import examine, plan_for
+    from ddlbench.launch import doctor, execution
 
-    planned = plan_for(arguments.site, arguments.data_dir)
+    planned = doctor.plan_for(arguments.site, arguments.data_dir)
     with _folder(None, "doctor", within=arguments.out) as (out, keep):
         folder = folders.claim(out)
-        checks = examine(planned, folder, Progress(planned, folder))
+        planned.save(folder)
+        execution.execute(planned, folder, Progress(planned, folder))
+        checks = doctor.checks(planned, folder)
         words = ["ok" if c.is_ok else "warning" if c.is_optional else "FAILED" for c in checks]
         rows = zip(checks, words, strict=True)
-        print(f"\n{Table([{'check': c.what, 'result': w, 'found': c.found} for c, w in rows])}\n")
+        table = Table([{"check": c.subject, "result": w, "found": c.finding} for c, w in rows])
+        print(f"\n{table}\n")
         for check in (check for check in checks if not check.is_ok):
-            print(f"To mend {check.what}: {check.mend}.")
+            print(f"To fix {check.subject}: {check.fix}.")
         if "FAILED" in words:
             keep()
     return int("FAILED" in words)

@@ -124,8 +124,8 @@ def jobs(planned: list["Job"]) -> list[Any]:
     rows = [
         {
             "job": job.name,
-            "launches": len(job.specs),
-            "nodes": job.shape.nodes,
+            "launches": len(job.tasks),
+            "nodes": job.resources.nodes,
             "devices": job.devices,
             "partition": job.partition and job.partition.name,
             "minutes": job.minutes,
@@ -170,7 +170,7 @@ def forecast(planned: list["Job"], steps: dict[str, Prediction]) -> list[Any]:
     for job, seconds in timed.values():
         if job.minutes and seconds > 60 * job.minutes:
             lines.append(f"WARNING: {job.name} is predicted to outlast its time limit.")
-    for key, config in {s.config.id: s.config for job in planned for s in job.specs}.items():
+    for key, config in {s.config.id: s.config for job in planned for s in job.tasks}.items():
         if key in steps and not steps[key].fits:
             lines.append(
                 f"WARNING: {config.implementation} on {config.workers}, with {config.model} at "

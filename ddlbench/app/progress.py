@@ -47,7 +47,7 @@ class Progress:
         )
 
     def __call__(self, queue: "Queue") -> None:
-        in_jobs = {path for job in queue.jobs for path in job["tasks"]}
+        in_jobs = queue.task_paths
         # While jobs are open, only their tasks can have news.
         watched = self.seen | in_jobs if in_jobs else set(self.waiting)
         self.seen = in_jobs
@@ -57,7 +57,7 @@ class Progress:
                 self._say(f"[{self.total - len(self.waiting)}/{self.total}] {_line(spec, result)}")
                 if spec.kind == "run" and "environment" in result:
                     self._warn_of_change(spec.config.implementation, result["environment"])
-        waits = {job["detail"] for job in queue.jobs if "(" in job["detail"]}  # PENDING (reason)
+        waits = {job.detail for job in queue.jobs if "(" in job.detail}  # PENDING (reason)
         if queue.trouble:
             waits.add(queue.trouble)
         for wait in sorted(waits):

@@ -1,18 +1,16 @@
 """`ddlbench doctor`: one tiny job on the compute nodes, and the mend for each fault it finds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ddlbench.core import folder as folders
-from ddlbench.core import records, snapshot
+from ddlbench.core import records
 from ddlbench.core.config import Config
 from ddlbench.core.records import Record
 from ddlbench.core.resources import SHIPPED
 from ddlbench.core.tasks import DoctorTask, Task
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.launch.execution import execute
-from ddlbench.launch.queue import Queue
 from ddlbench.study import sites
 from ddlbench.study.configurations import data_dir_of
 from ddlbench.study.defaults import default_threads
@@ -27,10 +25,10 @@ _PYTHON = (
 
 @dataclass(frozen=True)
 class Check:
-    what: str
+    subject: str
     is_ok: bool
-    found: str
-    mend: str = ""
+    finding: str
+    fix: str = ""
     is_optional: bool = False  # only some studies need it
 
 
@@ -66,12 +64,9 @@ def plan_for(site_name: str, data_dir: str | None) -> Plan:
     return Plan(study, site, tasks=tasks)
 
 
-def examine(plan: Plan, folder: Path, watch: Callable[[Queue], None]) -> list[Check]:
-    snapshot.write(folder)
-    records.write(folder / "plan.json", {"tasks": [spec.path for spec in plan.tasks]})
-    execute(plan, folder, watch)
-    checks = (check for spec in plan.tasks for check in _checks(plan, spec, folder))
-    return list(dict.fromkeys(checks))
+def checks(plan: Plan, folder: Path) -> list[Check]:
+    """What the doctor's tasks found. This only reads: the plan has been executed in `folder`."""
+    return list(dict.fromkeys(c for task in plan.tasks for c in _checks(plan, task, folder)))
 
 
 def _checks(plan: Plan, spec: Task, folder: Path) -> Iterator[Check]:

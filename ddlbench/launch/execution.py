@@ -8,9 +8,9 @@ from pathlib import Path
 from ddlbench.advisor.launches import Forecast
 from ddlbench.core import records, snapshot
 from ddlbench.core.errors import InputError, Trouble
-from ddlbench.core.tasks import Task
+from ddlbench.core.tasks import Resources, Task
 from ddlbench.launch import scripts
-from ddlbench.launch.jobs import Job, Shape, group
+from ddlbench.launch.jobs import Job, group
 from ddlbench.launch.queue import REPORT, Queue
 from ddlbench.launch.scheduler import Busy
 from ddlbench.study import cluster
@@ -23,22 +23,27 @@ def jobs_of(plan: Plan, specs: list[Task], folder: Path | None = None) -> list[J
     forecast = Forecast(specs, folder)
 
     def timed(job: Job) -> Job:
-        seconds = [forecast.seconds(spec) for spec in job.specs]
+        seconds = [forecast.seconds(spec) for spec in job.tasks]
         if not (folder and all(seconds)):
             return job
-        is_retry = any(records.attempts(folder / spec.path) for spec in job.specs)
+        is_retry = any(records.attempts(folder / spec.path) for spec in job.tasks)
         return replace(job, seconds=sum(filter(None, seconds)), is_retry=is_retry)
 
     return [*map(timed, jobs)]
 
 
-def execute(plan: Plan, folder: Path, watch: Callable[[Queue], None] = lambda queue: None) -> None:
+def execute(
+    plan: Plan,
+    folder: Path,
+    watch: Callable[[Queue], None] = lambda queue: None,
+    say: Callable[[str], None] = print,
+) -> None:
     """Returns when every task has an outcome."""
     queue = Queue(folder)
     try:
-        waiting = _waiting(plan, queue)
+        waiting = _waiting(plan, queue, say)
         _reset(waiting, folder)
-        is_here = plan.site.is_local or _fits_this_allocation(plan, waiting)
+        is_here = plan.site.is_local or _fits_this_allocation(plan, waiting, say)
         scheduler = "local" if is_here else "slurm"
         most = 1 if is_here else plan.site.max_jobs or float("inf")
         seen, changed = set[tuple[str, str]](), time.monotonic()
@@ -48,9 +53,9 @@ def execute(plan: Plan, folder: Path, watch: Callable[[Queue], None] = lambda qu
                 if _submit(waiting[0], queue, scheduler):
                     waiting.pop(0)
             watch(queue)
-            if not waiting and all(job["name"] == REPORT for job in queue.jobs):
+            if not waiting and all(job.name == REPORT for job in queue.jobs):
                 break
-            states = {(job["job_id"], job["detail"]) for job in queue.jobs if job["job_id"]}
+            states = {(job.job_id, job.detail) for job in queue.jobs if job.job_id}
             if states != seen:
                 seen, changed = states, time.monotonic()
             # The longer nothing changes, the less often the scheduler is asked.
@@ -63,12 +68,12 @@ def execute(plan: Plan, folder: Path, watch: Callable[[Queue], None] = lambda qu
     records.free_reserve(folder)
 
 
-def detach(plan: Plan, folder: Path) -> int:
+def detach(plan: Plan, folder: Path, say: Callable[[str], None] = print) -> int:
     """Submit everything, and a last job for the report. Gives the number of jobs now queued."""
     site, queue = plan.site, Queue(folder)
     if site.is_local:
         raise InputError("--detach needs a Slurm site; on this machine, use nohup or tmux")
-    waiting = _waiting(plan, queue)
+    waiting = _waiting(plan, queue, say)
     if not waiting and not queue.jobs:
         return 0
     needed = len(waiting) + (not queue.is_detached)
@@ -76,7 +81,7 @@ def detach(plan: Plan, folder: Path) -> int:
     if site.max_jobs and (room is None or site.max_jobs - len(queue.jobs) < room):
         room = site.max_jobs - len(queue.jobs)
     if room is not None and needed > room:
-        packed = len(group([s for job in waiting for s in job.specs], site, 0, pack=True)) + 1
+        packed = len(group([s for job in waiting for s in job.tasks], site, 0, pack=True)) + 1
         mend = f"pack: true would need {packed}; or run" if packed < needed else "run"
         raise InputError(
             f"--detach needs {needed} jobs and the queue has room for {max(room, 0)}. "
@@ -92,32 +97,32 @@ def detach(plan: Plan, folder: Path) -> int:
             )
     time.sleep(2)  # until the scheduler has said which jobs can never start
     queue.refresh(is_driver=True)
-    after = [job["job_id"] for job in queue.jobs]
+    after = [job.job_id for job in queue.jobs if job.job_id]
     queue.submit("slurm", REPORT, scripts.report_script(site, folder), [], after)
     return len(queue.jobs)
 
 
-def _waiting(plan: Plan, queue: Queue) -> list[Job]:
+def _waiting(plan: Plan, queue: Queue, say: Callable[[str], None]) -> list[Job]:
     """The jobs to submit. Those of an earlier driver are taken over."""
     queue.refresh(is_driver=True)
     specs = plan.to_do(queue.folder)
     if any(spec.kind == "profile" and _is_outgrown(spec, queue) for spec in specs):
-        print("Waiting for an earlier profile job, which lacks some of this study.", flush=True)
-        while any(path.startswith("profiles/") for job in queue.jobs for path in job["tasks"]):
+        say("Waiting for an earlier profile job, which lacks some of this study.")
+        while any(path.startswith("profiles/") for job in queue.jobs for path in job.tasks):
             time.sleep(5)
             queue.refresh(is_driver=True)
         specs = plan.to_do(queue.folder)
-    taken = {path for job in queue.jobs for path in job["tasks"]}
+    taken = {path for job in queue.jobs for path in job.tasks}
     return jobs_of(plan, [spec for spec in specs if spec.path not in taken], queue.folder)
 
 
 def _is_outgrown(profile: Task, queue: Queue) -> bool:
-    jobs = [job for job in queue.jobs if profile.path in job["tasks"]]
-    return any(profile.requests.keys() - set(job["partitions"]) for job in jobs)
+    jobs = [job for job in queue.jobs if profile.path in job.tasks]
+    return any(profile.requests.keys() - set(job.partitions) for job in jobs)
 
 
 def _reset(jobs: list[Job], folder: Path) -> None:
-    for spec in (spec for job in jobs for spec in job.specs):
+    for spec in (spec for job in jobs for spec in job.tasks):
         records.reset(folder / spec.path)
         spec.save(folder)
 
@@ -126,18 +131,18 @@ def _submit(job: Job, queue: Queue, scheduler: str) -> bool:
     """False if the scheduler cannot take it just now."""
     folder = queue.folder
     # An outcome here means that it was cancelled, or that a doubtful sbatch did work.
-    tasks = [s.path for s in job.specs if not (folder / s.path / "result.json").exists()]
-    if not tasks or any(other["name"] == job.name for other in queue.jobs):
+    tasks = [s.path for s in job.tasks if not (folder / s.path / "result.json").exists()]
+    if not tasks or any(other.name == job.name for other in queue.jobs):
         return True
     records.keep_reserve(folder)
-    profiles = {spec.profile for spec in job.specs if spec.partition}
+    profiles = {spec.profile for spec in job.tasks if spec.partition}
     after = [
-        other["job_id"]
+        other.job_id
         for other in queue.jobs
-        if other["tasks"] and (job.site.one_at_a_time or profiles & set(other["tasks"]))
+        if other.job_id and other.tasks and (job.site.one_at_a_time or profiles & set(other.tasks))
     ]
     script = scripts.job_script(job, folder, snapshot.path())
-    partitions = [path for spec in job.specs for path in spec.requests]
+    partitions = [path for spec in job.tasks for path in spec.requests]
     try:
         queue.submit(scheduler, job.name, script, tasks, after, partitions=partitions)
     except Busy as error:
@@ -146,17 +151,19 @@ def _submit(job: Job, queue: Queue, scheduler: str) -> bool:
     return True
 
 
-def _fits_this_allocation(plan: Plan, jobs: list[Job]) -> bool:
+def _fits_this_allocation(plan: Plan, jobs: list[Job], say: Callable[[str], None]) -> bool:
     """A small allocation, such as one that only holds JupyterLab, submits jobs as usual."""
     if plan.study.pack is False or not jobs or not (here := cluster.enclosing()):
         return False
 
-    def fits(shape: Shape) -> bool:
-        cores = shape.cores * shape.tasks_per_node
-        return shape.nodes <= here.nodes and cores <= here.cores and shape.gpus <= here.gpus
+    def fits(shape: Resources) -> bool:
+        cores = shape.cores_per_process * shape.processes_per_node
+        return (
+            shape.nodes <= here.nodes and cores <= here.cores and shape.gpus_per_node <= here.gpus
+        )
 
-    if all(fits(job.shape) and not job.specs[0].node for job in jobs):
-        print(f"Running inside this allocation, job {here.job_id}.", flush=True)
+    if all(fits(job.resources) and not job.tasks[0].node for job in jobs):
+        say(f"Running inside this allocation, job {here.job_id}.")
         return True
-    print(f"This allocation, job {here.job_id}, cannot hold every run; submitting.", flush=True)
+    say(f"This allocation, job {here.job_id}, cannot hold every run; submitting.")
     return False

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ddlbench.core.records import digest
-from ddlbench.core.tasks import Task
+from ddlbench.core.tasks import Resources, Task
 from ddlbench.study.sites import Partition, Site
 
 #: Allowed for each task on top of its timeout, for starting and stopping it.
@@ -17,49 +17,35 @@ MARGIN_FACTOR, MARGIN_OF_A_JOB = 3, 600
 
 
 @dataclass(frozen=True)
-class Shape:
-    nodes: int
-    tasks: int
-    tasks_per_node: int
-    cores: int  # a task
-    gpus: int  # a node
-
-    @classmethod
-    def of(cls, spec: Task) -> "Shape":
-        config = spec.config
-        each = config.workers // spec.processes
-        gpus = config.workers_per_node if config.device == "cuda" else 0
-        per_node = config.workers_per_node // each
-        return cls(config.nodes, spec.processes, per_node, config.threads * each, gpus)
-
-
-@dataclass(frozen=True)
 class Job:
     """Tasks that need the same allocation, run one after another."""
 
     site: Site
-    specs: list[Task]
+    tasks: list[Task]
     seconds: float | None = None  # predicted
     is_retry: bool = False  # so the prediction may be what cut it off, and sets no limit
 
     @cached_property
     def name(self) -> str:
-        spec, unique = self.specs[0], digest([spec.path for spec in self.specs])[:6]
+        spec, unique = self.tasks[0], digest([spec.path for spec in self.tasks])[:6]
         if spec.kind in ("profile", "doctor"):
             return f"{spec.kind}-{unique}"
-        if len({(spec.config.implementation, spec.repeat) for spec in self.specs}) > 1:
+        if len({(spec.config.implementation, spec.repeat) for spec in self.tasks}) > 1:
             return f"pack-w{spec.config.workers}-{unique}"
         return f"{spec.config.implementation}-w{spec.config.workers}-r{spec.repeat}-{unique}"
 
     @cached_property
-    def shape(self) -> Shape:
-        return Shape.of(max(self.specs, key=lambda spec: spec.processes))
+    def resources(self) -> Resources:
+        return max(self.tasks, key=lambda task: task.processes).resources
 
     @cached_property
     def partition(self) -> Partition | None:
         """The first that holds it for long enough, or else the one that holds it longest."""
-        gpus, wanted = self.shape.gpus * self.shape.nodes, self._wanted_seconds() or math.inf
-        fitting = [p for p in self.site.partition if p.holds(self.shape.nodes, gpus)]
+        gpus, wanted = (
+            self.resources.gpus_per_node * self.resources.nodes,
+            self._wanted_seconds() or math.inf,
+        )
+        fitting = [p for p in self.site.partition if p.holds(self.resources.nodes, gpus)]
         return max(fitting, key=lambda p: min(p.max_time or math.inf, wanted), default=None)
 
     @cached_property
@@ -73,16 +59,16 @@ class Job:
 
     @property
     def is_exclusive(self) -> bool:
-        return self.site.exclusive or self.core_masks(self.shape) is not None
+        return self.site.exclusive or self.core_masks(self.resources) is not None
 
     @property
     def devices(self) -> int:
         """The workers' worth of hardware that it holds, used or not."""
-        site, config = self.site, self.specs[0].config
+        site, config = self.site, self.tasks[0].config
         if self.is_exclusive:
             room = (
                 site.gpus_per_node
-                if self.shape.gpus
+                if self.resources.gpus_per_node
                 else (site.cores_per_node or 0) // config.threads
             )
             return max(config.nodes * (room or 0), config.workers)
@@ -92,18 +78,18 @@ class Job:
     def device_hours(self) -> float | None:
         return self.minutes and self.devices * self.minutes / 60
 
-    def core_masks(self, shape: Shape) -> list[int] | None:
+    def core_masks(self, shape: Resources) -> list[int] | None:
         """A site's own cores for each local rank. Slurm honours them on a whole node only."""
         ranks = self.site.core_binding
-        if not isinstance(ranks, list) or shape.tasks_per_node != len(ranks):
+        if not isinstance(ranks, list) or shape.processes_per_node != len(ranks):
             return None
-        if shape.cores > min(map(len, ranks)):
+        if shape.cores_per_process > min(map(len, ranks)):
             return None
         return [sum(1 << core for core in cores) for cores in ranks]
 
     def _wanted_seconds(self) -> float | None:
-        timeout = self.specs[0].timeout
-        needed = timeout and (timeout + MARGIN_SECONDS) * len(self.specs)
+        timeout = self.tasks[0].timeout
+        needed = timeout and (timeout + MARGIN_SECONDS) * len(self.tasks)
         if self.seconds and not (timeout or self.is_retry or self.site.is_local):
             needed = MARGIN_FACTOR * self.seconds + MARGIN_OF_A_JOB
         limits = (needed, None if self.site.is_local else self.site.time_limit)

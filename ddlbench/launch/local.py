@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from ddlbench.core.records import Record
+from ddlbench.launch.launcher import OpenJob
 from ddlbench.launch.scheduler import State
 
 
@@ -30,16 +30,16 @@ class Local:
             )
         return str(child.pid)
 
-    def states(self, jobs: list[Record]) -> list[State]:
-        pids = [self._find(job["token"]) for job in jobs]
+    def states(self, jobs: list[OpenJob]) -> list[State]:
+        pids = [self._find(job.token) for job in jobs]
         return [
-            State(str(pid), "running") if pid else State(job["job_id"], "ended", "failed")
+            State(str(pid), "running") if pid else State(job.job_id, "ended", "failed")
             for job, pid in zip(jobs, pids, strict=True)
         ]
 
-    def cancel(self, jobs: list[Record]) -> None:
+    def cancel(self, jobs: list[OpenJob]) -> None:
         for job in jobs:
-            if pid := self._find(job["token"]):
+            if pid := self._find(job.token):
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGTERM)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ddlbench.core.errors import Trouble
-from ddlbench.core.records import Record
+from ddlbench.launch.launcher import OpenJob
 
 
 class Busy(Trouble):
@@ -34,8 +34,8 @@ class Scheduler(Protocol):
     def submit(self, script: Path, token: str, after: list[str]) -> str:
         """Start a job once the jobs `after` have ended, and give its id."""
 
-    def states(self, jobs: list[Record]) -> list[State]:
+    def states(self, jobs: list[OpenJob]) -> list[State]:
         """Jobs are known by their token, so one is found even if its id was never recorded."""
 
-    def cancel(self, jobs: list[Record]) -> None:
+    def cancel(self, jobs: list[OpenJob]) -> None:
         """Stop these jobs, and never another that has been given one of their ids."""

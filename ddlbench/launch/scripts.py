@@ -10,7 +10,7 @@ import jinja2
 
 from ddlbench.core.resources import SHIPPED
 from ddlbench.core.tasks import Task
-from ddlbench.launch.jobs import Job, Shape
+from ddlbench.launch.jobs import Job
 from ddlbench.study.environments import Environment
 from ddlbench.study.sites import Site
 
@@ -18,32 +18,33 @@ REPORT_MINUTES = 15
 
 
 def job_script(job: Job, folder: Path, worker: str) -> str:
-    site, shape, first = job.site, job.shape, job.specs[0]
+    site, shape, first = job.site, job.resources, job.tasks[0]
     supervisor = [site.launcher_python or sys.executable, "-E", "-S", worker]
     # A shell function for each distinct way of starting ranks.
     launchers: dict[tuple[tuple[str, ...], str], str] = {}
     tasks = []
-    for spec in job.specs:
+    for spec in job.tasks:
         own = site.environments.get(spec.config.implementation)
         command = shlex.join([*_srun(job, spec), *_python(site, own, spec, folder)])
         key = tuple(_set_up(own, site) if own else ()), command
         tasks.append((launchers.setdefault(key, f"launch{len(launchers) + 1}"), spec.path))
     unstage = None
-    if site.scratch and any(spec.scratch for spec in job.specs):
+    if site.scratch and any(spec.scratch for spec in job.tasks):
         once_a_node = f"srun --nodes={shape.nodes} --ntasks={shape.nodes} --ntasks-per-node=1"
         everywhere = [] if site.is_local else [*once_a_node.split(), "--export=ALL", "--overlap"]
         unstage = shlex.join([*everywhere, *supervisor, "unstage", site.scratch])
     options = {
         "nodes": shape.nodes,
-        "ntasks": shape.tasks,
-        "ntasks-per-node": shape.tasks_per_node,
-        "cpus-per-task": None if job.core_masks(shape) else shape.cores,
+        "ntasks": shape.processes,
+        "ntasks-per-node": shape.processes_per_node,
+        "cpus-per-task": None if job.core_masks(shape) else shape.cores_per_process,
         "nodelist": first.node,
         "time": job.minutes,
         "partition": job.partition and job.partition.name,
     }
     sbatch = (
-        _sbatch(site, job.name, folder, options, shape.gpus) + ["--exclusive"] * job.is_exclusive
+        _sbatch(site, job.name, folder, options, shape.gpus_per_node)
+        + ["--exclusive"] * job.is_exclusive
     )
     interface = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], site.interface)
     return _template("job").render(
@@ -89,17 +90,17 @@ def _sbatch(site: Site, name: str, folder: Path, options: dict, gpus: int) -> li
 
 def _srun(job: Job, spec: Task) -> list[str]:
     """srun is told its whole shape: what it inherits from the job depends on Slurm's release."""
-    site, shape = job.site, Shape.of(spec)
+    site, shape = job.site, spec.resources
     if site.is_local:
         return []
-    cores = [f"--cpus-per-task={shape.cores}"]
+    cores = [f"--cpus-per-task={shape.cores_per_process}"]
     if masks := job.core_masks(shape):
         cores = [f"--cpu-bind=mask_cpu:{','.join(map(hex, masks))}"]
     elif isinstance(site.core_binding, str):
         cores.append(f"--cpu-bind={site.core_binding}")
     return [
-        *("srun", f"--nodes={shape.nodes}", f"--ntasks={shape.tasks}", *cores),
-        *(f"--distribution=plane={shape.tasks_per_node}", "--export=ALL", "--kill-on-bad-exit"),
+        *("srun", f"--nodes={shape.nodes}", f"--ntasks={shape.processes}", *cores),
+        *(f"--distribution=plane={shape.processes_per_node}", "--export=ALL", "--kill-on-bad-exit"),
         *(word for option in site.srun_options for word in shlex.split(option)),
     ]
 

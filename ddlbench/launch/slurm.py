@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ddlbench.core.records import Record
+from ddlbench.launch.launcher import OpenJob
 from ddlbench.launch.scheduler import Busy, Doubtful, Refused, State
 from ddlbench.study.cluster import call, limit, show
 
@@ -44,23 +44,23 @@ class Slurm:
             raise Busy(message) if _PASSING.search(message) else Refused(message)
         return answer.stdout.split()[-1].split(";")[0]  # on a federation it is "id;cluster"
 
-    def states(self, jobs: list[Record]) -> list[State]:
+    def states(self, jobs: list[OpenJob]) -> list[State]:
         listed = _in_queue(jobs)
-        purged = [job for job in jobs if job["token"] not in listed]
-        remembered = _accounting([job["job_id"] for job in purged if job["job_id"]])
+        purged = [job for job in jobs if job.token not in listed]
+        remembered = _accounting([job.job_id for job in purged if job.job_id])
         return [
-            state(*listed[job["token"]])
-            if job["token"] in listed
-            else remembered.get(job["job_id"]) or State(job["job_id"], "left the queue", "failed")
+            state(*listed[job.token])
+            if job.token in listed
+            else remembered.get(job.job_id or "") or State(job.job_id, "left the queue", "failed")
             for job in jobs
         ]
 
-    def cancel(self, jobs: list[Record]) -> None:
+    def cancel(self, jobs: list[OpenJob]) -> None:
         if jobs and (listed := _in_queue(jobs)):
             call("scancel", *(job_id for job_id, _, _ in listed.values()))
 
 
-def _in_queue(jobs: list[Record]) -> dict[str, tuple[str, str, str]]:
+def _in_queue(jobs: list[OpenJob]) -> dict[str, tuple[str, str, str]]:
     """The id, state and reason of each of these jobs that squeue lists, by its token.
 
     An id alone does not identify a job, because a controller that has lost its state gives the
@@ -71,8 +71,8 @@ def _in_queue(jobs: list[Record]) -> dict[str, tuple[str, str, str]]:
     answer = call("squeue", *mine, "--format=%i|%T|%r|%k|%o")
     if answer.returncode:
         raise Busy(answer.stderr.strip())
-    by_token = {job["token"]: job for job in jobs}
-    by_id = {job["job_id"]: job for job in jobs}
+    by_token = {job.token: job for job in jobs}
+    by_id = {job.job_id: job for job in jobs}
     listed = {}
     for line in answer.stdout.splitlines():
         if line.count("|") < 4:
@@ -80,10 +80,10 @@ def _in_queue(jobs: list[Record]) -> dict[str, tuple[str, str, str]]:
         job_id, name, reason, comment_and_script = line.split("|", 3)
         job = by_token.get(comment_and_script.partition("|")[0])
         if job is None and (namesake := by_id.get(job_id)):
-            script = f"{namesake['folder']}/jobs/{namesake['name']}.sbatch"
+            script = f"{namesake.folder}/jobs/{namesake.name}.sbatch"
             job = namesake if comment_and_script.endswith(f"|{script}") else None
         if job:
-            listed[job["token"]] = job_id, name, reason
+            listed[job.token] = job_id, name, reason
     return listed
 
 

@@ -135,6 +135,19 @@ class Site(Environment):
         return self.scheduler == "local"
 
     @property
+    def is_one_machine(self) -> bool:
+        """Whether all of a run's workers are on one node, however many they are."""
+        return self.is_local
+
+    @property
+    def may_oversubscribe_cores(self) -> bool:
+        return self.is_local
+
+    @property
+    def can_start_mpi(self) -> bool:
+        return not self.is_local
+
+    @property
     def partition_names(self) -> list[str]:
         return [name for partition in self.partition for name in partition.name.split(",")]
 
@@ -146,14 +159,17 @@ class Site(Environment):
             raise InputError(f"site {self.name} needs an account; {mend}")
 
 
-def load(name: str) -> Site:
+def load(name: str, count_gpus: bool = True) -> Site:
     site = _read(name, ())
     if site.is_local:
         import torch
 
         from ddlbench.worker.placement import usable_cores
 
-        here = {"cores_per_node": len(usable_cores()), "gpus_per_node": torch.cuda.device_count()}
+        here = {
+            "cores_per_node": len(usable_cores()),
+            "gpus_per_node": torch.cuda.device_count() if count_gpus else 0,
+        }
         return _filled(site, here).model_copy(update={"nodes": 1, "max_jobs": 1})
     usual: dict[str, Any] = {
         key: os.environ.get(f"SBATCH_{key.upper()}") for key in ("account", "qos", "partition")
