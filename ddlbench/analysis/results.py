@@ -1,164 +1,329 @@
-"""One row for each run."""
+"""Reads the runs that are stored in study folders, and gives one row of results for each.
 
-from collections.abc import Iterable, Iterator
+`ddlbench results` and `ddlbench status` must start quickly, so only the loaders import pandas.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from ddlbench.analysis.labels import Setting, as_setting
 from ddlbench.analysis.tables import csv_text
 from ddlbench.core import folder as folders
 from ddlbench.core import records
-from ddlbench.core.config import FIELDS
+from ddlbench.core.config import FIELDS, Config, dataset_label
 from ddlbench.core.errors import InputError
+from ddlbench.core.options import TRAINING
+from ddlbench.core.outcomes import CurvePoint, Environment, Outcome, Verdict
 from ddlbench.core.records import Record
-from ddlbench.core.tasks import Task, load_task
+from ddlbench.core.tasks import CollectivesTask, MemoryTask, RunTask, Task, load_task
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_WORDS = """run_id config_id environment_id implementation dataset model workers nodes global_batch
-repeat status reason samples timed_seconds samples_per_second step_seconds train_loss accuracy
-eval_samples seconds_to_target parameters peak_memory_bytes job_id memory_kind memory_run_bytes
-peak_reserved_bytes oversubscribed verified samples_to_target updates metric tuning layout cuts
-stage_busy_seconds stage_idle_seconds stage_peak_memory_bytes stage_sent_bytes
-study site node hosts interface seed platform_id commit ended_at asked_layout asked_cuts"""
-_FRACTIONAL = """timed_seconds samples_per_second step_seconds train_loss accuracy seconds_to_target
-training_seconds setup_seconds eval_seconds data_wait_seconds eval_loss score target
-flops_per_second share_of_peak gpu_utilisation power_watts energy_joules joules_to_target
-loss_scale tokens_per_second perplexity latency_p50_seconds latency_p95_seconds
-latency_p99_seconds"""
-COLUMNS = list(dict.fromkeys([*_WORDS.split(), *_FRACTIONAL.split(), *FIELDS]))
-_PER_STAGE = ("busy_seconds", "idle_seconds", "peak_memory_bytes", "sent_bytes")
+SomeTask = TypeVar("SomeTask", bound=Task)
+#: One run's results by column. docs/results.md explains the columns.
+Row = dict[str, Setting]
+
+_LEADING_COLUMNS = """
+    run_id config_id environment_id implementation dataset model workers nodes global_batch
+    repeat status reason samples timed_seconds samples_per_second step_seconds train_loss accuracy
+    eval_samples seconds_to_target parameters peak_memory_bytes job_id memory_kind memory_run_bytes
+    peak_reserved_bytes oversubscribed verified samples_to_target updates metric tuning layout cuts
+    stage_busy_seconds stage_idle_seconds stage_peak_memory_bytes stage_sent_bytes
+    study site node hosts interface seed platform_id commit ended_at asked_layout asked_cuts
+"""
+_FLOAT_COLUMNS = """
+    timed_seconds samples_per_second step_seconds train_loss accuracy seconds_to_target
+    training_seconds setup_seconds eval_seconds data_wait_seconds eval_loss score target
+    flops_per_second share_of_peak gpu_utilisation power_watts energy_joules joules_to_target
+    loss_scale tokens_per_second perplexity latency_p50_seconds latency_p95_seconds
+    latency_p99_seconds
+"""
+#: The columns that every table of results has. Those of plug-ins' own options follow them.
+COLUMNS = list(dict.fromkeys([*_LEADING_COLUMNS.split(), *_FLOAT_COLUMNS.split(), *FIELDS]))
 
 
-def tasks(
-    study: str | Path, kind: str = "runs", earlier: bool = False
-) -> Iterator[tuple[Path, Task, Record]]:
-    """The study's tasks of one kind, with their outcomes. `earlier` adds past plans' too."""
-    folder = Path(study).expanduser()
-    paths = [folder / path for path in folders.plan(folder)["tasks"] if path.startswith(kind)]
+@dataclass(frozen=True, kw_only=True)
+class StoredRun:
+    """One planned repeat, in whatever state its folder shows."""
+
+    task: RunTask | CollectivesTask
+    task_folder: Path
+    outcome: Outcome
+    #: Whether its implementation passed every check in this study. None means "not checked".
+    verified: bool | None
+    #: The peak memory of its configuration's memory run, if there was one on the same platform.
+    memory_run_bytes: int | None
+
+    # These are for showing. A public report replaces those that could give away a path or a host.
+    study: str
+    model: str
+    dataset: str
+    site: str
+    node: str | None
+    #: What preparing the dataset had to say about it.
+    data_notes: list[str]
+
+    @property
+    def config(self) -> Config:
+        return self.task.config
+
+    @property
+    def study_folder(self) -> Path:
+        return self.task_folder.parents[1]
+
+    @property
+    def status(self) -> str:
+        return self.outcome["status"]
+
+    @property
+    def reason(self) -> str | None:
+        return self.outcome.get("reason")
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status in records.FINISHED
+
+    @property
+    def environment(self) -> Environment:
+        return self.outcome.get("environment", {})
+
+    @property
+    def dataset_label(self) -> str:
+        return dataset_label(self.dataset, self.config.synthetic)
+
+    @property
+    def subject(self) -> str:
+        """As in "lenet on mnist (synthetic)"."""
+        return f"{self.model} on {self.dataset_label}"
+
+    @property
+    def curve_file(self) -> Path:
+        return self.task_folder / "metrics.jsonl"
+
+    def read_curve(self) -> list[CurvePoint]:
+        return cast(list[CurvePoint], records.read_lines(self.curve_file))
+
+
+def stored_tasks(
+    study: str | Path, task_class: type[SomeTask], earlier: bool = False
+) -> list[tuple[SomeTask, Outcome]]:
+    """The study's tasks of one class, with their outcomes. `earlier` adds those of past plans."""
+    return [
+        (task, outcome)
+        for _, task, outcome in _read_tasks(Path(study).expanduser(), task_class.folder, earlier)
+        if isinstance(task, task_class)
+    ]
+
+
+def _read_tasks(
+    study: Path, subfolder: str, earlier: bool = False
+) -> Iterator[tuple[Path, Task, Outcome]]:
+    planned = folders.plan(study)["tasks"]
+    task_folders = [study / path for path in planned if path.startswith(f"{subfolder}/")]
     if earlier:
-        paths = list(
-            dict.fromkeys([*paths, *sorted(p.parent for p in folder.glob(f"{kind}/*/result.json"))])
-        )
-    for path in paths:
+        ended = sorted(file.parent for file in study.glob(f"{subfolder}/*/result.json"))
+        task_folders = list(dict.fromkeys([*task_folders, *ended]))
+    for task_folder in task_folders:
         try:
-            yield path, load_task(path), folders.outcome(path)
+            task = load_task(task_folder)
         except FileNotFoundError as error:
             raise InputError(f"{error}; run the study again to restore it") from None
+        yield task_folder, task, cast(Outcome, folders.outcome(task_folder))
 
 
-def verdicts(study: str | Path, specs: Iterable[Task] = ()) -> list[Record]:
-    """Those that passed, and those that failed for one of these runs: not for one that has left."""
-    named = {spec.verdict for spec in specs}
-    files = sorted(Path(study).expanduser().glob("verdicts/*.json"))
-    found = {f"verdicts/{file.name}": records.read(file) for file in files}
-    return [v for name, v in found.items() if v and (v["verified"] or name in named)]
+def verdicts(study: str | Path, tasks: Iterable[Task] = ()) -> list[Verdict]:
+    """The checks that passed, and those that did not pass for one of these tasks.
+
+    A failure is forgotten once the variant that failed has left the study.
+    """
+    current = {task.verdict for task in tasks if isinstance(task, RunTask)}
+    relevant = []
+    for file in sorted(Path(study).expanduser().glob("verdicts/*.json")):
+        verdict = cast(Verdict | None, records.read(file))
+        if verdict and (verdict["verified"] or f"verdicts/{file.name}" in current):
+            relevant.append(verdict)
+    return relevant
 
 
-def launches(*studies: str | Path, earlier: bool = False) -> list[Record]:
-    """The rows, each with its `folder`, `spec` and `outcome` too."""
-    found: dict[tuple[str, object], Record] = {}
-    for study, name in names(*studies).items():
-        verified: dict[str, bool] = {}
-        runs = list(tasks(study, earlier=earlier))
-        for verdict in verdicts(study, (spec for _, spec, _ in runs)):
-            own = verdict["implementation"]
-            verified[own] = verified.get(own, True) and verdict["verified"]
-        memory = {
-            (spec.config.id, outcome.get("platform_id")): outcome.get("peak_memory_bytes")
-            for _, spec, outcome in tasks(study, "memory")
-        }
-        for path, spec, outcome in runs:
-            row = _row(spec, outcome, verified) | {"folder": path, "spec": spec, "outcome": outcome}
-            row.update(
-                study=name, memory_run_bytes=memory.get((spec.config.id, row["platform_id"]))
-            )
-            # A launch is one observation, however many copies of its folder are named.
-            found.setdefault((spec.id, outcome.get("ended_at") or path), row)
-    return list(found.values())
-
-
-def names(*studies: str | Path) -> dict[Path, str]:
-    """Each folder's own name, with its parent's or a number if another has the same."""
+def study_names(*studies: str | Path) -> dict[Path, str]:
+    """Each folder's name. If two are alike, all get their parent's name too, or else a number."""
     paths = list(dict.fromkeys(Path(study).expanduser().resolve() for study in studies))
-    for labels in ([p.name for p in paths], [f"{p.parent.name}/{p.name}" for p in paths]):
-        if len(set(labels)) == len(paths):
-            return dict(zip(paths, labels, strict=True))
+    short = [path.name for path in paths]
+    with_parent = [f"{path.parent.name}/{path.name}" for path in paths]
+    for names in (short, with_parent):
+        if len(set(names)) == len(paths):
+            return dict(zip(paths, names, strict=True))
     return {path: f"{path.name} {number}" for number, path in enumerate(paths, 1)}
 
 
-def rows(*studies: str | Path, earlier: bool = False) -> list[Record]:
-    return [{key: run[key] for key in COLUMNS} for run in launches(*studies, earlier=earlier)]
+def stored_runs(*studies: str | Path, earlier: bool = False) -> list[StoredRun]:
+    """The planned runs of these study folders. `earlier` adds the ended runs of past plans."""
+    distinct: dict[tuple[str, object], StoredRun] = {}
+    for study, name in study_names(*studies).items():
+        for run in _runs_of(study, name, earlier):
+            # A launch is one observation, however many copies of its folder are named.
+            launch = (run.task.id, run.outcome.get("ended_at") or run.task_folder)
+            distinct.setdefault(launch, run)
+    return list(distinct.values())
 
 
-def _row(spec: Task, outcome: Record, verified: dict[str, bool]) -> Record:
-    config = spec.config
-    values: Record = config.settings() | outcome
+def _runs_of(study: Path, name: str, earlier: bool) -> Iterator[StoredRun]:
+    stored = list(_read_tasks(study, RunTask.folder, earlier))
+    verified = _verified_implementations(verdicts(study, [task for _, task, _ in stored]))
+    memory_peaks = {
+        (task.config.id, outcome.get("platform_id")): outcome.get("peak_memory_bytes")
+        for task, outcome in stored_tasks(study, MemoryTask)
+    }
+    for task_folder, task, outcome in stored:
+        assert isinstance(task, RunTask | CollectivesTask)
+        config = task.config
+        yield StoredRun(
+            task=task,
+            task_folder=task_folder,
+            outcome=outcome,
+            verified=verified.get(config.implementation) if config.phase == TRAINING else None,
+            memory_run_bytes=memory_peaks.get((config.id, outcome.get("platform_id"))),
+            study=name,
+            model=config.model,
+            dataset=config.dataset,
+            site=task.site,
+            node=task.node,
+            data_notes=task.data.notes if isinstance(task, RunTask) else [],
+        )
+
+
+def _verified_implementations(checks: list[Verdict]) -> dict[str, bool | None]:
+    """An implementation takes the first of its verdicts that is not a pass, if it has one."""
+    verified: dict[str, bool | None] = {}
+    for verdict in checks:
+        if verified.get(verdict["implementation"], True):
+            verified[verdict["implementation"]] = verdict["verified"]
+    return verified
+
+
+def option_column(name: str) -> str:
+    """The result column of a plug-in's own option, which must not hide one of ddlbench's."""
+    return f"option_{name}" if name in COLUMNS else name
+
+
+def rows(*studies: str | Path, earlier: bool = False) -> list[Row]:
+    """One row for each run of these study folders."""
+    return rows_of(stored_runs(*studies, earlier=earlier))
+
+
+def rows_of(runs: Sequence[StoredRun]) -> list[Row]:
+    """All the rows have the same columns, so a plug-in's option is blank in others' runs."""
+    options = sorted({name for run in runs for name in run.config.extra})
+    return [
+        _row(run)
+        | {option_column(name): as_setting(run.config.extra.get(name)) for name in options}
+        for run in runs
+    ]
+
+
+def _row(run: StoredRun) -> Row:
+    task, config, outcome = run.task, run.config, run.outcome
+    # What the run recorded, such as its layout and cuts, replaces what the study asked for.
+    values: dict[str, Any] = {name: getattr(config, name) for name in FIELDS}
+    values.update(outcome)
     values.update(
-        run_id=spec.id,
+        run_id=task.id,
         config_id=config.id,
         nodes=config.nodes,
         global_batch=config.global_batch,
-        repeat=spec.repeat,
-        seed=spec.seed,
-        site=spec.site,
-        node=spec.node,
+        repeat=task.repeat,
+        seed=task.seed,
+        study=run.study,
+        model=run.model,
+        dataset=run.dataset,
+        site=run.site,
+        node=run.node,
         hosts=_spaced(outcome.get("hosts")),
-        metric=spec.data.metric if config.evals_per_epoch else None,
-        verified=verified.get(config.implementation) if config.phase == "training" else None,
-        layout=config.layout and values["layout"],
+        metric=task.data.metric if isinstance(task, RunTask) and config.evals_per_epoch else None,
+        verified=run.verified,
+        memory_run_bytes=run.memory_run_bytes,
+        layout=values["layout"] if config.layout else None,
         cuts=_spaced(values["cuts"]),
         asked_layout=config.layout,
         asked_cuts=_spaced(config.cuts),
     )
-    for key in _PER_STAGE:
-        values[f"stage_{key}"] = _spaced([stage[key] for stage in outcome.get("stages", [])])
+    stages = outcome.get("stages", [])
+    for key in ("busy_seconds", "idle_seconds", "peak_memory_bytes", "sent_bytes"):
+        values[f"stage_{key}"] = _spaced([stage.get(key) for stage in stages])
     return {column: values.get(column) for column in COLUMNS}
 
 
-def _spaced(values: list[Any] | None) -> str | None:
+def _spaced(values: Sequence[object] | None) -> str | None:
+    """A list as one cell. It is blank unless every value is known."""
     if not values or None in values:
         return None
     return " ".join(f"{value:.6g}" if isinstance(value, float) else str(value) for value in values)
 
 
-def to_csv(table: list[Record]) -> str:
-    return csv_text([COLUMNS, *([row[column] for column in COLUMNS] for row in table)])
+def columns_of(table: Sequence[Row]) -> list[str]:
+    return list(table[0]) if table else COLUMNS
+
+
+def to_csv(table: Sequence[Row]) -> str:
+    return csv_text([columns_of(table), *(row.values() for row in table)])
 
 
 def load_results(*studies: str | Path) -> "pd.DataFrame":
     """One row for each run of these study folders. docs/results.md explains the columns."""
     import pandas as pd
 
-    table = pd.DataFrame(rows(*studies), columns=COLUMNS)
-    return table.astype(dict.fromkeys(_FRACTIONAL.split(), float))
+    table = rows(*studies)
+    frame = pd.DataFrame(table, columns=columns_of(table))
+    return frame.astype(dict.fromkeys(_FLOAT_COLUMNS.split(), float))
 
 
 def load_curves(*studies: str | Path) -> "pd.DataFrame":
     """One row for each evaluation of each run."""
-    import pandas as pd
-
-    keys = (
-        "run_id config_id environment_id study implementation dataset model workers repeat status"
-    )
-    points = [
-        {key: run[key] for key in keys.split()} | point
-        for run in launches(*studies)
-        for point in records.read_lines(run["folder"] / "metrics.jsonl")
-    ]
+    about_run = "run_id config_id environment_id study implementation dataset model workers"
     figures = "step epoch samples seconds joules train_loss eval_loss accuracy score"
-    return pd.DataFrame(points, columns=[*keys.split(), *figures.split()])
+    points = [(run, run.read_curve()) for run in stored_runs(*studies)]
+    return _frame_of_points(points, [*about_run.split(), "repeat", "status"], figures.split())
 
 
 def load_collectives(*studies: str | Path) -> "pd.DataFrame":
     """One row for each collective and message size of each run."""
+    about_run = "run_id config_id environment_id study implementation backend workers nodes repeat"
+    figures = "collective bytes seconds algorithm_bytes_per_second bus_bytes_per_second"
+    points = [(run, run.outcome.get("measurements", [])) for run in stored_runs(*studies)]
+    return _frame_of_points(points, about_run.split(), figures.split())
+
+
+def _frame_of_points(
+    points_of_runs: Sequence[tuple[StoredRun, Sequence[Any]]],
+    run_columns: list[str],
+    point_columns: list[str],
+) -> "pd.DataFrame":
     import pandas as pd
 
-    keys = "run_id config_id environment_id study implementation backend workers nodes repeat"
-    figures = "collective bytes seconds algorithm_bytes_per_second bus_bytes_per_second"
-    points = [
-        {key: run[key] for key in keys.split()} | point
-        for run in launches(*studies)
-        for point in run["outcome"].get("measurements", [])
+    table = []
+    for run, points in points_of_runs:
+        row = _row(run)
+        about_run = {column: row[column] for column in run_columns}
+        table += [about_run | point for point in points]
+    return pd.DataFrame(table, columns=[*run_columns, *point_columns])
+
+
+# The untyped forms, for the callers that have not yet moved to those above.
+
+names = study_names
+
+
+def tasks(
+    study: str | Path, kind: str = "runs", earlier: bool = False
+) -> Iterator[tuple[Path, Task, Any]]:
+    return _read_tasks(Path(study).expanduser(), kind, earlier)
+
+
+def launches(*studies: str | Path, earlier: bool = False) -> list[Record]:
+    return [
+        {**_row(run), "folder": run.task_folder, "spec": run.task, "outcome": run.outcome}
+        for run in stored_runs(*studies, earlier=earlier)
     ]
-    return pd.DataFrame(points, columns=[*keys.split(), *figures.split()])

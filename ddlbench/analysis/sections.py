@@ -41,8 +41,9 @@ class Analysis:
     def __init__(self, *studies: str | Path, public: bool = False) -> None:
         self.studies, self.public = results.names(*studies), public
         self.runs = [run | {"notes": run["spec"].data.notes} for run in results.launches(*studies)]
+        self.stored_runs = results.stored_runs(*studies)
         specs = [run["spec"] for run in self.runs]
-        self.verdicts = [
+        self.verdicts: list[Any] = [
             verdict for study in self.studies for verdict in results.verdicts(study, specs)
         ]
         if public:
@@ -206,7 +207,8 @@ class Analysis:
         if len(self.studies) == 1 and not self.public:
             try:
                 records.write_text(
-                    next(iter(self.studies)) / "results.csv", results.to_csv(self.runs)
+                    next(iter(self.studies)) / "results.csv",
+                    results.to_csv(results.rows_of(self.stored_runs)),
                 )
             except OSError as error:
                 print(f"results.csv was not written: {error.strerror}")

@@ -1,0 +1,81 @@
+"""Names for workloads and variants, made from the settings that tell them apart.
+
+A name mentions only what differs among the things that are shown together. If one `ddp` run
+recomputes its activations and another does not, they are "ddp (checkpoint always)" and
+"ddp (checkpoint never)". Otherwise both are just "ddp".
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from ddlbench.core.config import FIELDS, Config, Value, role_of
+from ddlbench.core.options import Role
+
+#: A setting in a form that can be hashed and shown. A list has become "3 7".
+Setting = str | int | float | bool | None
+#: Most settings are shown as their names with spaces. These are spelt differently.
+_SETTING_WORDS = {"microbatches": "micro-batches"}
+
+
+def setting_names(configs: Iterable[Config], *roles: Role) -> list[str]:
+    """The settings that have these roles, role by role. Plug-ins' own options are included."""
+    extra = sorted({name for config in configs for name in config.extra})
+    return [name for role in roles for name in (*FIELDS, *extra) if role_of(name) is role]
+
+
+def setting_of(config: Config, name: str) -> Setting:
+    """The value of a field of the configuration, or of a plug-in's own option."""
+    return as_setting(getattr(config, name) if name in FIELDS else config.extra.get(name))
+
+
+def as_setting(value: Value) -> Setting:
+    return " ".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+def settings_of(config: Config, names: Iterable[str]) -> dict[str, Setting]:
+    return {name: setting_of(config, name) for name in names}
+
+
+def differing(configs: Sequence[Config], *roles: Role) -> list[str]:
+    """The settings with these roles that do not have one value in all the configurations."""
+    return [
+        name
+        for name in setting_names(configs, *roles)
+        if len({setting_of(config, name) for config in configs}) > 1
+    ]
+
+
+def in_words(settings: Mapping[str, Setting], without: Iterable[str] = ()) -> str:
+    """As in "batch size 64, precision bf16". Settings that are None are left out."""
+    hidden = set(without)
+    return ", ".join(
+        f"{_SETTING_WORDS.get(name, name.replace('_', ' '))} {value}"
+        for name, value in settings.items()
+        if value is not None and name not in hidden
+    )
+
+
+def describe(config: Config, names: Iterable[str]) -> str:
+    """These settings of a configuration in words. The names usually come from `differing`."""
+    return in_words(settings_of(config, names))
+
+
+def joined(*parts: str | None, separator: str = ", ") -> str:
+    """The parts that are not blank."""
+    return separator.join(part for part in parts if part)
+
+
+def bracketed(name: str, *notes: str | None) -> str:
+    """As in "ddp (backend gloo, unfinished)". Without any note, it is only the name."""
+    return f"{name} ({joined(*notes)})" if any(notes) else name
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 worker" and "2 workers"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listed(names: Sequence[str], last: str = "and") -> str:
+    """As in "a, b and c". More than five names are cut short."""
+    if len(names) > 5:
+        names = [*names[:4], f"{len(names) - 4} others"]
+    return joined(", ".join(names[:-1]), names[-1], separator=f" {last} ")
