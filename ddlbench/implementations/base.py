@@ -3,18 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ddlbench.core.config import Config
-from ddlbench.core.data import Data
+from ddlbench.core.data import Data, Model
 from ddlbench.core.mesh import Mesh, Share
+from ddlbench.implementations import tuning
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.world import World
 from ddlbench.workloads.batches import Batch
+from ddlbench.workloads.workload import Workload
 
 #: Called after each update with this rank's part of the batch's mean loss, if it has one. Where the
 #: batch was the last before a drain, the worker evaluates before it answers. False means stop.
@@ -34,6 +36,30 @@ class Setup:
     meter: Meter = field(default_factory=Meter)
     channels_last: bool = False
     epsilon: float = 1e-8  # AdamW's
+
+    @classmethod
+    def on_one_device(cls, config: Config, workload: Workload, world: World) -> Self:
+        """A newly built and tuned model, which this rank trains as if it were the only one."""
+        model = workload.build(seed=0)
+        channels_last = tuning.tune_model(config, model, workload)
+        criterion = workload.objective.criterion
+        return cls(
+            config,
+            workload.data,
+            model,
+            Mesh([1]),
+            world.alone(),
+            criterion,
+            channels_last=channels_last,
+        )
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(Model(self.config.model), self.data, self.dtype)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.layout
 
     @property
     def is_fused(self) -> bool:

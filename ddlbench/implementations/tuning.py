@@ -12,6 +12,7 @@ from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.workloads import models
 from ddlbench.workloads.catalog import BUILT_IN_MODELS
 from ddlbench.workloads.copies import arranged
+from ddlbench.workloads.workload import Workload
 
 # The settings of glibc's mallopt.
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -2, -3, -4, -8
@@ -48,9 +49,10 @@ def arrange(model: nn.Module, channels_last: bool) -> None:
         parameter.data = arranged(parameter.data, channels_last)
 
 
-def tune_model(config: Config, model: nn.Module, data: Data) -> bool:
+def tune_model(config: Config, model: nn.Module, workload: Workload | Data) -> bool:
     """Put its channels last where that helps, and say whether it was done. A user's model is tried
     first: a forward pass that calls .view on a convolution's output cannot have it."""
+    data = workload if isinstance(workload, Data) else workload.data
     if not suits_channels_last(config, model, data):
         return False
     arrange(model, True)

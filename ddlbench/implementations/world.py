@@ -1,9 +1,9 @@
 """The ranks of one run, as a trainer sees them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -29,6 +29,10 @@ class World:
     @property
     def device(self) -> torch.device:
         return self.devices[0]
+
+    def alone(self) -> Self:
+        """A world in which this rank, with its devices, is the only one."""
+        return replace(self, rank=0, size=1, store=dist.HashStore())
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank; so also a barrier. It is for small JSON values outside

@@ -21,6 +21,9 @@ from ddlbench.workloads.copies import arranged, take, upload
 from ddlbench.workloads.samples import open_split
 
 PADDING = 4
+#: What the model is called on, and what its output is compared with.
+Inputs = Tensor
+Labels = Tensor
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Batch:
     size: int  # of the global batch
     lr: float = 0.0
     until_drain: int = 0  # batches, this one included, before the next evaluation or the end
+
+    @property
+    def weight(self) -> float:
+        """The weight of the whole global batch in the loss. See `objectives.Loss`."""
+        return self.size
 
 
 class Batches(Dataset):

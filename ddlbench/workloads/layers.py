@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from ddlbench.core.data import Data
 from ddlbench.workloads import models
 from ddlbench.workloads.tracing import trace
+from ddlbench.workloads.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Stage(nn.Module):
 class Layers:
     """A model as a chain of layers, any run of which can be a pipeline stage."""
 
-    def __init__(self, model: nn.Module, data: Data) -> None:
+    def __init__(self, model: nn.Module, workload: Workload | Data) -> None:
+        data = workload if isinstance(workload, Data) else workload.data
         self.model = model
         self.graphs = trace(model)
         self.cuts = _in_both_modes({m: _cuts(model, g, data, m) for m, g in self.graphs.items()})
