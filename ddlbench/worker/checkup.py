@@ -1,64 +1,82 @@
-"""The doctor's questions, asked on the compute nodes."""
+"""The doctor's checks that have to run on the compute nodes. launch/doctor.py explains the
+findings to the user."""
 
 import importlib
 import os
-import socket
 import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from ddlbench.core import records
 from ddlbench.core.errors import Unavailable, one_line
-from ddlbench.core.tasks import DoctorTask, Task
+from ddlbench.core.outcomes import NodeFindings, Outcome
+from ddlbench.core.tasks import DoctorTask
 from ddlbench.implementations.world import World
-from ddlbench.worker import staging
+from ddlbench.worker import position, staging
 from ddlbench.worker.session import Session
 from ddlbench.worker.training import trainer_class
 
 
 def run(session: Session[DoctorTask]) -> None:
-    examine(session.task, session.rank, session.logs)
-    session.finish({"all_reduce": all_reduce(session.join())})
+    # Each rank writes its own findings first, because meeting the other ranks may hang.
+    records.write(session.logs / f"findings{session.rank}.json", _examine_node(session.task))
+    world = session.join()
+    session.finish(Outcome(all_reduce=_try_all_reduce(world)))
 
 
-def examine(spec: Task, rank: int, logs: Path) -> None:
-    """What one rank can find out alone. It is written first, as meeting the others may hang."""
+def _examine_node(task: DoctorTask) -> NodeFindings:
+    missing = _missing_implementations(task)
+    try:
+        torchvision_version = importlib.import_module("torchvision").__version__
+    except Exception as error:
+        # A torchvision that was built for another torch can fail in many ways.
+        torchvision_version = None
+        missing["torchvision"] = one_line(error)
+    return NodeFindings(
+        host=position.node_name(),
+        python=sys.executable,
+        torch=torch.__version__,
+        torchvision=torchvision_version,
+        built_for_gpus=bool(torch.version.cuda or torch.version.hip),
+        gpus=[torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        missing=missing,
+        data=os.access(task.data_dir, os.R_OK | os.X_OK),
+        scratch=_is_writable(task.scratch) if task.scratch else None,
+    )
+
+
+def _missing_implementations(task: DoctorTask) -> dict[str, str]:
+    """The reason, by the name of each implementation that cannot run here."""
     missing = {}
-    for name in spec.implementations:
+    for name in task.implementations:
         try:
-            trainer_class(name)
-            if name == "horovod" and spec.config.device == "cuda":
-                importlib.import_module("ddlbench.implementations.horovod").require_nccl()
+            trainer = trainer_class(name)
+            # A library that imports may still have been built for the CPU alone. The module of
+            # its trainer then has a function that checks the build.
+            require_nccl = getattr(sys.modules[trainer.__module__], "require_nccl", None)
+            if require_nccl and task.config.device == "cuda":
+                require_nccl()
         except Unavailable as error:
             missing[name] = str(error)
+    return missing
+
+
+def _is_writable(scratch: str) -> bool:
     try:
-        torchvision = importlib.import_module("torchvision").__version__
-    except Exception as error:  # one built for another torch fails in many ways
-        torchvision, missing["torchvision"] = None, one_line(error)
-    try:
-        scratch = spec.scratch and os.access(staging.folder(spec.scratch).parent, os.W_OK)
+        return os.access(staging.folder(scratch).parent, os.W_OK)
     except Unavailable:
-        scratch = False
-    findings = {
-        "host": os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
-        "python": sys.executable,
-        "torch": torch.__version__,
-        "torchvision": torchvision,
-        "built_for_gpus": bool(torch.version.cuda or torch.version.hip),
-        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
-        "missing": missing,
-        "data": os.access(spec.data_dir, os.R_OK | os.X_OK),
-        "scratch": scratch,
-    }
-    records.write(logs / f"findings{rank}.json", findings)
+        return False
 
 
-def all_reduce(world: World) -> str:
+def _try_all_reduce(world: World) -> str:
+    """Check one all-reduce, and say what carried it."""
     world.start_torch_distributed()
     total = torch.full([1024], world.rank + 1.0, device=world.device)
     dist.all_reduce(total)
-    if not total.eq(world.size * (world.size + 1) / 2).all():
+    expected = sum(range(1, world.size + 1))
+    if not total.eq(expected).all():
         raise RuntimeError("the all-reduce gave a wrong sum")
-    return world.backend + f" over {world.interface}" * (world.backend == "gloo")
+    if world.backend == "gloo":
+        return f"gloo over {world.interface}"
+    return world.backend

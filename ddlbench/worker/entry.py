@@ -1,15 +1,16 @@
-"""The worker's command line.
+"""The worker's command line. WORKER is the copy of this package in a study folder.
 
-python WORKER launch TASK [srun ...] PYTHON    start a task's ranks and see that it gets an outcome
-python WORKER rank TASK ATTEMPT                be one of those ranks
-python WORKER unstage SCRATCH                  remove this job's copy of the data from this node
+    python WORKER launch TASK [srun ...] PYTHON   start a task's ranks, and record how they end
+    python WORKER rank TASK ATTEMPT               be one of those ranks
+    python WORKER unstage SCRATCH                 remove this job's copy of the data from this node
+
+A job's script calls `launch` and `unstage`. The supervisor, which `launch` starts, calls `rank`.
 """
 
 import faulthandler
 import gc
 import importlib
 import os
-import re
 import signal
 import sys
 import threading
@@ -17,72 +18,81 @@ import time
 import traceback
 from pathlib import Path
 
-from ddlbench.core import records
-from ddlbench.core.errors import Unavailable, Unsupported, one_line
+from ddlbench.core.errors import Unavailable, one_line
 from ddlbench.core.tasks import load_task
-from ddlbench.worker import heartbeat, staging, supervisor
-
-_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|(can't|cannot) allocate memory", re.I)
-_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|Horovod.*(Internal|shut down)")
+from ddlbench.worker import diagnosis, heartbeat, position, staging, supervisor
 
 
 def main() -> None:
-    command, task, *rest = sys.argv[1:]
-    if command == "launch":
-        sys.exit(supervisor.launch(Path(task).absolute(), rest))
-    if command == "unstage":
-        return staging.remove(task)
-    status = _rank(Path(task), Path(task, "logs", rest[0]))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)  # a normal exit can abort in Gloo's destructors, after the work is done
+    match sys.argv[1:]:
+        case ["launch", task_folder, *python] if python:
+            sys.exit(supervisor.launch(Path(task_folder).absolute(), python))
+        case ["rank", task_folder, attempt]:
+            exit_status = _be_a_rank(Path(task_folder), Path(task_folder, "logs", attempt))
+            sys.stdout.flush()
+            sys.stderr.flush()
+            # A normal exit can abort in Gloo's destructors, after the work is done.
+            os._exit(exit_status)
+        case ["unstage", scratch]:
+            staging.remove(scratch)
+        case _:
+            sys.exit(__doc__)
 
 
-def _rank(task: Path, logs: Path) -> int:
-    rank = int(os.environ.get("DDLBENCH_RANK") or os.environ["SLURM_PROCID"])
-    with (logs / f"rank{rank}.log").open("a") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    if "DDLBENCH_RANK" in os.environ:
-        threading.Thread(target=_follow_supervisor, args=(os.dup(0),), daemon=True).start()
+def _be_a_rank(task_folder: Path, logs: Path) -> int:
+    rank = position.rank()
+    _send_output_to(logs / f"rank{rank}.log")
+    if not position.is_under_srun():
+        threading.Thread(target=_die_with_supervisor, args=(os.dup(0),), daemon=True).start()
+    # The supervisor sends this signal to ranks that have stalled. Each then logs its stack.
     faulthandler.register(signal.SIGUSR1)
     try:
-        spec = load_task(task)
-        heartbeat.start(logs, spec.stall_timeout)
-        gc.disable()  # collecting during torch's imports finds nothing and costs a second
-        try:
-            importlib.import_module("torch")
-        except ImportError as error:
-            raise Unavailable(f"{sys.executable} has no torch ({one_line(error)})") from None
-        heartbeat.beat()
-        from ddlbench.worker.session import Session
-
-        session = Session(spec, task, logs, rank)
-        spec.load_runner()(session)
-        session.world.leave()
+        _run_task(task_folder, logs, rank)
     except BaseException as error:
         traceback.print_exc()
         sys.stderr.flush()
-        status, reason = _outcome(error)
-        # Written while this rank's sockets are still open, so before its peers can fail too.
-        failure = {"status": status, "reason": reason, "rank": rank}
-        records.write(logs / "error.json", failure, replace=False)
-        if _LOST_PEER.search(reason):
-            time.sleep(1)  # so that the rank that really died is seen to be the first
+        # This rank's sockets are still open, so its report is written before its peers fail too.
+        diagnosis.report_error(error, rank, logs)
+        if diagnosis.is_lost_peer(error):
+            # Waiting lets the supervisor see that the other rank died first.
+            time.sleep(1)
         return 1
     return 0
 
 
-def _outcome(error: BaseException) -> tuple[str, str]:
-    reason = one_line(error)
-    if isinstance(error, Unavailable):
-        return "unavailable", reason
-    if isinstance(error, Unsupported):
-        return "unsupported", reason
-    return "out_of_memory" if _OUT_OF_MEMORY.search(reason) else "failed", reason
+def _run_task(task_folder: Path, logs: Path, rank: int) -> None:
+    task = load_task(task_folder)
+    heartbeat.start(logs, task.stall_timeout)
+    _import_torch()
+    heartbeat.beat()
+    # This import needs torch, which the supervisor's Python may not have.
+    from ddlbench.worker.session import Session
+
+    session = Session(task, task_folder, logs, rank)
+    run = task.load_runner()
+    run(session)
+    session.world.leave()
 
 
-def _follow_supervisor(pipe: int) -> None:
+def _import_torch() -> None:
+    # Collecting garbage during torch's imports finds nothing and costs a second. The task's runner
+    # turns collection on again, with `session.resume_garbage_collection`.
+    gc.disable()
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise Unavailable(f"{sys.executable} has no torch ({one_line(error)})") from None
+
+
+def _send_output_to(log_file: Path) -> None:
+    """Redirect the file descriptors, so that what C++ libraries print is logged too."""
+    with log_file.open("a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+
+def _die_with_supervisor(pipe: int) -> None:
     """The supervisor holds the other end of this pipe, so it closes however the supervisor dies."""
     os.read(pipe, 1)
+    # The process group includes this rank's data loaders.
     os.killpg(0, signal.SIGKILL)

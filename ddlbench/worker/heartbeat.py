@@ -1,4 +1,7 @@
-"""Ranks touch a file as they make progress, so that the supervisor can tell slow from stuck."""
+"""Ranks touch a file as they make progress, so that the supervisor can tell slow from stuck.
+
+A rank calls `start` once and `beat` often. The supervisor watches the file with a `Monitor`.
+"""
 
 import contextlib
 import math
@@ -6,19 +9,57 @@ import time
 from pathlib import Path
 
 FILE = "heartbeat"
-_file, _every, _last = Path(), math.inf, 0.0
+#: A rank touches the file at most this many times in one stall_timeout.
+_TOUCHES_PER_TIMEOUT = 10
+#: The supervisor looks at the file this many times in one stall_timeout.
+_LOOKS_PER_TIMEOUT = 20
+
+# Until `start` is called, the interval is infinite, and so `beat` does nothing.
+_file = Path()
+_interval = math.inf
+_touched_at = 0.0
 
 
 def start(logs: Path, stall_timeout: float | None) -> None:
-    global _file, _every, _last
-    _file, _every, _last = logs / FILE, (stall_timeout or math.inf) / 10, -math.inf
+    global _file, _interval, _touched_at
+    _file = logs / FILE
+    _interval = stall_timeout / _TOUCHES_PER_TIMEOUT if stall_timeout else math.inf
+    _touched_at = -math.inf
     beat()
 
 
 def beat() -> None:
-    """Cheap enough for every step: it reaches the disk only ten times in a stall_timeout."""
-    global _last
-    if (now := time.monotonic()) - _last > _every:
-        _last = now
+    """Report progress. Few calls reach the disk, so it is cheap enough for every step."""
+    global _touched_at
+    now = time.monotonic()
+    if now - _touched_at > _interval:
+        _touched_at = now
         with contextlib.suppress(OSError):
             _file.touch()
+
+
+class Monitor:
+    """Notices when no rank has made progress for `stall_timeout` seconds.
+
+    It only looks for a change in the file's time stamp, so the nodes' clocks need not agree.
+    """
+
+    def __init__(self, logs: Path, stall_timeout: float | None) -> None:
+        self._file = logs / FILE
+        self._timeout = stall_timeout
+        self._stamp: int | None = None
+        self._changed_at = time.monotonic()
+        self._looked_at = self._changed_at
+
+    def has_stalled(self) -> bool:
+        now = time.monotonic()
+        if not self._timeout or now - self._looked_at <= self._timeout / _LOOKS_PER_TIMEOUT:
+            return False
+        self._looked_at = now
+        stamp = self._file.stat().st_mtime_ns if self._file.exists() else 0
+        if stamp != self._stamp:
+            self._stamp = stamp
+            self._changed_at = now
+        # The ranks may have gone on making progress for one interval after their last touch.
+        interval = self._timeout / _TOUCHES_PER_TIMEOUT
+        return now - self._changed_at > self._timeout + interval

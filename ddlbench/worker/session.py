@@ -40,7 +40,7 @@ class Session(Generic[SomeTask]):
         started = records.read(self.folder / "started.json") if world.rank == 0 else None
         self.start = cast(Outcome, world.gather(started)[0])
         self.start["oversubscribed"] = placement.take_cores(world, self.task)
-        self.start.update(cast(Outcome, provenance.environment(self.task, world, self._variables)))
+        self.start.update(provenance.describe(self.task, world, self._variables))
         if world.rank == 0:
             # A task that fails later then has its provenance too.
             records.write(self.folder / "started.json", self.start)

@@ -1,193 +1,170 @@
-"""Starts a task's ranks and makes sure that it ends with a record. Standard library only."""
+"""Runs one task: it starts the ranks, watches them, and makes sure that the task gets an outcome.
 
-import contextlib
+    job script -> supervisor -> ranks (started directly, or through srun) -> result.json
+
+When all goes well, rank 0 writes result.json. When a rank dies, stalls or runs out of time, the
+supervisor stops the others and writes the cause there instead.
+
+The supervisor uses only the standard library. It can therefore run outside the ranks' container,
+and it still works when their torch does not.
+"""
+
 import os
-import re
 import signal
-import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from ddlbench.core import records
-from ddlbench.core.records import Record
-from ddlbench.core.tasks import Task, load_task
-from ddlbench.worker import heartbeat
+from ddlbench.core.outcomes import Outcome, Verdict
+from ddlbench.core.tasks import RunTask, Task, load_task
+from ddlbench.worker import diagnosis, heartbeat
+from ddlbench.worker.diagnosis import OUT_OF_MEMORY, Failure
+from ddlbench.worker.processes import RankProcesses
 
-OUT_OF_MEMORY = re.compile(r"oom[-_]kill|Out Of Memory|exceeded (job )?memory limit", re.I)
-_SRUN_TASK_ENDED = re.compile(r"srun: error: .*: tasks? (\d+)[-,\d]*: (.+)")
-#: What a job, or a step around us, would impose on our own steps.
-_JOB_SHAPE = re.compile(
-    r"DDLBENCH_RANK|SRUN_CPUS_PER_TASK|SLURM_(NTASKS.*|NPROCS|\w+_PER_TASK|DIST\w+|\w+_BIND.*)"
-    r"|SLURM_(GPUS|CPUS_PER_GPU)"
+__all__ = ["OUT_OF_MEMORY", "launch"]
+
+_POLL_SECONDS = 0.05
+#: What a result records of its Slurm job. Each is a variable's name, without the prefix SLURM_.
+_ALLOCATION_VARIABLES = (
+    "JOB_PARTITION",
+    "JOB_QOS",
+    "JOB_NODELIST",
+    "JOB_NUM_NODES",
+    "JOB_CPUS_PER_NODE",
+    "GPUS_ON_NODE",
+    "MEM_PER_NODE",
+    "MEM_PER_CPU",
+    "JOB_ACCOUNT",
+    "CLUSTER_NAME",
 )
-_RESOURCES = (
-    *("JOB_PARTITION", "JOB_QOS", "JOB_NODELIST", "JOB_NUM_NODES", "JOB_CPUS_PER_NODE"),
-    *("GPUS_ON_NODE", "MEM_PER_NODE", "MEM_PER_CPU", "JOB_ACCOUNT", "CLUSTER_NAME"),
-)
 
 
-def launch(task: Path, python: list[str]) -> int:
-    """`python` starts the interpreter: through srun, or once for each rank on this host."""
-    if records.is_finished(task):
+def launch(task_folder: Path, python: list[str]) -> int:
+    """Run the task unless it has finished already. Return 0 if it has finished, and otherwise 1.
+
+    `python` is the command that starts the ranks' interpreter. It may begin with srun.
+    """
+    if records.is_finished(task_folder):
         return 0
-    spec, study, is_srun = load_task(task), task.parents[1], python[0] == "srun"
-    records.reset(task)
-    job: Record = {"job_id": os.environ["DDLBENCH_JOB"], "commit": spec.commit}
-    if spec.partition and spec.profile and not (study / spec.partition).exists():
-        profile = records.read(study / spec.profile / "result.json") or {}
-        status = profile.get("status", "failed")
-        records.end(task, "failed" if status == "ok" else status, _blame(profile), **job)
+    task = load_task(task_folder)
+    study = task_folder.parents[1]
+    records.reset(task_folder)
+    start = Outcome(job_id=os.environ["DDLBENCH_JOB"], commit=task.commit)
+
+    if failure := _missing_prerequisite(task, study):
+        _record_failure(task_folder, failure, start)
         return 1
-    logs = task / "logs" / f"attempt{records.attempts(task) + 1}"
-    job |= {"started_at": time.time(), "resources": _resources() if is_srun else {}}
-    stopping = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: stopping.set())
-    ranks: list[subprocess.Popen] = []
-    try:
-        logs.mkdir(parents=True)
-        records.write(task / "started.json", job)
-        ranks = _start(spec, [*python, sys.argv[0], "rank", str(task), logs.name], logs)
-        failure = _watch(ranks, spec, logs, stopping)
-    except OSError as error:
-        is_missing = error.filename == python[0]
-        failure = {"status": "unavailable" if is_missing else "failed", "reason": str(error)}
-    finally:
-        _stop(ranks, gently=is_srun)
-    if stopping.is_set():
-        return 1  # only the scheduler knows whether this is a cancellation or a time limit
-    if records.is_finished(task):
-        if failure and spec.verdict:
-            verdict = {"verified": False, "reason": failure["reason"], **describe_check(spec)}
-            records.write(study / spec.verdict, verdict, replace=False)
+
+    ranks = RankProcesses(task, task_folder, python)
+    start["started_at"] = time.time()
+    start["resources"] = _slurm_allocation() if ranks.uses_srun else {}
+    interrupted = _catch_interruptions()
+    failure = _attempt(ranks, start, interrupted)
+
+    if interrupted.is_set():
+        # Only the scheduler knows whether this is a cancellation or a time limit. The driver
+        # asks it, and records the outcome.
+        return 1
+    if records.is_finished(task_folder):
+        if failure:
+            _record_failed_verification(task, study, failure)
         return 0
-    failure = failure or {"status": "failed", "reason": "the ranks ended without leaving a result"}
-    records.end(task, failure["status"], failure["reason"], **job)
-    print(f"ddlbench: {task.name}: {failure['status']}: {failure['reason']}", file=sys.stderr)
+    failure = failure or Failure("failed", "the ranks ended without leaving a result")
+    _record_failure(task_folder, failure, start)
+    print(f"ddlbench: {task_folder.name}: {failure.status}: {failure.reason}", file=sys.stderr)
     return 1
 
 
-def _resources() -> Record:
-    found = {name: os.environ.get(f"SLURM_{name}") for name in _RESOURCES}
-    return {name.removeprefix("JOB_").lower(): value for name, value in found.items() if value}
+def _attempt(ranks: RankProcesses, start: Outcome, interrupted: threading.Event) -> Failure | None:
+    """Start the ranks and watch them. However that ends, none is left running."""
+    try:
+        ranks.logs.mkdir(parents=True)
+        records.write(ranks.task_folder / "started.json", start)
+        ranks.start()
+        return _watch(ranks, interrupted)
+    except OSError as error:
+        is_program_missing = error.filename == ranks.python[0]
+        return Failure("unavailable" if is_program_missing else "failed", str(error))
+    finally:
+        ranks.stop()
 
 
-def describe_check(spec: Task) -> Record:
-    usual = {"optimizer": "sgd", "accumulation": 1, "checkpoint": "never"}
-    settings = {
-        key: getattr(spec.config, key) for key in ("zero_stage", "sharding", "clip", *usual)
-    }
-    said = {key: value for key, value in settings.items() if value not in (None, usual.get(key))}
-    about = {key: getattr(spec.config, key) for key in ("implementation", "workers", "layout")}
-    return about | {"settings": ", ".join(f"{key} {value}" for key, value in said.items())}
+def _watch(ranks: RankProcesses, interrupted: threading.Event) -> Failure | None:
+    """Wait until every rank has finished, or until something goes wrong. Return what went wrong."""
+    task = ranks.task
+    began = time.monotonic()
+    progress = heartbeat.Monitor(ranks.logs, task.stall_timeout)
+    earlier_kills = diagnosis.out_of_memory_kills()
 
+    while not interrupted.wait(_POLL_SECONDS):
+        exit_statuses = ranks.exit_statuses()
+        if all(status == 0 for status in exit_statuses):
+            return None
 
-def _blame(profile: Record) -> str:
-    return f"while profiling the model: {profile.get('reason') or 'no partition was stored'}"
+        if any(status not in (None, 0) for status in exit_statuses):
+            if not diagnosis.has_error_report(ranks.logs):
+                # A scheduler that ends the job may reach the ranks before it reaches us.
+                interrupted.wait(0.5)
+            was_memory_short = diagnosis.out_of_memory_kills() > earlier_kills
+            return diagnosis.cause_of_death(exit_statuses, ranks.logs, was_memory_short)
 
+        if task.timeout and time.monotonic() - began > task.timeout:
+            return Failure("timeout", f"not finished after {task.timeout:g} s")
 
-def _start(spec: Task, command: list[str], logs: Path) -> list[subprocess.Popen]:
-    srun = command[0] == "srun"
-    env = {k: v for k, v in os.environ.items() if not _JOB_SHAPE.fullmatch(k)}
-    if "SLURM_STEP_ID" in env:  # the driver is itself a step, and holds the cores
-        env["SLURM_OVERLAP"] = "1"
-    if scratch := os.path.expandvars(spec.scratch or ""):
-        binds = env.get("APPTAINER_BIND") or env.get("SINGULARITY_BIND")  # for a container
-        paths = [binds, Path(scratch).is_dir() and scratch]
-        env["APPTAINER_BIND"] = env["SINGULARITY_BIND"] = ",".join(path for path in paths if path)
-    cores = spec.config.threads * spec.config.workers // spec.processes
-    env.update(OMP_NUM_THREADS=str(cores), MKL_NUM_THREADS=str(cores), PYTHONFAULTHANDLER="1")
-    if srun and spec.config.nodes > 1:
-        # Slurm's node names need not resolve; the addresses that it uses itself do.
-        query = ["scontrol", "--oneliner", "show", "node", os.environ["SLURM_JOB_NODELIST"]]
-        nodes = subprocess.run(query, capture_output=True, text=True, check=False).stdout
-        pairs = re.findall(r"NodeName=(\S+).*? NodeAddr=(\S+)", nodes)[:2]
-        env["DDLBENCH_NODES"] = " ".join(f"{name}={address}" for name, address in pairs)
-    places = [{}] if srun else [{"DDLBENCH_RANK": str(rank)} for rank in range(spec.processes)]
-    with (logs / "launcher.log").open("a") as log:
-        return [
-            subprocess.Popen(
-                command,
-                env=env | place,
-                stdin=subprocess.DEVNULL if srun else subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-            for place in places
-        ]
-
-
-def _watch(
-    ranks: list[subprocess.Popen], spec: Task, logs: Path, stopping: threading.Event
-) -> Record | None:
-    """Wait until every rank has finished or one has failed, and say what went wrong."""
-    began = moved = looked = time.monotonic()
-    pulse, kills = None, _kernel_kills()
-    while not stopping.wait(0.05):
-        codes, now = [rank.poll() for rank in ranks], time.monotonic()
-        if any(codes):
-            if not (logs / "error.json").exists():
-                stopping.wait(0.5)  # a scheduler that ends a job may reach the ranks first
-            return _cause(codes, logs, was_memory_short=_kernel_kills() > kills)
-        if None not in codes:
-            break
-        if spec.timeout and now - began > spec.timeout:
-            return {"status": "timeout", "reason": f"not finished after {spec.timeout:g} s"}
-        if spec.stall_timeout and now - looked > spec.stall_timeout / 20:
-            looked, file = now, logs / heartbeat.FILE
-            if (latest := file.exists() and file.stat().st_mtime_ns) != pulse:
-                pulse, moved = latest, now
-            elif now - moved > spec.stall_timeout * 1.1:  # a beat may be a tenth late
-                for rank in ranks:
-                    rank.send_signal(signal.SIGUSR1)  # each writes its stack; srun passes it on
-                stopping.wait(1)
-                reason = (
-                    f"no progress for {spec.stall_timeout:g} s; the ranks' logs have their stacks"
-                )
-                return {"status": "timeout", "reason": reason}
+        if progress.has_stalled():
+            ranks.ask_for_stacks()
+            interrupted.wait(1)
+            reason = f"no progress for {task.stall_timeout:g} s; the ranks' logs have their stacks"
+            return Failure("timeout", reason)
     return None
 
 
-def _kernel_kills() -> int:
-    """How many processes Linux has killed for want of memory."""
-    stats = Path("/proc/vmstat")
-    found = re.search(r"oom_kill (\d+)", stats.read_text()) if stats.exists() else None
-    return int(found[1]) if found else 0
+def _missing_prerequisite(task: Task, study: Path) -> Failure | None:
+    """A task that lacks a record from its profile fails for the reason that the profile did."""
+    for prerequisite in task.prerequisites:
+        if prerequisite.is_required and not (study / prerequisite.record).exists():
+            result = records.read(study / prerequisite.task / "result.json") or {}
+            status = result.get("status", "failed")
+            cause = result.get("reason") or "no partition was stored"
+            return Failure(
+                "failed" if status == "ok" else status, f"while profiling the model: {cause}"
+            )
+    return None
 
 
-def _cause(codes: list[int | None], logs: Path, was_memory_short: bool) -> Record:
-    """The survivors of a rank that was killed report only a lost connection, so it comes first."""
-    launcher = (logs / "launcher.log").read_text(errors="replace")
-    rank, code = next((rank, code) for rank, code in enumerate(codes) if code)
-    how = (
-        f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-    )
-    if ended := _SRUN_TASK_ENDED.search(launcher):
-        rank, how = int(ended[1]), f"ended: {ended[2]}"
-    is_killed = "kill" in how.lower()
-    if OUT_OF_MEMORY.search(launcher) or (is_killed and was_memory_short):
-        return {"status": "out_of_memory", "reason": f"rank {rank} was killed for its memory"}
-    error = records.read(logs / "error.json")
-    log = logs / f"rank{rank}.log"
-    output = log.read_text(errors="replace") if log.exists() else launcher
-    if error and (error["rank"] == rank or "Traceback" in output):
-        return error
-    if missing := re.search(r"execve\(\): (.*)", launcher):
-        return {"status": "unavailable", "reason": missing[1]}
-    said = [x.strip() for x in output.splitlines() if re.search("error|what|errno|fatal", x, re.I)]
-    return {"status": "failed", "reason": "; ".join([f"rank {rank} {how}", *said[:1]])[:500]}
+def _record_failure(task_folder: Path, failure: Failure, start: Mapping[str, object]) -> None:
+    # `start` is passed as well as stored, because writing started.json may be what failed.
+    records.end(task_folder, failure.status, failure.reason, **start)
 
 
-def _stop(ranks: list[subprocess.Popen], gently: bool) -> None:
-    """End each rank with whatever it started. srun has to be asked, so that it ends its tasks."""
-    for rank in ranks:
-        if gently and rank.poll() is None:
-            rank.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                rank.wait(10)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(rank.pid, signal.SIGKILL)
-        rank.wait()
+def _record_failed_verification(task: Task, study: Path, failure: Failure) -> None:
+    """A run verifies its implementation after its result is written. A failure at that point
+    leaves the result as it is, and counts against the verification."""
+    if isinstance(task, RunTask) and task.verdict:
+        verdict = task.blank_verdict()
+        verdict.update(Verdict(verified=False, reason=failure.reason))
+        records.write(study / task.verdict, verdict, replace=False)
+
+
+def _catch_interruptions() -> threading.Event:
+    """The event is set when the scheduler or the user tells this job to stop."""
+    interrupted = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: interrupted.set())
+    return interrupted
+
+
+def _slurm_allocation() -> dict[str, str]:
+    allocation = {}
+    for name in _ALLOCATION_VARIABLES:
+        if value := os.environ.get(f"SLURM_{name}"):
+            allocation[name.removeprefix("JOB_").lower()] = value
+    return allocation
+
+
+def describe_check(task: Task) -> records.Record:
+    """`TrainerTask.blank_verdict` replaces this."""
+    return {key: value for key, value in task.blank_verdict().items() if key != "verified"}

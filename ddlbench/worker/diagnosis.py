@@ -1,0 +1,118 @@
+"""Why a rank died. Standard library only.
+
+When one rank dies, its peers soon fail too, with nothing to report but a lost connection. The
+cause is therefore sought in the rank that died first. The evidence is in the attempt's log folder:
+
+    error.json     the first exception that any rank raised
+    rankN.log      what rank N printed
+    launcher.log   what srun printed, and what the ranks printed before their own logs were open
+"""
+
+import re
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddlbench.core import records
+from ddlbench.core.errors import Unavailable, Unsupported, one_line
+
+#: How Slurm says that it killed a process for using too much memory.
+OUT_OF_MEMORY = re.compile(r"oom[-_]kill|Out Of Memory|exceeded (job )?memory limit", re.IGNORECASE)
+#: How Python, torch and CUDA say that an allocation failed.
+_ALLOCATION_FAILED = re.compile(
+    r"MemoryError|out of memory|(can't|cannot) allocate memory", re.IGNORECASE
+)
+_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|Horovod.*(Internal|shut down)")
+_SRUN_RANK_ENDED = re.compile(r"srun: error: .*: tasks? (?P<rank>\d+)[-,\d]*: (?P<how>.+)")
+_SRUN_CANNOT_EXECUTE = re.compile(r"execve\(\): (?P<problem>.*)")
+_LOOKS_LIKE_AN_ERROR = re.compile("error|what|errno|fatal", re.IGNORECASE)
+
+_ERROR_REPORT = "error.json"
+_LONGEST_REASON = 500
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The status and the reason of a task that did not finish."""
+
+    status: str
+    reason: str
+
+
+def report_error(error: BaseException, rank: int, logs: Path) -> None:
+    """A rank calls this when its task raises an exception. Only the first report is kept."""
+    report = {"status": _status_of(error), "reason": one_line(error), "rank": rank}
+    records.write(logs / _ERROR_REPORT, report, replace=False)
+
+
+def has_error_report(logs: Path) -> bool:
+    return (logs / _ERROR_REPORT).exists()
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether this exception only says that another rank has gone."""
+    return bool(_LOST_PEER.search(one_line(error)))
+
+
+def out_of_memory_kills() -> int:
+    """How many processes Linux has killed for lack of memory since it started. Elsewhere, 0."""
+    counters = Path("/proc/vmstat")
+    if counters.exists() and (match := re.search(r"oom_kill (\d+)", counters.read_text())):
+        return int(match[1])
+    return 0
+
+
+def cause_of_death(exit_statuses: list[int | None], logs: Path, was_memory_short: bool) -> Failure:
+    """Explain why one of the supervisor's processes has failed.
+
+    `was_memory_short` says whether Linux killed any process for lack of memory while they ran.
+    """
+    launcher_output = (logs / "launcher.log").read_text(errors="replace")
+    rank, how_it_ended = _first_to_die(exit_statuses, launcher_output)
+
+    was_killed = "kill" in how_it_ended.lower()
+    if OUT_OF_MEMORY.search(launcher_output) or (was_killed and was_memory_short):
+        return Failure("out_of_memory", f"rank {rank} was killed for its memory")
+
+    rank_log = logs / f"rank{rank}.log"
+    output = rank_log.read_text(errors="replace") if rank_log.exists() else launcher_output
+    report = records.read(logs / _ERROR_REPORT)
+    # If this rank died with no exception, another rank's report is only about the lost connection.
+    if report and (report["rank"] == rank or "Traceback" in output):
+        return Failure(report["status"], report["reason"])
+
+    if refusal := _SRUN_CANNOT_EXECUTE.search(launcher_output):
+        return Failure("unavailable", refusal["problem"])
+
+    reason = f"rank {rank} {how_it_ended}"
+    if error_line := _first_error_line(output):
+        reason += f"; {error_line}"
+    return Failure("failed", reason[:_LONGEST_REASON])
+
+
+def _first_to_die(exit_statuses: list[int | None], launcher_output: str) -> tuple[int, str]:
+    """Its rank, and how it ended, in words that can follow "rank 3"."""
+    # srun has one exit status for all its ranks, but it prints which of them ended first.
+    if ended := _SRUN_RANK_ENDED.search(launcher_output):
+        return int(ended["rank"]), f"ended: {ended['how']}"
+    rank, status = next((rank, status) for rank, status in enumerate(exit_statuses) if status)
+    if status < 0:
+        return rank, f"was killed by {signal.Signals(-status).name}"
+    return rank, f"exited with status {status}"
+
+
+def _first_error_line(output: str) -> str | None:
+    for line in output.splitlines():
+        if _LOOKS_LIKE_AN_ERROR.search(line):
+            return line.strip()
+    return None
+
+
+def _status_of(error: BaseException) -> str:
+    if isinstance(error, Unavailable):
+        return "unavailable"
+    if isinstance(error, Unsupported):
+        return "unsupported"
+    if _ALLOCATION_FAILED.search(one_line(error)):
+        return "out_of_memory"
+    return "failed"

@@ -1,0 +1,58 @@
+"""Which rank this process is, and on which node. Standard library only.
+
+srun tells the ranks that it starts, through Slurm's variables. Without srun, all ranks are on one
+host, and the supervisor tells each its number.
+"""
+
+import os
+import socket
+from dataclasses import dataclass
+
+#: The supervisor sets this for each rank that it starts without srun.
+RANK_VARIABLE = "DDLBENCH_RANK"
+#: For a task on several nodes, the supervisor sets this to "NAME=ADDRESS NAME=ADDRESS". Two nodes
+#: are enough, because every rank then knows the address of a node other than its own.
+NODES_VARIABLE = "DDLBENCH_NODES"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Position:
+    rank: int
+    #: Its number among the ranks of its node.
+    local_rank: int
+    #: How many ranks were started.
+    size: int
+    node: int
+
+
+def is_under_srun() -> bool:
+    return RANK_VARIABLE not in os.environ
+
+
+def rank() -> int:
+    return int(os.environ["SLURM_PROCID" if is_under_srun() else RANK_VARIABLE])
+
+
+def locate(planned_size: int) -> Position:
+    if is_under_srun():
+        return Position(
+            rank=rank(),
+            local_rank=int(os.environ["SLURM_LOCALID"]),
+            size=int(os.environ["SLURM_STEP_NUM_TASKS"]),
+            node=int(os.environ["SLURM_NODEID"]),
+        )
+    return Position(rank=rank(), local_rank=rank(), size=planned_size, node=0)
+
+
+def node_name() -> str:
+    """Slurm's name for this node, or else the host's name."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def peer_address() -> str | None:
+    """The address of another node of this job, if the supervisor could find one."""
+    for pair in os.environ.get(NODES_VARIABLE, "").split():
+        name, address = pair.split("=")
+        if name != node_name():
+            return address
+    return None
