@@ -78,7 +78,7 @@ def _profile(pair: Pair) -> Profile:
 
 
 def _above_base(pair: Pair) -> float | None:
-    base = _profile(pair).costs["base_bytes"]
+    base = _profile(pair).measured.base_bytes
     peak = pair.pool.peak_bytes
     return peak and (pair.prediction.memory_bytes - base) / (peak - base) - 1
 
@@ -86,21 +86,22 @@ def _above_base(pair: Pair) -> float | None:
 def _from_unshaped(pair: Pair, pairs: list[Pair]) -> float:
     pool = pair.pool
     other = next(p for p in pairs if (p.pool["site"], p.pool["model"]) == ("lab", pool["model"]))
-    rate = advice.question(None, pool["site"].removeprefix("lab-"), None)[1]
-    found = predict(_profile(other).on_link(rate), pool["spec"].config, pool.layout)
+    rate = advice.question(bandwidth=pool["site"].removeprefix("lab-")).bandwidth
+    found = predict(_profile(other).with_bandwidth(rate), pool["spec"].config, pool.layout)
     assert pool.rate
     return found.seconds * pool.rate.value / pool["global_batch"] - 1
 
 
 def _cases(study: Analysis) -> Iterable[tuple[bool, bool]]:
     """Whether the first of the advice came within 5% of the best, and whether that or a tie."""
-    for title, ranking in advice.rankings(study.runs):
-        assert not isinstance(ranking, str)
-        pools = next(w.ranked for w in study.workloads if w["model"] == ranking.runs[0]["model"])
-        first = ranking.choices[0]
-        advised = next((pool for pool in pools if pool["config_id"] == first.study_id), None)
-        if not advised:
-            print(f"  {title}: {first.name} is advised in a layout that was not run")
+    for entry in advice.rankings(study.stored_runs, advice.question()):
+        assert entry.ranking
+        title = entry.title
+        pools = next(w.ranked for w in study.workloads if w["model"] == entry.runs[0].model)
+        first = entry.ranking.choices[0]
+        advised = next((pool for pool in pools if pool["config_id"] == first.config.id), None)
+        if not (advised and first.as_studied):
+            print(f"  {title}: {advice.name_of(first.variant)} is advised, but was not run so")
             yield False, False
             continue
         share = statistics.ratio(advised.rates, pools[0].rates).value

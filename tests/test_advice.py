@@ -13,7 +13,7 @@ from helpers import ddlbench, write_study
 from ddlbench import InputError
 from ddlbench.advisor.partition import LayerCost
 from ddlbench.analysis import advice
-from ddlbench.analysis.results import launches, rows
+from ddlbench.analysis.results import rows, stored_runs
 from ddlbench.analysis.sections import Analysis
 from ddlbench.core import records, spelling
 
@@ -46,8 +46,8 @@ def study(folder, samples=(None, None), rate=50.0, **changes):
 
 
 def ranked(folder, *question):
-    ((_, ranking),) = advice.rankings(launches(folder), *advice.question(*question or [None] * 3))
-    return ranking.choices
+    (entry,) = advice.rankings(stored_runs(folder), advice.question(*question))
+    return entry.ranking.choices
 
 
 def text(parts):
@@ -77,37 +77,41 @@ def test_predictions_owe_nothing_to_the_runs(tmp_path):
 
 def test_a_faster_link_or_more_workers_change_the_advice(tmp_path):
     study(tmp_path)
-    on_two = {c.name: c.rate for c in ranked(tmp_path, None, "400Gbit", None)}
+    on_two = {c.config.implementation: c.rate for c in ranked(tmp_path, None, "400Gbit", None)}
     assert on_two["ddp"] == pytest.approx(2 * on_two["pytorch"], rel=0.01)
-    many = {c.name: c for c in ranked(tmp_path, "256", "400Gbit", None)}
+    many = {c.config.implementation: c for c in ranked(tmp_path, "256", "400Gbit", None)}
     assert many["ddp"].config.global_batch == 256 * 64, "a batch of 64 cannot be shared by 256"
     assert many["ddp"].rate == pytest.approx(256 * on_two["pytorch"], rel=0.02)
-    assert sum(many["pipedream"].layout.replicas) == 256 and many["pipedream"].layout.stages > 1
+    assert sum(many["pipedream"].mesh.replicas) == 256 and many["pipedream"].mesh.stages > 1
 
 
 def test_measured_steps_to_the_target_can_overturn_the_order(tmp_path):
-    assert ranked(study(tmp_path / "alike", (1000, 1500)))[0].name == "pipedream"
+    assert ranked(study(tmp_path / "alike", (1000, 1500)))[0].config.implementation == "pipedream"
     slower = study(tmp_path / "slower", (1000, 3000))
-    assert [choice.name for choice in ranked(slower)] == ["pytorch", "pipedream", "ddp"]
+    assert [choice.config.implementation for choice in ranked(slower)] == [
+        "pytorch",
+        "pipedream",
+        "ddp",
+    ]
     rows = Analysis(slower).advice()[2].rows
     assert [row["seconds to target"] for row in rows[:2]] == ["~18.8", "~28.1"]
     missed = Analysis(study(tmp_path / "missed", (1000, None))).advice()[2].rows[-1]
     assert (missed["implementation"], missed["seconds to target"]) == ("pipedream*", "missed")
     # What two stages needed says nothing of four.
-    deeper = {c.name: c for c in ranked(slower, "4", None, None)}
-    assert deeper["pipedream"].layout.stages == 4 and not deeper["pipedream"].samples_to_target
+    deeper = {c.config.implementation: c for c in ranked(slower, "4", None, None)}
+    assert deeper["pipedream"].mesh.stages == 4 and not deeper["pipedream"].samples_to_target
     assert deeper["ddp"].samples_to_target == pytest.approx(1000)
 
 
 def test_an_implementation_that_failed_verification_is_not_advised(tmp_path):
     verdict = {"implementation": "pipedream", "verified": False}
     records.write(study(tmp_path) / "verdicts" / "pipedream.json", verdict)
-    assert [choice.name for choice in ranked(tmp_path)] == ["pytorch", "ddp"]
+    assert [choice.config.implementation for choice in ranked(tmp_path)] == ["pytorch", "ddp"]
 
 
 def test_what_will_not_fit_comes_last(tmp_path):
     choices = ranked(study(tmp_path, memory_bytes=130 * MIB))
-    assert [(c.name, c.prediction.fits) for c in choices][:2] == [
+    assert [(c.config.implementation, c.prediction.fits) for c in choices][:2] == [
         ("pipedream", True),
         ("pytorch", False),
     ]

@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 import made_up
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ddlbench.advisor.partition import LayerCost
-from ddlbench.advisor.profile import Layers, Profile
+from ddlbench.advisor.profile import LayerTable, Profile
 from ddlbench.advisor.step import predict
 from ddlbench.core.errors import Unsupported
 from ddlbench.core.mesh import Mesh
@@ -48,17 +47,24 @@ def test_one_worker_takes_its_passes_its_update_and_its_reading(profile_of):
 
 
 def test_layers_are_scaled_to_whole_steps_and_interpolated_between_sizes(profile_of):
-    timed = {8: Layers(*np.array([[1, 1, 1, 0, 8, 8, 0], [3, 1, 1, 0, 8, 8, 0]], float).T)}
-    timed[16] = Layers(*np.array([[1, 2, 1, 0, 16, 16, 0], [4, 2, 1, 0, 16, 16, 0]], float).T)
-    costs = {"alone": {"8": [8, 2, 2], "16": [10, 4, 2]}, "untuned": {"8": [16, 2, 2]}}
-    profile = Profile(costs | {"together": {"8": [12, 2, 2], "16": [15, 4, 2]}}, timed)
-    forward = {rows: profile.layers(rows).forward.tolist() for rows in (2, 8, 12, 16, 64)}
+    steps = {
+        "alone": {"8": [8, 2, 2], "16": [10, 4, 2]},
+        "together": {"8": [12, 2, 2], "16": [15, 4, 2]},
+        "untuned": {"8": [16, 2, 2]},
+    }
+    at_8 = [layer(1, 1, 1, kept=8), layer(3, 1, 1, kept=8)]
+    at_16 = [layer(1, 2, 1, kept=16), layer(4, 2, 1, kept=16)]
+    timed = {8: LayerTable.from_costs(at_8, [0, 0]), 16: LayerTable.from_costs(at_16, [0, 0])}
+    profile = Profile(profile_of(at_8, **steps).measured, timed)
+
+    forward = {size: profile.layers(size).forward_seconds.tolist() for size in (2, 8, 12, 16, 64)}
     assert forward == {2: [2, 6], 8: [2, 6], 12: [2, 7], 16: [2, 8], 64: [8, 32]}
-    assert [profile.layers(rows).kept[0] for rows in (2, 12, 64)] == [2, 12, 64]
-    assert profile.layers(64).update.sum() == 2
-    assert profile.layers(8, together=True).forward.sum() == 12
-    assert replace(profile, is_crowded=True).layers(8, together=True).forward.sum() == 8
-    assert profile.layers(16, untuned=True).forward.sum() == 20
+    assert [profile.layers(size).activation_bytes[0] for size in (2, 12, 64)] == [2, 12, 64]
+    assert profile.layers(64).update_seconds.sum() == 2
+    assert profile.layers(8, together=True).forward_seconds.sum() == 12
+    assert profile.layers(16, tuned=False).forward_seconds.sum() == 20
+    crowded = Profile(replace(profile.measured, oversubscribed=True), timed)
+    assert crowded.layers(8, together=True).forward_seconds.sum() == 8
 
 
 def test_gradients_hide_behind_the_backward_pass_only_if_they_come_early(profile_of):
@@ -94,7 +100,7 @@ def test_a_ring_sends_twice_all_but_a_workers_own_part(profile_of, workers):
     assert step(profile, "allreduce", workers, scaling="weak").seconds == pytest.approx(4 + ring)
     sharded = step(profile, "fsdp", workers, scaling="weak")
     assert sharded.seconds == pytest.approx(3 + 1 / workers + 3 * ring)
-    faster = step(profile.on_link(10 * MIB / 0.95), "allreduce", workers, scaling="weak")
+    faster = step(profile.with_bandwidth(10 * MIB / 0.95), "allreduce", workers, scaling="weak")
     assert faster.seconds == pytest.approx(4 + ring / 10)
 
 
@@ -110,7 +116,7 @@ def test_frozen_weights_send_nothing_and_have_no_optimiser_state(profile_of):
         ("ddp", {"backend": "mpi"}, "not timed over mpi"),
         ("ddp", {"compile": True}, "without compile"),
         ("gpipe", {"cuts": [1], "microbatches": 2}, "take turns"),
-        ("somebody-elses", {}, "does not know"),
+        ("somebody-elses", {}, "not installed here"),
     ],
 )
 def test_what_the_profile_cannot_tell_is_not_predicted(profile_of, name, settings, reason):

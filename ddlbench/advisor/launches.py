@@ -1,6 +1,5 @@
-"""What a study's own launches will take, where its folder has their profiles."""
+"""How long a study's own tasks will take, where its folder has their profiles."""
 
-import contextlib
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -9,32 +8,48 @@ from ddlbench.advisor import layouts
 from ddlbench.advisor.profile import Profile
 from ddlbench.advisor.step import Prediction, predict
 from ddlbench.core.errors import Unsupported
-from ddlbench.core.tasks import Task, TrainerTask
+from ddlbench.core.tasks import RunTask, Task, TrainerTask, VerifyTask
 
-#: A launch that is not timed takes about this many steps beyond its warm-up.
+#: The steps beyond its warm-up that are assumed of an untimed task whose study gives no `steps`.
 UNTIMED_STEPS = 10
+#: Evaluating a batch needs no backward pass, and is counted as this share of a training step.
+EVALUATION_SHARE = 0.5
 
 
 class Forecast:
-    def __init__(self, specs: Iterable[Task], study: Path | None) -> None:
-        self.steps: dict[str, Prediction] = {}  # by config id
-        self._starts: dict[str, float] = {}
-        load = cache(Profile.load)
-        for key, spec in {s.config.id: s for s in specs if isinstance(s, TrainerTask)}.items():
-            if study and (profile := load(study / spec.profile_path)):
-                with contextlib.suppress(Unsupported):
-                    layout = layouts.of_run(profile, spec, study)
-                    self.steps[key] = predict(profile, spec.config, layout)
-                    self._starts[key] = profile.costs["start_seconds"]
+    def __init__(self, tasks: Iterable[Task], study: Path | None) -> None:
+        #: By config id, the step of each configuration that can be predicted.
+        self.steps: dict[str, Prediction] = {}
+        self._start_seconds: dict[str, float] = {}
+        if study is None:
+            return
+        load_profile = cache(Profile.load)
+        by_config = {task.config.id: task for task in tasks if isinstance(task, TrainerTask)}
+        for config_id, task in by_config.items():
+            profile = load_profile(study / task.profile_path)
+            if profile is None:
+                continue
+            try:
+                mesh = layouts.mesh_of_task(profile, task, study)
+                self.steps[config_id] = predict(profile, task.config, mesh)
+            except Unsupported:
+                continue
+            self._start_seconds[config_id] = profile.measured.start_seconds
 
-    def seconds(self, spec: Task) -> float | None:
-        """From its start to its end, if it does not stop at a target. A held-out batch is counted
-        as half a step. Nothing tells how long staging takes."""
-        config, data = spec.config, spec.data
-        if config.id not in self.steps or config.stage_data or spec.kind in ("profile", "verify"):
+    def seconds(self, task: Task) -> float | None:
+        """Its whole length if it does not stop at a target, or None if that is unknown."""
+        config = task.config
+        if not isinstance(task, TrainerTask) or config.id not in self.steps:
             return None
-        steps: float = config.warmup_steps + (config.steps or UNTIMED_STEPS)
-        if config.epochs and spec.kind == "run":
-            held_out = data.held_out * (config.evals_per_epoch or 0)
-            steps = config.epochs * (data.train + held_out / 2) / config.global_batch
-        return self._starts[config.id] + steps * self.steps[config.id].seconds
+        if config.stage_data or isinstance(task, VerifyTask):
+            return None  # The profile times neither staging nor the serial reference.
+        return self._start_seconds[config.id] + _step_count(task) * self.steps[config.id].seconds
+
+
+def _step_count(task: TrainerTask) -> float:
+    config = task.config
+    if config.epochs and isinstance(task, RunTask):
+        evaluated = task.data.held_out * (config.evals_per_epoch or 0)
+        samples_per_epoch = task.data.train + evaluated * EVALUATION_SHARE
+        return config.epochs * samples_per_epoch / config.global_batch
+    return config.warmup_steps + (config.steps or UNTIMED_STEPS)

@@ -1,51 +1,50 @@
 """The partitioner: the cuts and replicas that make a pipeline's slowest stage fastest.
 
-There are two levels of link, within a node and between nodes. Stages take consecutive ranks, so
-the ranks that a stage starts and ends at decide which link its traffic crosses. The dynamic
-program works from the last stage to the first, since a stage's memory depends on its depth.
+There are two kinds of link, within a node and between nodes. Stages take consecutive ranks, so
+the ranks at which a stage starts and ends decide which link its traffic crosses. The dynamic
+program works from the last stage to the first, because a stage's memory depends on its depth,
+which is the number of stages from it to the last.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from ddlbench.advisor.measurements import LAYER_FIELDS, LayerCost, OperationCost
 from ddlbench.core.errors import Unsupported
 from ddlbench.core.mesh import Mesh
 from ddlbench.core.schedules import Rule
 
-
-@dataclass(frozen=True)
-class LayerCost:
-    """One layer on one micro-batch."""
-
-    forward_seconds: float
-    backward_seconds: float
-    update_seconds: float  # the optimiser's step, once a batch
-    parameter_bytes: int
-    activation_bytes: int  # kept for the backward pass
-    output_bytes: int  # crosses a cut made after this layer
-
-    @classmethod
-    def of(cls, stored: dict[str, Any]) -> Self:
-        return cls(*(stored[key] for key in cls.__annotations__))
+__all__ = ["LayerCost", "Link", "Problem", "partition"]
 
 
 @dataclass(frozen=True)
 class Link:
+    """The defaults describe a link that costs nothing."""
+
     latency_seconds: float = 0.0
-    bytes_per_second: float = float("inf")
+    bytes_per_second: float = math.inf
 
     @classmethod
-    def of(cls, exchange: dict[str, float]) -> Self:
-        return cls(exchange["seconds"], 1 / exchange["seconds_per_byte"])
+    def from_exchange(cls, exchange: OperationCost) -> Self:
+        return cls(latency_seconds=exchange.seconds, bytes_per_second=1 / exchange.seconds_per_byte)
+
+    def seconds(self, size: np.ndarray) -> np.ndarray:
+        return size / self.bytes_per_second + self.latency_seconds
+
+
+class StageEstimate(NamedTuple):
+    seconds: float
+    memory_bytes: float
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Matrices here are indexed [i, j], for a stage that holds layers i to j - 1."""
+    """A model to be cut. In every matrix here, [i, j] is the stage that has layers i to j - 1."""
 
     layers: list[LayerCost]
     workers: int
@@ -55,65 +54,75 @@ class Problem:
     rule: Rule
     microbatches: int = 1
     optimiser_copies: int = 1
-    memory_limit: float = float("inf")
-    recompute: bool = False  # activations are rebuilt in the backward pass, not kept
+    memory_limit: float = math.inf
+    #: Whether activations are computed again in the backward pass, instead of being kept.
+    recompute: bool = False
+
+    def seconds(self, ranks: range) -> np.ndarray:
+        """A stage's time per batch on these ranks. The transfers at its cuts overlap its work."""
+        replicas = len(ranks)
+        forward_passes = 2 if self.recompute else 1
+        passes = self._sums["forward_seconds"] * forward_passes + self._sums["backward_seconds"]
+        link = self.between if self._nodes(ranks) > 1 else self.within
+        all_reduce = 2 * (replicas - 1) * link.seconds(self._sums["parameter_bytes"] / replicas)
+        work = passes * self.microbatches / replicas + self._sums["update_seconds"] + all_reduce
+        first_cut = self._cut_seconds(ranks, neighbour=ranks.start - 1)
+        last_cut = self._cut_seconds(ranks, neighbour=ranks.stop)
+        return np.maximum(work, np.maximum(first_cut[:, None], last_cut[None, :]))
+
+    def memory(self, replicas: int, depth: int) -> np.ndarray:
+        """The bytes on each of a stage's workers."""
+        weight_versions = self.rule.delay(depth) + 1
+        gradients = 1
+        copies = weight_versions + gradients + self.optimiser_copies
+        in_flight = self.rule.in_flight(depth, self.microbatches)
+        if self.recompute:
+            activations = self._sums["activation_bytes"] + in_flight * self._cut_bytes[:, None]
+        else:
+            activations = in_flight * self._sums["activation_bytes"]
+        return self._sums["parameter_bytes"] * copies + activations / replicas
+
+    def stage_estimates(self, mesh: Mesh) -> list[StageEstimate]:
+        estimates = []
+        for stage in range(mesh.stages):
+            ranks, layers = mesh.ranks(stage), mesh.layers(stage, len(self.layers))
+            seconds = self.seconds(ranks)[layers.start, layers.stop]
+            memory = self.memory(len(ranks), mesh.stages - stage)[layers.start, layers.stop]
+            estimates.append(StageEstimate(float(seconds), float(memory)))
+        return estimates
+
+    def step_seconds(self, mesh: Mesh) -> float:
+        slowest = max(stage.seconds for stage in self.stage_estimates(mesh))
+        return slowest * self.rule.stretch(mesh.stages, self.microbatches)
 
     @cached_property
     def _sums(self) -> dict[str, np.ndarray]:
-        columns = {k: [getattr(layer, k) for layer in self.layers] for k in vars(self.layers[0])}
-        totals = {k: np.cumsum([0.0, *column]) for k, column in columns.items()}
-        return {k: total[None, :] - total[:, None] for k, total in totals.items()}
+        """For each field of `LayerCost`, the matrix of its sums over a stage's layers."""
+        sums = {}
+        for name in LAYER_FIELDS:
+            totals = np.cumsum([0.0, *(getattr(layer, name) for layer in self.layers)])
+            sums[name] = totals[None, :] - totals[:, None]
+        return sums
 
     @cached_property
     def _cut_bytes(self) -> np.ndarray:
+        """What crosses a cut before each layer. Nothing crosses the two ends of the model."""
         return np.array([0.0, *(layer.output_bytes for layer in self.layers[:-1]), 0.0])
 
     def _nodes(self, ranks: range) -> int:
         return ranks[-1] // self.workers_per_node - ranks[0] // self.workers_per_node + 1
 
     def _cut_seconds(self, ranks: range, neighbour: int) -> np.ndarray:
-        """Activations one way and gradients back, for a cut at each layer."""
+        """For a cut before each layer, the time to send a batch's activations and gradients."""
         if not 0 <= neighbour < self.workers:
             return np.zeros_like(self._cut_bytes)
-        if self._nodes(range(min(ranks[0], neighbour), max(ranks[-1], neighbour) + 1)) > 1:
-            link, lanes = self.between, self._nodes(ranks)  # a node's workers share its link
+        with_neighbour = range(min(ranks[0], neighbour), max(ranks[-1], neighbour) + 1)
+        if self._nodes(with_neighbour) > 1:
+            # The workers of a node share its link.
+            one_way = self.between.seconds(self._cut_bytes / self._nodes(ranks))
         else:
-            link, lanes = self.within, len(ranks)
-        one_way = self._cut_bytes / lanes / link.bytes_per_second + link.latency_seconds
+            one_way = self.within.seconds(self._cut_bytes / len(ranks))
         return 2 * self.microbatches * one_way
-
-    def seconds(self, ranks: range) -> np.ndarray:
-        """A stage's time for a batch on these ranks. Transfers at its cuts overlap its compute."""
-        sums, r = self._sums, len(ranks)
-        link = self.between if self._nodes(ranks) > 1 else self.within
-        passes = sums["forward_seconds"] * (1 + self.recompute) + sums["backward_seconds"]
-        ring = sums["parameter_bytes"] / r / link.bytes_per_second + link.latency_seconds
-        own = passes * self.microbatches / r + sums["update_seconds"] + 2 * (r - 1) * ring
-        before, after = self._cut_seconds(ranks, ranks[0] - 1), self._cut_seconds(ranks, ranks.stop)
-        return np.maximum(own, np.maximum(before[:, None], after[None, :]))
-
-    def memory(self, replicas: int, depth: int) -> np.ndarray:
-        """Bytes on each of a stage's workers."""
-        versions = self.rule.delay(depth) + 1
-        copies = versions + 1 + self.optimiser_copies  # the 1 is the gradient
-        held = self.rule.in_flight(depth, self.microbatches)
-        kept = self._sums["activation_bytes"]
-        activations = kept + held * self._cut_bytes[:, None] if self.recompute else held * kept
-        return self._sums["parameter_bytes"] * copies + activations / replicas
-
-    def stage_figures(self, layout: Mesh) -> list[tuple[float, float]]:
-        """The seconds and bytes of each stage."""
-        figures = []
-        for stage in range(layout.stages):
-            ranks, layers = layout.ranks(stage), layout.layers(stage, len(self.layers))
-            at = layers.start, layers.stop
-            memory = self.memory(len(ranks), layout.stages - stage)
-            figures.append((float(self.seconds(ranks)[at]), float(memory[at])))
-        return figures
-
-    def step_seconds(self, layout: Mesh) -> float:
-        slowest = max(seconds for seconds, _ in self.stage_figures(layout))
-        return slowest * self.rule.stretch(layout.stages, self.microbatches)
 
 
 def partition(
@@ -122,67 +131,87 @@ def partition(
     equal_replicas: bool = False,
     most_replicas: int | None = None,
 ) -> Mesh:
-    """The best cuts for the given replicas, or the best of both if none are given."""
+    """The best cuts for the given replicas. If none are given, it chooses the replicas too."""
     workers = problem.workers
-    stages = min(workers, len(problem.layers))
+    most_stages = min(workers, len(problem.layers))
     if problem.rule.needs_a_microbatch_per_stage:
-        stages = min(stages, problem.microbatches)
+        most_stages = min(most_stages, problem.microbatches)
     counts = range(1, min(most_replicas or workers, workers) + 1)
     if replicas:
-        found = _search(problem, [[r] for r in reversed(replicas)])
+        meshes = _search(problem, [[count] for count in reversed(replicas)])
     elif equal_replicas:
-        divisors = [r for r in reversed(counts) if workers % r == 0 and workers // r <= stages]
-        found = [x for r in divisors for x in _search(problem, [[r]] * (workers // r))]
+        meshes = []
+        for count in reversed(counts):
+            if workers % count == 0 and workers // count <= most_stages:
+                meshes += _search(problem, [[count]] * (workers // count))
     else:
-        found = _search(problem, [counts] * stages)
-    if not found:
+        meshes = _search(problem, [counts] * most_stages)
+    if not meshes:
         limit = problem.memory_limit / 2**20
-        raise Unsupported(f"no partition over {workers} workers fits in {limit:,.0f} MiB a worker")
-    return min(found, key=problem.step_seconds)
+        raise Unsupported(
+            f"no partition over {workers} workers fits in {limit:,.0f} MiB per worker"
+        )
+    return min(meshes, key=problem.step_seconds)
 
 
-def _search(problem: Problem, choices: Sequence[Sequence[int]]) -> list[Mesh]:
-    """The best layout of each number of stages, fewest first.
+class _BestStages(NamedTuple):
+    """For one depth, the best stage that starts at each [rank, layer]."""
 
-    `choices` are the replicas that each stage may have, from the last stage to the first.
+    replicas: np.ndarray
+    #: The first layer of the next stage.
+    end: np.ndarray
+
+
+def _search(problem: Problem, allowed_replicas: Sequence[Sequence[int]]) -> list[Mesh]:
+    """The best mesh of each number of stages, if it beats those that have fewer.
+
+    `allowed_replicas` lists what each stage may have, from the last stage to the first.
     """
-    count, workers = len(problem.layers), problem.workers
-    index = np.arange(count + 1)
-    is_empty = index[:, None] >= index[None, :]
-    seconds = cache(lambda first, r: problem.seconds(range(first, first + r)))
-    # best[w, i]: the slowest stage, if layers i and after lie on ranks w and after.
-    best = np.full((workers + 1, count + 1), np.inf)
-    best[workers, count] = 0
-    trail: list[tuple[np.ndarray, np.ndarray]] = []  # by depth: the chosen replicas and next layer
-    found, record = [], np.inf
-    for depth, counts in enumerate(choices, 1):
-        # More stages never stretch a step less, so what is slower than a layout in hand is dropped.
-        rest = np.where(best < record, best, np.inf)
-        best = np.full_like(rest, np.inf)
-        replicas, ends = np.zeros(best.shape, int), np.zeros(best.shape, int)
-        trail.append((replicas, ends))
-        reachable = np.flatnonzero(np.isfinite(rest).any(axis=1))
-        for r in counts:
-            barred = np.where(
-                is_empty | (problem.memory(r, depth) > problem.memory_limit), np.inf, 0
-            )
-            for first in reachable[reachable >= r] - r:
-                slowest = np.maximum(seconds(first, r), rest[first + r]) + barred
-                end = slowest.argmin(axis=1)
-                better = slowest[index, end] < best[first]
-                best[first, better] = slowest[index, end][better]
-                replicas[first, better], ends[first, better] = r, end[better]
-        if best[0, 0] < record:
-            record = best[0, 0]
-            found.append(_retrace(trail))
-    return found
+    layer_count = len(problem.layers)
+    starts = np.arange(layer_count + 1)
+    is_empty = starts[:, None] >= starts[None, :]
+
+    @cache
+    def stage_seconds(first_rank: int, replicas: int) -> np.ndarray:
+        return problem.seconds(range(first_rank, first_rank + replicas))
+
+    # slowest[w, i] is the time of the slowest stage when the layers from i on are placed on the
+    # ranks from w on, in the best way that has `depth` stages.
+    slowest = np.full((problem.workers + 1, layer_count + 1), np.inf)
+    slowest[problem.workers, layer_count] = 0
+    by_depth: list[_BestStages] = []
+    meshes = []
+    time_to_beat = np.inf
+    for depth, counts in enumerate(allowed_replicas, 1):
+        # More stages never make the bubble smaller, so whatever is slower already can be dropped.
+        later_stages = np.where(slowest < time_to_beat, slowest, np.inf)
+        slowest = np.full_like(later_stages, np.inf)
+        best = _BestStages(replicas=np.zeros(slowest.shape, int), end=np.zeros(slowest.shape, int))
+        by_depth.append(best)
+        next_ranks = np.flatnonzero(np.isfinite(later_stages).any(axis=1))
+        for count in counts:
+            is_too_large = problem.memory(count, depth) > problem.memory_limit
+            penalty = np.where(is_empty | is_too_large, np.inf, 0)
+            for rank in next_ranks[next_ranks >= count] - count:
+                times = np.maximum(stage_seconds(rank, count), later_stages[rank + count]) + penalty
+                ends = times.argmin(axis=1)
+                best_times = times[starts, ends]
+                is_better = best_times < slowest[rank]
+                slowest[rank, is_better] = best_times[is_better]
+                best.replicas[rank, is_better] = count
+                best.end[rank, is_better] = ends[is_better]
+        if slowest[0, 0] < time_to_beat:
+            time_to_beat = slowest[0, 0]
+            meshes.append(_retrace(by_depth))
+    return meshes
 
 
-def _retrace(trail: list[tuple[np.ndarray, np.ndarray]]) -> Mesh:
+def _retrace(by_depth: list[_BestStages]) -> Mesh:
+    """Follow the best stages from the first rank and the first layer to the end of the model."""
     replicas: list[int] = []
     edges = [0]
-    for chosen, ends in reversed(trail):
-        at = sum(replicas), edges[-1]
-        replicas.append(int(chosen[at]))
-        edges.append(int(ends[at]))
+    for best in reversed(by_depth):
+        rank, layer = sum(replicas), edges[-1]
+        replicas.append(int(best.replicas[rank, layer]))
+        edges.append(int(best.end[rank, layer]))
     return Mesh(replicas, edges[1:-1])

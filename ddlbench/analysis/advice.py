@@ -1,183 +1,308 @@
-"""The advice, in words and tables. Every figure in it is a prediction, and is called one."""
+"""The advice, in words and tables. Every figure in it is a prediction, and is marked as one.
+
+advisor/search.py finds and ranks the choices. This module groups a folder's runs for it, and words
+what it returns.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from operator import itemgetter
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ddlbench.advisor.profile import PAYLOAD, Profile
-from ddlbench.analysis.choices import Choice, Ranking
-from ddlbench.analysis.summary import NAME_KEYS, SETTING_KEYS, bracketed, spelt, varying
-from ddlbench.analysis.tables import Table, Text, figure, group, mebibytes
+from ddlbench.advisor.measurements import LinkKind
+from ddlbench.advisor.profile import PAYLOAD_SHARE, Profile
+from ddlbench.advisor.search import Choice, Question, Ranking, StudiedRun, Variant, rank
+from ddlbench.analysis import labels
+from ddlbench.analysis.results import StoredRun
+from ddlbench.analysis.tables import Table, Text, figure, mebibytes
 from ddlbench.core import folder as folders
-from ddlbench.core import spelling
-from ddlbench.core.config import dataset_label
+from ddlbench.core import options, spelling
 from ddlbench.core.errors import InputError
-from ddlbench.core.records import Record
+from ddlbench.core.mesh import Mesh
+from ddlbench.core.options import TRAINING, Role
+from ddlbench.core.tasks import RunTask
 
-MOST_WORKERS, MOST_SIZES = 2**16, 16
+T = TypeVar("T")
+
+MOST_WORKERS = 2**16
+MOST_SIZES = 16
+#: Predicted rates that differ by less than this share cannot be told apart.
 USUAL_ERROR = 0.1
-STALE = (
-    "* Takes gradients at stale weights, so it may need more steps than the others to learn as "
-    "well. A study with a `target` measures that."
-)
+#: A longer list of cuts would make the table too wide.
+MOST_CUTS_SHOWN = 7
+_LINK_WORDS: dict[LinkKind, str] = {"within": "within a node", "between": "between nodes"}
+_ABSOLUTE_PATH = re.compile(r"""(?<![^\s"'(=])[~/][^\s"')]+""")
 
 
-def question(workers: Any, bandwidth: Any, scaling: Any) -> tuple[list[int], float | None, Any]:
-    """From the values as people type them."""
+def question(workers: Any = None, bandwidth: Any = None, scaling: Any = None) -> Question:
+    """The question that these values ask, as people type them. Raises `InputError`."""
+    return Question(
+        workers=_parsed("workers", workers, _sizes) or (),
+        bandwidth=_parsed("bandwidth", bandwidth, spelling.bandwidth),
+        scaling=_parsed("scaling", scaling or None, options.SCALING.parse),
+    )
+
+
+def _parsed(name: str, typed: Any, parse: Callable[[Any], T]) -> T | None:
     try:
-        what = "workers"
-        sizes = [] if workers is None else [*map(spelling.integer, spelling.numbers(workers))]
-        if workers is not None and not (sizes and 1 <= min(sizes) <= max(sizes) <= MOST_WORKERS):
-            raise ValueError(f"each must be from 1 to {MOST_WORKERS:,}")
-        if len(set(sizes)) > MOST_SIZES:
-            raise ValueError(f"at most {MOST_SIZES} sizes can be asked about at once")
-        what = "bandwidth"
-        rate = None if bandwidth is None else spelling.bandwidth(bandwidth)
-        what = "scaling"
-        scaling = scaling and spelling.choice("scaling", ["strong", "weak"])(scaling)
+        return None if typed is None else parse(typed)
     except ValueError as error:
-        raise InputError(f"{what}: {error}") from None
-    return sorted(set(sizes)), rate, scaling
+        raise InputError(f"{name}: {error}") from None
 
 
-def rankings(
-    runs: list[Record], workers: Sequence[int] = (), bandwidth: float | None = None,
-    scaling: str | None = None,
-) -> Iterator[tuple[str, Ranking | str]]:  # fmt: skip
-    """A title for each training workload, and its ranking or why it has none."""
-    runs = [run for run in runs if run["phase"] == "training"]
-    several = bool(varying(runs, ["study"]))
-    for namesakes in group(runs, itemgetter(*NAME_KEYS)):
-        keys = varying(namesakes, SETTING_KEYS)
-        for same in group(namesakes, itemgetter(*keys, "study")):
-            first = same[0]
-            name = f"{first['model']} on {dataset_label(first['dataset'], first['synthetic'])}"
-            title = bracketed(name, spelt({k: first[k] for k in keys}), first["study"] * several)
-            if first["compile"]:
-                yield title, "compiled models are not predicted"
-            elif profile := Profile.load(_profile_of(first)):
-                yield title, Ranking(same, profile.on_link(bandwidth), workers, scaling)
-            else:
-                yield title, _why_none(same)
+def _sizes(typed: Any) -> tuple[int, ...]:
+    sizes = sorted({spelling.integer(size) for size in spelling.numbers(typed)})
+    if not sizes or sizes[0] < 1 or sizes[-1] > MOST_WORKERS:
+        raise ValueError(f"each must be from 1 to {MOST_WORKERS:,}")
+    if len(sizes) > MOST_SIZES:
+        raise ValueError(f"at most {MOST_SIZES} sizes can be asked about at once")
+    return tuple(sizes)
 
 
-def _site_of(run: Record) -> str:
-    """The one that its study now names; a finished run may be from another."""
-    return folders.plan(run["folder"].parents[1]).get("site") or run["site"]
+@dataclass(frozen=True, kw_only=True)
+class Advice:
+    """The advice for one workload. It has either a ranking or a reason."""
+
+    title: str
+    #: The workload's runs, in any state.
+    runs: list[StoredRun]
+    question: Question
+    ranking: Ranking | None = None
+    #: Why nothing can be predicted for this workload.
+    reason: str | None = None
+
+    @property
+    def has_choices(self) -> bool:
+        return self.ranking is not None and bool(self.ranking.choices)
+
+    def section(self) -> list[Text | Table]:
+        """A heading, a recommendation, the table and its notes. Without a ranking it is empty."""
+        ranking = self.ranking
+        if ranking is None:
+            return []
+        run = self.runs[0]
+        parts: list[Text | Table] = [Text(f"Predicted for {self.title}", "h3")]
+        if ranking.choices:
+            parts.append(Text(_recommendation(ranking.choices)))
+            parts.append(Table(_table_rows(ranking, run), f"predicted {self.title}"))
+        notes = [
+            _source_note(ranking.profile, run),
+            *_learning_notes(ranking.choices, run, self.question),
+            *_profile_notes(ranking.profile, run),
+            *_unpredicted_notes(ranking),
+        ]
+        return parts + [Text(note) for note in notes]
 
 
-def _profile_of(run: Record) -> Path:
-    return run["folder"].parents[1] / replace(run["spec"], site=_site_of(run)).profile_path
+def sections(
+    runs: list[StoredRun], workers: Any = None, bandwidth: Any = None, scaling: Any = None
+) -> list[Any]:
+    """The advice as a report shows it. Workloads that have no profile are left out."""
+    entries = rankings(runs, question(workers, bandwidth, scaling))
+    return [part for entry in entries for part in entry.section()]
 
 
-def _why_none(runs: list[Record]) -> str:
-    outcome = folders.outcome(_profile_of(runs[0]))
+def rankings(runs: list[StoredRun], question: Question) -> list[Advice]:
+    """The advice for each training workload among these runs."""
+    training = [run for run in runs if run.config.phase == TRAINING]
+    return [_advice(title, workload, question) for title, workload in _workloads(training)]
+
+
+def _workloads(runs: list[StoredRun]) -> Iterator[tuple[str, list[StoredRun]]]:
+    """The runs that can be ranked together, with a title that tells them from the others."""
+    has_several_studies = len({run.study for run in runs}) > 1
+    by_subject = defaultdict(list)
+    for run in runs:
+        by_subject[run.subject].append(run)
+    for subject, subject_runs in by_subject.items():
+        differing = labels.differing([run.config for run in subject_runs], Role.WORKLOAD)
+        by_workload = defaultdict(list)
+        for run in subject_runs:
+            by_workload[labels.describe(run.config, differing), run.study].append(run)
+        for (settings, study), workload in by_workload.items():
+            title = labels.bracketed(subject, settings, study if has_several_studies else None)
+            yield title, workload
+
+
+def _advice(title: str, runs: list[StoredRun], question: Question) -> Advice:
+    advice = Advice(title=title, runs=runs, question=question)
+    if runs[0].config.compile:
+        return replace(advice, reason="compiled models are not predicted")
+    profile = Profile.load(_profile_folder(runs[0]))
+    if profile is None:
+        return replace(advice, reason=_why_there_is_no_profile(runs))
+    return replace(advice, ranking=rank([_studied(run) for run in runs], profile, question))
+
+
+def _task_of(run: StoredRun) -> RunTask:
+    assert isinstance(run.task, RunTask), "every training run is a RunTask"
+    return run.task
+
+
+def _studied(run: StoredRun) -> StudiedRun:
+    layout = run.outcome.get("layout") or ""
+    return StudiedRun(
+        task=_task_of(run),
+        study_folder=run.study_folder,
+        status=run.status,
+        verified=run.verified,
+        stages=len(layout.split("-")),
+        samples_to_target=run.outcome.get("samples_to_target"),
+    )
+
+
+def _current_site(run: StoredRun) -> str:
+    """The site that the run's study now names. A finished run may be from an earlier one."""
+    return folders.plan(run.study_folder).get("site") or run.site
+
+
+def _profile_folder(run: StoredRun) -> Path:
+    return run.study_folder / replace(_task_of(run), site=_current_site(run)).profile_path
+
+
+def _why_there_is_no_profile(runs: list[StoredRun]) -> str:
+    outcome = folders.outcome(_profile_folder(runs[0]))
     if outcome.get("reason"):
         return f"its profile ended as {outcome['status']}: {outcome['reason']}"
-    if all(run["status"] == "unsupported" for run in runs):
-        return f"it has no profile, and cannot run: {runs[0]['reason']}"
+    if all(run.status == "unsupported" for run in runs):
+        return f"it has no profile, and cannot run: {runs[0].reason}"
     return "it has no profile yet; `ddlbench advise STUDY --out DIR` makes one"
 
 
-def section(title: str, ranking: Ranking) -> list[Any]:
-    choices, base = ranking.choices, ranking.baseline_rate()
-    train, room = ranking.runs[0]["spec"].data.train, ranking.profile.costs["room"]
-    rows = [{"rank": n} | _row(choice, base, train, room) for n, choice in enumerate(choices, 1)]
-    table = [Text(_verdict(ranking)), Table(rows, f"predicted {title}")] if rows else []
-    return [Text(f"Predicted for {title}", "h3"), *table, *map(Text, _notes(ranking))]
+# The recommendation and the table.
 
 
-def _row(choice: Choice, base_rate: float, train: int, room: int) -> Record:
-    config, prediction, samples = choice.config, choice.prediction, choice.samples_to_target
-    seconds = samples and samples / choice.rate
-    is_missed = seconds == math.inf
-    return {
-        "implementation": choice.name + "*" * choice.is_stale,
-        "workers": config.workers,
-        "nodes": config.nodes if room > 1 else None,
-        "layout": config.layout and _layout(choice),
-        "cuts": ",".join(map(str, cuts)) if len(cuts := choice.layout.cuts) < 8 else None,
-        "micro-batches": config.microbatches,
-        "batch": config.global_batch,
-        "samples/s": f"~{figure(choice.rate)}",
-        "MiB a worker": f"~{mebibytes(prediction.memory_bytes)}",
-        "efficiency": f"~{choice.rate / base_rate / config.workers:.0%}",
-        "limited by": prediction.limit if prediction.fits else "memory: unlikely to fit",
-        "device-hours an epoch": f"~{figure(config.workers * train / choice.rate / 3600)}",
-        "seconds to target": "missed" if is_missed else seconds and f"~{figure(seconds)}",
-        "device-hours to target": (
-            f"~{figure(config.workers * seconds / 3600)}" if seconds and not is_missed else None
-        ),
-    }
+def name_of(variant: Variant) -> str:
+    """As in "deepspeed (zero stage 3)"."""
+    settings = {name: labels.as_setting(value) for name, value in variant.settings.items()}
+    return labels.bracketed(variant.implementation, labels.in_words(settings))
 
 
-def _layout(choice: Choice) -> str:
-    """As a study takes it."""
-    replicas = choice.layout.replicas
-    return "straight" if len(replicas) > 2 and max(replicas) == 1 else choice.layout.name
-
-
-def _verdict(ranking: Ranking) -> str:
-    best = ranking.choices[0]
+def _recommendation(choices: list[Choice]) -> str:
+    best, *others = choices
     if not best.prediction.fits:
-        return "Nothing here is likely to fit in memory; lower the batch, or add workers."
+        return "Nothing here is likely to fit in memory. Lower the batch size, or add workers."
     if best.samples_to_target == math.inf:
         return "Everything here missed the target, so the order is by predicted rate alone."
-    others = (choice for choice in ranking.choices[1:] if choice.prediction.fits)
-    is_close = any(abs(choice.rate / best.rate - 1) < USUAL_ERROR for choice in others)
-    workers = f"{best.config.workers:,} worker{'s' * (best.config.workers > 1)}"
-    doubt = " Another is too close for a prediction to tell; run both." if is_close else ""
-    return f"Try {best.name} on {workers} first, for about {figure(best.rate)} samples/s.{doubt}"
-
-
-def _notes(ranking: Ranking) -> Iterator[str]:
-    profile, choices, first = ranking.profile, ranking.choices, ranking.runs[0]
-    measured = {
-        words: _bits(1 / link["exchange"]["seconds_per_byte"])
-        for name, words in (("within", "within a node"), ("between", "between nodes"))
-        if (link := profile.costs["links"].get(name))
-    }
-    if profile.bandwidth:
-        supposed = f"a supposed {_bits(profile.bandwidth)}, of which {PAYLOAD:.0%} is data,"
-        measured["between nodes"] = supposed
-    site = _site_of(first)
-    links = "".join(f"; {rate} {words}" for words, rate in measured.items())
-    yield (
-        f"~ Predicted, not measured, from a short profile on {site}: {first['device']} workers, "
-        f"{profile.costs['room']} to a node{links}."
+    workers = labels.counted(best.config.workers, "worker")
+    text = (
+        f"Try {name_of(best.variant)} on {workers} first, for about {figure(best.rate)} samples/s."
     )
-    if any(choice.is_stale and not choice.samples_to_target for choice in choices):
-        yield STALE
-    elif any(choice.is_stale for choice in choices):
-        yield "* Takes gradients at stale weights, and so may need more steps."
-    if any(choice.samples_to_target for choice in choices):
-        yield (
-            "The order is by time to the target: the steps that this study measured, at the "
-            "predicted rate. Where it has none, the fewest measured samples are assumed."
-        )
-    if any(choice.config.global_batch > first["batch_size"] for choice in choices):
-        is_forced = first["scaling"] == "strong" and not ranking.scaling
-        why = (
-            f"Where {first['batch_size']:,} samples are too few to share, each"
-            if is_forced
-            else "Each"
-        )
-        yield f"{why} worker adds a batch of its own. A larger batch may need more epochs."
-    if len(profile) == 1:
-        yield "The model cannot be cut into layers, so no overlap or saving within it is counted."
-    if not profile.costs["alone"]:
-        yield "The whole model did not fit on one worker, so only its layers were timed, apart."
-    if profile.is_crowded:
-        yield "The profile's workers had too few cores, which slowed its links."
-    if first["spec"].config.data_label not in profile.costs["input_seconds"]:
-        yield "The profile has not timed reading this data, so that is left out."
-    for reason, names in ranking.refusals.items():
-        yield f"No prediction for {', '.join(names)}: {reason}."
+    rates = [choice.rate for choice in others if choice.prediction.fits]
+    if any(abs(rate / best.rate - 1) < USUAL_ERROR for rate in rates):
+        text += " Another choice is too close for a prediction to tell them apart, so run both."
+    return text
 
 
-def _bits(bytes_per_second: float) -> str:
+def _table_rows(ranking: Ranking, run: StoredRun) -> list[dict[str, str | int | None]]:
+    samples_per_epoch = _task_of(run).data.train
+    shows_nodes = ranking.profile.measured.node_capacity > 1
+    rows = []
+    for place, choice in enumerate(ranking.choices, 1):
+        config, prediction, cuts = choice.config, choice.prediction, choice.mesh.cuts
+        name = name_of(choice.variant)
+        epoch_seconds = samples_per_epoch / choice.rate
+        row: dict[str, str | int | None] = {
+            "rank": place,
+            "implementation": f"{name}*" if choice.is_stale else name,
+            "workers": config.workers,
+            "nodes": config.nodes if shows_nodes else None,
+            "layout": _layout_as_typed(choice.mesh) if config.layout else None,
+            "cuts": ",".join(map(str, cuts)) if len(cuts) <= MOST_CUTS_SHOWN else None,
+            "micro-batches": config.microbatches,
+            "batch": config.global_batch,
+            "samples/s": f"~{figure(choice.rate)}",
+            "MiB per worker": f"~{mebibytes(prediction.memory_bytes)}",
+            "efficiency": f"~{choice.rate / ranking.baseline_rate / config.workers:.0%}",
+            "limited by": prediction.limit if prediction.fits else "memory: unlikely to fit",
+            "device-hours per epoch": _device_hours(config.workers, epoch_seconds),
+            "seconds to target": None,
+            "device-hours to target": None,
+        }
+        if choice.samples_to_target == math.inf:
+            row["seconds to target"] = "missed"
+        elif choice.samples_to_target:
+            seconds = choice.samples_to_target / choice.rate
+            row["seconds to target"] = f"~{figure(seconds)}"
+            row["device-hours to target"] = _device_hours(config.workers, seconds)
+        rows.append(row)
+    return rows
+
+
+def _device_hours(workers: int, seconds: float) -> str:
+    return f"~{figure(workers * seconds / 3600)}"
+
+
+def _layout_as_typed(mesh: Mesh) -> str:
+    """The value that a study's `layout` would have."""
+    return "straight" if mesh.stages > 2 and max(mesh.replicas) == 1 else mesh.name
+
+
+# The notes below the table.
+
+
+def _source_note(profile: Profile, run: StoredRun) -> str:
+    measured = profile.measured
+    facts = [f"{run.config.device} workers, {measured.node_capacity} per node"]
+    for kind, place in _LINK_WORDS.items():
+        if kind == "between" and profile.bandwidth:
+            rate = _bit_rate(profile.bandwidth)
+            facts.append(f"a supposed {rate}, of which {PAYLOAD_SHARE:.0%} is data, {place}")
+        elif link := measured.links.get(kind):
+            facts.append(f"{_bit_rate(1 / link['exchange'].seconds_per_byte)} {place}")
+    site = _current_site(run)
+    return f"~ Predicted, not measured, from a short profile on {site}: {'; '.join(facts)}."
+
+
+def _bit_rate(bytes_per_second: float) -> str:
     rate = 8 * bytes_per_second
     return f"{figure(rate / 1e9)} Gbit/s" if rate >= 1e9 else f"{figure(rate / 1e6)} Mbit/s"
+
+
+def _learning_notes(choices: list[Choice], run: StoredRun, question: Question) -> Iterator[str]:
+    """Why the fastest choice may not be the one that learns soonest."""
+    stale = [choice for choice in choices if choice.is_stale]
+    if any(not choice.samples_to_target for choice in stale):
+        yield (
+            "* Computes gradients with stale weights, so it may need more steps than the others to "
+            "learn as well. A study with a `target` measures that."
+        )
+    elif stale:
+        yield "* Computes gradients with stale weights, so it may need more steps."
+    if any(choice.samples_to_target for choice in choices):
+        yield (
+            "The order is by time to the target: the samples that this study's runs needed, at the "
+            "predicted rate. A row without such runs is assumed to need the fewest."
+        )
+    batch_size = run.config.batch_size
+    if any(choice.config.global_batch > batch_size for choice in choices):
+        if run.config.scaling == "strong" and not question.scaling:
+            growth = f"Where {batch_size:,} samples are too few to share, each worker adds a batch"
+        else:
+            growth = "Each worker adds a batch"
+        yield f"{growth} of its own. A larger batch may need more epochs."
+
+
+def _profile_notes(profile: Profile, run: StoredRun) -> Iterator[str]:
+    """What the profile could not measure."""
+    measured = profile.measured
+    if profile.layer_count == 1:
+        yield "The model cannot be cut into layers, so no overlap or saving within it is counted."
+    if not measured.steps.alone:
+        yield "The whole model did not fit on one worker, so its layers were only timed one by one."
+    if measured.oversubscribed:
+        yield "The profile's workers had too few cores, which slowed its links."
+    if run.config.data_label not in measured.input_seconds:
+        yield "The profile has not timed reading this data, so that is left out."
+
+
+def _unpredicted_notes(ranking: Ranking) -> Iterator[str]:
+    names_by_reason = defaultdict(list)
+    for entry in ranking.unpredicted:
+        names_by_reason[entry.reason].append(f"{name_of(entry.variant)} on {entry.workers}")
+    for reason, names in names_by_reason.items():
+        # The error of another package's cost model may hold a path, and a report may be published.
+        yield f"No prediction for {', '.join(names)}: {_ABSOLUTE_PATH.sub('...', reason)}."

@@ -116,9 +116,7 @@ class Analysis:
 
     def advice(self, workers: Any = None, bandwidth: Any = None, scaling: Any = None) -> Section:
         """For the study's own sizes and links, or for others: `advice([64, 256], "25Gbit")`."""
-        found = advice.rankings(self.runs, *advice.question(workers, bandwidth, scaling))
-        ranked = [(title, one) for title, one in found if not isinstance(one, str)]
-        return [part for title, one in ranked for part in advice.section(title, one)]
+        return advice.sections(self.stored_runs, workers, bandwidth, scaling)
 
     def predictions(self) -> Section:
         return predicted.section(self._finished)

@@ -116,14 +116,15 @@ def advise(arguments: argparse.Namespace) -> int:
             if arguments.set
             else f"{arguments.study} is not a study folder; for a study, add --out DIR"
         )
-    if not (found := [*advice.rankings(results.launches(folder), *question)]):
+    entries = advice.rankings(results.stored_runs(folder), question)
+    if not entries:
         raise InputError("only training is predicted, and this study has none")
-    for title, ranking in found:
-        if isinstance(ranking, str):
-            print(f"No prediction for {title}: {ranking}.", file=sys.stderr)
+    for entry in entries:
+        if entry.reason:
+            print(f"No prediction for {entry.title}: {entry.reason}.", file=sys.stderr)
         else:
-            _print(advice.section(title, ranking))
-    return int(all(isinstance(ranking, str) or not ranking.choices for _, ranking in found))
+            _print(entry.section())
+    return 0 if any(entry.has_choices for entry in entries) else 1
 
 
 def status(arguments: argparse.Namespace) -> None:

@@ -56,7 +56,8 @@ class Description:
     gloo_on_gpus: bool = False
     #: How it arranges the ranks of a configuration.
     mesh: Callable[[Config], Mesh] = mesh_of_layout
-    #: Its `CostModel`, as package.module:Class. Without one, it gets no predictions.
+    #: Its `CostModel`, as package.module:Class; see advisor/costs.py. Without one, it gets no
+    #: predictions.
     cost_model: str | None = None
 
     @property
@@ -160,6 +161,7 @@ _BUILT_IN = (
         name=BASELINE,
         summary="one device; the baseline",
         trainer="ddlbench.implementations.pytorch:PyTorch",
+        cost_model="ddlbench.advisor.costs:CostModel",
         options=_ONE_DEVICE,
         phases=("training", "inference"),
         one_worker=True,
@@ -169,6 +171,7 @@ _BUILT_IN = (
         name="ddp",
         summary="PyTorch's DistributedDataParallel",
         trainer="ddlbench.implementations.ddp:DDP",
+        cost_model="ddlbench.advisor.data_parallel:DDPCosts",
         options=_DATA_PARALLEL,
         fp16=True,
         gloo_on_gpus=True,
@@ -177,6 +180,7 @@ _BUILT_IN = (
         name="horovod",
         summary="Horovod's DistributedOptimizer",
         trainer="ddlbench.implementations.horovod:Horovod",
+        cost_model="ddlbench.advisor.data_parallel:HorovodCosts",
         package="horovod",
         options=_DATA_PARALLEL,
         phases=("training", "collectives"),
@@ -186,6 +190,7 @@ _BUILT_IN = (
         name="gpipe",
         summary="torchgpipe: one process drives every stage",
         trainer="ddlbench.implementations.gpipe:GPipe",
+        cost_model="ddlbench.advisor.pipelines:GPipeCosts",
         package="torchgpipe",
         options=("cuts", "memory_limit", "microbatches", "checkpoint", "deferred_batch_norm"),
         rule=Rule.GPIPE,
@@ -197,6 +202,7 @@ _BUILT_IN = (
         name="pipedream",
         summary="asynchronous 1F1B with weight stashing",
         trainer="ddlbench.implementations.pipedream:PipeDream",
+        cost_model="ddlbench.advisor.pipelines:PipeDreamCosts",
         options=_PIPELINE,
         rule=Rule.STASH,
         compiles=False,
@@ -205,6 +211,7 @@ _BUILT_IN = (
         name="pipedream-2bw",
         summary="asynchronous 1F1B with two versions",
         trainer="ddlbench.implementations.pipedream:PipeDream",
+        cost_model="ddlbench.advisor.pipelines:PipeDreamCosts",
         options=(*_PIPELINE, "microbatches"),
         rule=Rule.DOUBLE_BUFFERED,
         compiles=False,
@@ -213,6 +220,7 @@ _BUILT_IN = (
         name="pipedream-flush",
         summary="torch's Schedule1F1B",
         trainer="ddlbench.implementations.pipelining:Pipelining",
+        cost_model="ddlbench.advisor.pipelines:FlushCosts",
         options=(*_PIPELINE, "microbatches"),
         rule=Rule.FLUSH,
         equal_replicas=True,
@@ -223,6 +231,7 @@ _BUILT_IN = (
         name="gpipe-dist",
         summary="torch's ScheduleGPipe",
         trainer="ddlbench.implementations.pipelining:Pipelining",
+        cost_model="ddlbench.advisor.pipelines:GPipeCosts",
         options=(*_PIPELINE, "microbatches"),
         rule=Rule.GPIPE,
         equal_replicas=True,
@@ -233,6 +242,7 @@ _BUILT_IN = (
         name="fsdp",
         summary="PyTorch's fully_shard, by block",
         trainer="ddlbench.implementations.fsdp:FSDP",
+        cost_model="ddlbench.advisor.data_parallel:FSDPCosts",
         options=(*_DATA_PARALLEL, "sharding"),
         mesh=_fsdp_mesh,
         even_nodes=True,
@@ -243,6 +253,7 @@ _BUILT_IN = (
         name="deepspeed",
         summary="DeepSpeed's ZeRO, stages 0 to 3",
         trainer="ddlbench.implementations.deepspeed:DeepSpeed",
+        cost_model="ddlbench.advisor.data_parallel:ZeROCosts",
         package="deepspeed",
         options=(*_DATA_PARALLEL, "zero_stage"),
         mesh=_zero_mesh,
@@ -254,6 +265,7 @@ _BUILT_IN = (
         name="lightning",
         summary="Lightning's Trainer, with DDP",
         trainer="ddlbench.implementations.lightning:Lightning",
+        cost_model="ddlbench.advisor.data_parallel:DDPCosts",
         package="lightning",
         options=_DATA_PARALLEL,
         even_nodes=True,
@@ -262,6 +274,7 @@ _BUILT_IN = (
         name="allreduce",
         summary="an all-reduce after the backward pass",
         trainer="ddlbench.implementations.allreduce:AllReduce",
+        cost_model="ddlbench.advisor.data_parallel:AllReduceCosts",
         options=_DATA_PARALLEL,
         fp16=True,
         gloo_on_gpus=True,
@@ -283,7 +296,6 @@ _BUILT_IN = (
 )
 #: Every implementation by name, including those that other packages add.
 IMPLEMENTATIONS = {description.name: description for description in _BUILT_IN}
-BUILT_IN = tuple(IMPLEMENTATIONS)
 
 
 def all_options() -> dict[str, Option[Any]]:
@@ -296,19 +308,42 @@ def all_options() -> dict[str, Option[Any]]:
     return study_keys.OPTIONS | declared
 
 
+#: A study key is also a parameter of the notebooks and an attribute of `Study`, which have these
+#: names for other things. pydantic reserves every name that begins with "model_".
+_NOTEBOOK_PARAMETERS = ("out", "detach", "public", "study_file", "more_folders")
+_STUDY_METHODS = ("load", "given", "to_yaml", "by_key", "from_values")
+_PYDANTIC_METHODS = (
+    "construct",
+    "copy",
+    "dict",
+    "from_orm",
+    "json",
+    "parse_file",
+    "parse_obj",
+    "parse_raw",
+    "schema",
+    "schema_json",
+    "update_forward_refs",
+    "validate",
+)
+
+
 def _add_plug_in(description: Description) -> None:
     if IMPLEMENTATIONS.get(description.name, description) is not description:
         raise ValueError(f'the name "{description.name}" is taken')
     # Several implementations may share one Option object, but two options cannot share a name.
-    shared = [option for other in IMPLEMENTATIONS.values() for option in other.options]
-    taken = {*all_options(), *FIELDS}
-    for option in description.option_names:
-        if not isinstance(option, Option) or option is study_keys.OPTIONS.get(option.name):
+    known = [*study_keys.OPTIONS.values()]
+    for other in IMPLEMENTATIONS.values():
+        known += [option for option in other.options if isinstance(option, Option)]
+    taken = {*all_options(), *FIELDS, *_NOTEBOOK_PARAMETERS, *_STUDY_METHODS, *_PYDANTIC_METHODS}
+    for option in description.options:
+        if not isinstance(option, Option) or option in known:
             continue
-        if option.name in taken and option not in shared:
+        if option.name in taken or option.name.startswith("model_"):
             raise ValueError(f'the name of its option "{option.name}" is taken')
         if not re.fullmatch(r"[a-z][a-z0-9_]*", option.name):
             raise ValueError(f'name its option "{option.name}" in lower case, as in bucket_mb')
+        taken.add(option.name)
     IMPLEMENTATIONS[description.name] = description
 
 

@@ -3,15 +3,16 @@
 A size is that of the whole array, as in NCCL's own tests.
 """
 
+import time
 from collections.abc import Callable
-from typing import cast
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ddlbench.core.config import Config
-from ddlbench.core.outcomes import Outcome
-from ddlbench.core.records import Record
+from ddlbench.core.outcomes import CollectiveTiming
 from ddlbench.core.tasks import CollectivesTask
 from ddlbench.implementations import tuning
 from ddlbench.implementations.distributed import Collectives
@@ -21,8 +22,35 @@ from ddlbench.worker import heartbeat
 from ddlbench.worker.session import Session
 from ddlbench.worker.training import trainer_class
 
-#: Each size is repeated for about this long.
-SECONDS = 0.1
+#: Each operation is repeated for about this long at each size.
+TARGET_SECONDS = 0.1
+MOST_CALLS = 500
+#: The messages are arrays of float32.
+ELEMENT_BYTES = 4
+#: In these operations, each rank has an equal part of the array.
+_SPLIT_OPERATIONS = ("all-gather", "reduce-scatter")
+
+
+class CallTime(NamedTuple):
+    """One rank's mean time per call."""
+
+    seconds: float
+    #: The CPU time of the rank's process, summed over its threads.
+    cpu_seconds: float
+
+
+def time_calls(world: World, call: Callable[[], object], count: int) -> list[CallTime]:
+    """Start all ranks together, make `count` calls on each, and return every rank's time."""
+    heartbeat.beat()
+    now(world.device)  # This waits for the device, so that no earlier work delays a rank's start.
+    world.gather(None)
+    start = now(world.device)
+    cpu_start = time.process_time()
+    for _ in range(count):
+        call()
+    seconds = now(world.device) - start
+    cpu_seconds = time.process_time() - cpu_start
+    return [CallTime(*times) for times in world.gather([seconds / count, cpu_seconds / count])]
 
 
 def run(session: Session[CollectivesTask]) -> None:
@@ -30,69 +58,85 @@ def run(session: Session[CollectivesTask]) -> None:
     tuning.tune_process(config)
     world = session.join()
     operations = trainer_class(config.implementation).collectives(world)
-    session.finish(cast(Outcome, {"measurements": measure(config, world, operations)}))
+    session.finish({"measurements": measure(config, world, operations)})
 
 
-def measure(config: Config, world: World, operations: Collectives) -> list[Record]:
-    most, n, rows = (config.max_message or 4) // 4, world.size, []
-    counts = sorted({min(4**power, most) for power in range(17)})
-    to_bus = {
-        "all-reduce": 2 * (n - 1) / n,
-        "all-gather": (n - 1) / n,
-        "reduce-scatter": (n - 1) / n,
+def measure(config: Config, world: World, operations: Collectives) -> list[CollectiveTiming]:
+    """Time those of the configuration's operations that the implementation has."""
+    timings = []
+    for name in (config.collectives or "").split():
+        if name in operations:
+            for elements in _element_counts(name, config, world.size):
+                timings.append(_measure_one(name, operations[name], elements, world))
+    return timings
+
+
+def _element_counts(name: str, config: Config, workers: int) -> list[int]:
+    """The powers of four below the largest message, and then that message."""
+    most = (config.max_message or ELEMENT_BYTES) // ELEMENT_BYTES
+    counts = {min(4**power, most) for power in range(17)}
+    if name in _SPLIT_OPERATIONS:
+        counts = {max(count - count % workers, workers) for count in counts}
+    return sorted(counts)
+
+
+def _measure_one(
+    name: str, operation: Callable[[Tensor, Tensor], Tensor], elements: int, world: World
+) -> CollectiveTiming:
+    size = ELEMENT_BYTES * elements
+    message, expected = _message_and_result(name, elements, world)
+    output = torch.zeros_like(message if expected is None else expected)
+    result = operation(message, output)
+    if expected is not None and not torch.equal(result, expected):
+        raise RuntimeError(f"{name} of {size} bytes gave wrong values")
+
+    message.zero_()  # Otherwise repeated sums would overflow.
+    seconds = _seconds_on_slowest_rank(partial(operation, message, output), world)
+    if name == "point-to-point":
+        seconds /= 2  # A call goes there and back.
+    rate = size / seconds
+    return {
+        "collective": name,
+        "bytes": size,
+        "seconds": seconds,
+        "algorithm_bytes_per_second": rate,
+        "bus_bytes_per_second": rate * _bus_factor(name, world.size),
     }
-    for name in (name for name in (config.collectives or "").split() if name in operations):
-        is_split = name in ("all-gather", "reduce-scatter")
-        for count in sorted({max(c - c % n, n) if is_split else c for c in counts}):
-            x, expected = _tensors(name, count, world)
-            out = torch.zeros_like(x if expected is None else expected)
-            found = operations[name](x, out)
-            if expected is not None and not torch.equal(found, expected):
-                raise RuntimeError(f"{name} of {4 * count} bytes gave wrong values")
-            x.zero_()  # or sums would overflow
-            seconds = _seconds(operations[name], x, out, world) / (1 + (name == "point-to-point"))
-            rate = 4 * count / seconds
-            row = {"collective": name, "bytes": 4 * count, "seconds": seconds}
-            rows.append(
-                row
-                | {
-                    "algorithm_bytes_per_second": rate,
-                    "bus_bytes_per_second": rate * to_bus.get(name, 1),
-                }
-            )
-    return rows
 
 
-def _tensors(name: str, count: int, world: World) -> tuple[Tensor, Tensor | None]:
-    """What this rank gives, and what it should get. All values are small whole numbers."""
-    n, rank = world.size, world.rank
-    pattern = torch.arange(1.0, 8, device=world.device).repeat(count // 7 + 1)[:count]
-    total = n * (n + 1) / 2
+def _message_and_result(name: str, elements: int, world: World) -> tuple[Tensor, Tensor | None]:
+    """What this rank sends, and what it should get, if anything.
+
+    All values are small whole numbers, so that their sums are exact.
+    """
+    workers, rank = world.size, world.rank
+    pattern = torch.arange(1.0, 8, device=world.device).repeat(elements // 7 + 1)[:elements]
     if name == "all-gather":
-        parts = [part * (index + 1) for index, part in enumerate(pattern.chunk(n))]
+        parts = [part * (index + 1) for index, part in enumerate(pattern.chunk(workers))]
         return parts[rank], torch.cat(parts)
-    x = pattern * (rank + 1)
+    message = pattern * (rank + 1)
+    sum_of_multiples = workers * (workers + 1) / 2
     if name == "all-reduce":
-        return x, pattern * total
+        return message, pattern * sum_of_multiples
     if name == "reduce-scatter":
-        return x, pattern.chunk(n)[rank] * total
-    # Point-to-point goes from the first rank to the last, and back.
-    return x, pattern if name == "broadcast" or rank in (0, n - 1) else None
+        return message, pattern.chunk(workers)[rank] * sum_of_multiples
+    # A broadcast reaches every rank. Point-to-point goes from the first rank to the last, and back.
+    receives = name == "broadcast" or rank in (0, workers - 1)
+    return message, pattern if receives else None
 
 
-def _seconds(
-    operation: Callable[[Tensor, Tensor], Tensor], x: Tensor, out: Tensor, world: World
-) -> float:
-    """A call's mean time on the slowest rank."""
+def _seconds_on_slowest_rank(call: Callable[[], object], world: World) -> float:
+    def mean_of(count: int) -> float:
+        return max(rank.seconds for rank in time_calls(world, call, count))
 
-    def timed(calls: int) -> float:
-        heartbeat.beat()
-        now(x.device)
-        world.gather(None)
-        began = now(x.device)
-        for _ in range(calls):
-            operation(x, out)
-        return max(world.gather(now(x.device) - began)) / calls
+    once = mean_of(1)
+    if once > 5 * TARGET_SECONDS:
+        return once
+    return mean_of(min(max(round(TARGET_SECONDS / once), 2), MOST_CALLS))
 
-    once = timed(1)
-    return once if once > 5 * SECONDS else timed(min(max(round(SECONDS / once), 2), 500))
+
+def _bus_factor(name: str, workers: int) -> float:
+    """The bytes that cross each link, per byte of the array. NCCL's tests define it so."""
+    if name == "all-reduce":
+        return 2 * (workers - 1) / workers
+    return (workers - 1) / workers if name in _SPLIT_OPERATIONS else 1

@@ -1,4 +1,4 @@
-"""The profile: what pipelines are cut by, and what predictions are made from."""
+"""The profile task. It measures what pipelines are cut by, and what predictions are made from."""
 
 import contextlib
 import os
@@ -11,174 +11,235 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ddlbench.advisor.partition import LayerCost, Link, Problem, partition
+from ddlbench.advisor import layouts, measurements
+from ddlbench.advisor.measurements import (
+    LINK_KINDS,
+    LayerCost,
+    LinkCosts,
+    Measurements,
+    WeightSizes,
+)
+from ddlbench.advisor.partition import Link
 from ddlbench.core import records
 from ddlbench.core.config import Config
 from ddlbench.core.errors import Unsupported
-from ddlbench.core.records import Record
-from ddlbench.core.tasks import ProfileTask, Task
+from ddlbench.core.tasks import ProfileTask
 from ddlbench.implementations import tuning
-from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
 from ddlbench.worker import links, timing
 from ddlbench.worker.session import Session, resume_garbage_collection
 from ddlbench.worker.usage import memory_of_node, process_memory
-from ddlbench.workloads import blocks, models
+from ddlbench.workloads import blocks
 from ddlbench.workloads.layers import Layers
+from ddlbench.workloads.workload import Workload
 
 #: Whole steps are timed only where weights and activations take less than this share of memory.
-ROOM = 0.6
+WHOLE_STEP_MEMORY_SHARE = 0.6
+#: Layers are also timed at the largest batch size divided by these, to predict other layouts.
+BATCH_DIVISORS = (2, 4, 8, 32)
 
 
 def run(session: Session[ProfileTask]) -> None:
     tuning.tune_process(session.task.config)
     world = session.join()
     resume_garbage_collection()
-    profile(session.task, world, session.folder, dict(session.start))
+    _profile(session, world)
     session.finish({})
 
 
-def profile(spec: Task, world: World, task: Path, start: Record) -> None:
-    """First the partitions, which pipelines wait for; then costs.json, which only predicts."""
-    model = _Model(spec, world, task)
-    torch.optim.SGD([torch.zeros(1)])  # the first optimiser imports much more of torch
-    heap = process_memory("RssAnon")  # so this is the libraries' own
-    costs: Record = {"start_seconds": time.time() - start["started_at"]}
-    earlier = records.read(task / "costs.json") or {}  # which may have had more ranks
-    costs["links"] = earlier.get("links", {}) | links.measure(world)
-    sizes, fitting = [], []
+def _profile(session: Session[ProfileTask], world: World) -> None:
+    """Write the partitions first, because pipelines wait for them, and then costs.json.
+
+    Rank 0 does most of the work. The other ranks join in timing the links and the whole steps.
+    """
+    task, task_folder, study = session.task, session.folder, session.study
+    model = _ProfiledModel(task, task_folder, world.device)
+    torch.optim.SGD([torch.zeros(1)])  # Making the first optimiser imports much more of torch.
+    libraries_heap = process_memory("RssAnon")
+    start_seconds = time.time() - session.start["started_at"]
+
+    # An earlier profile may have had more ranks, and so a link that this one lacks.
+    earlier = measurements.read_measurements(task_folder)
+    link_costs = (earlier.links if earlier else {}) | links.measure(world)
+
+    batch_sizes = []
+    whole_step_sizes = []
     if world.rank == 0:
-        _write_partitions(model, costs["links"])
-        sizes = [*takewhile(model.can_be_timed, _sizes(spec.batch_sizes))]
-        fitting = [rows for rows in sizes if rows <= spec.data.train and model.fits(rows)]
-    two_fit = bool(fitting) and model.fits(fitting[-1], times=2)
-    costs |= timing.whole_steps(spec, world, task.parents[1], world.gather(fitting)[0], two_fit)
-    if world.rank == 0:
-        costs |= {
-            "asked_rows": spec.batch_sizes,
-            "rows": sizes,
-            "input_seconds": _inputs(spec, world, task.parents[1], sizes[-1]),
-            "copy_seconds_per_byte": timing.copy_seconds(world.device),
-            "base_bytes": (heap + process_memory("RssFile")) * (world.device.type == "cpu"),
-            "memory_bytes": _own_memory(spec.config, world.device) or memory_of_node(),
-            "shares_memory": not _own_memory(spec.config, world.device),
-            "oversubscribed": start["oversubscribed"],
-            "room": spec.node_capacity,
-        }
-        records.write(task / "costs.json", costs | model.weights())
+        _write_partitions(model, link_costs, study)
+        batch_sizes = list(takewhile(model.can_be_timed, _batch_sizes(task)))
+        whole_step_sizes = [
+            size for size in batch_sizes if size <= task.data.train and model.fits(size)
+        ]
+    two_models_fit = bool(whole_step_sizes) and model.fits(whole_step_sizes[-1], models=2)
+    whole_step_sizes = world.gather(whole_step_sizes)[0]
+    steps = timing.whole_steps(task, world, study, whole_step_sizes, two_models_fit)
+    if world.rank != 0:
+        return
+
+    input_seconds = _input_seconds(task, world, study, batch_sizes[-1])
+    copy_seconds_per_byte = timing.copy_seconds_per_byte(world.device)
+    # The libraries' files are counted last, because their pages are only read in when first used.
+    base_bytes = libraries_heap + process_memory("RssFile") if world.device.type == "cpu" else 0
+    dedicated_bytes = _dedicated_bytes(task.config, world.device)
+    measured = Measurements(
+        asked_batch_sizes=task.batch_sizes,
+        batch_sizes=batch_sizes,
+        steps=steps,
+        weights=model.weight_sizes(),
+        links=link_costs,
+        input_seconds=input_seconds,
+        copy_seconds_per_byte=copy_seconds_per_byte,
+        start_seconds=start_seconds,
+        base_bytes=base_bytes,
+        memory_bytes=dedicated_bytes or memory_of_node(),
+        shares_memory=not dedicated_bytes,
+        node_capacity=task.node_capacity,
+        oversubscribed=session.start["oversubscribed"],
+    )
+    measurements.write_measurements(task_folder, measured)
 
 
-def _sizes(wanted: list[int]) -> list[int]:
-    """The study's own, and smaller ones, for the time of a layer at sizes that it does not run."""
-    smaller = (max(wanted) // parts for parts in (2, 4, 8, 32))
-    return sorted({*wanted, *(rows for rows in smaller if rows > 1)})
+def _batch_sizes(task: ProfileTask) -> list[int]:
+    """The study's own batch sizes and some smaller ones, in rising order."""
+    smaller = [max(task.batch_sizes) // divisor for divisor in BATCH_DIVISORS]
+    return sorted({*task.batch_sizes, *(size for size in smaller if size > 1)})
 
 
-class _Model:
-    """The layers, and their costs at each size, which are timed once and then kept."""
+class _ProfiledModel:
+    """The model's layers and their costs. Each batch size is timed once, and then stored."""
 
-    def __init__(self, spec: Task, world: World, task: Path) -> None:
-        self.spec, self.device, self.task = spec, world.device, task
-        self.skeleton = models.skeleton(spec.model, spec.data)
+    def __init__(self, task: ProfileTask, task_folder: Path, device: torch.device) -> None:
+        self.task = task
+        self.task_folder = task_folder
+        self.device = device
+        self.workload = Workload(task.model, task.data)
+        self.skeleton = self.workload.skeleton()
 
     @cached_property
-    def parts(self) -> list[tuple[str, nn.Module]]:
+    def named_layers(self) -> list[tuple[str, nn.Module]]:
+        """A model that cannot be cut counts as one layer."""
         try:
-            layers = Layers(self.skeleton, self.spec.data)
-        except Exception:  # planning has said why, and asks for no cuts
-            return [(self.spec.model.name, self.skeleton)]
+            layers = Layers(self.skeleton, self.workload)
+        except Exception:  # Planning has already said why, and asks for no cuts.
+            return [(self.task.model.name, self.skeleton)]
         return layers.named()
 
-    def costs(self, rows: int) -> list[LayerCost]:
-        spec = self.spec
-        if not (record := records.read(stored := self.task / f"layers-{rows}.json")):
-            turned = tuning.suits_channels_last(spec.config, self.skeleton, spec.data)
-            try:
-                found = timing.layers(self.parts, spec, rows, self.device, turned)
-            except RuntimeError:  # as for the runs: see tuning.tune_model
-                found = timing.layers(self.parts, spec, rows, self.device, False)
-            records.write(stored, record := {"rows": rows, "layers": found})
-        return [*map(LayerCost.of, record["layers"])]
+    def layer_costs(self, batch_size: int) -> list[LayerCost]:
+        costs = measurements.read_layers(measurements.layers_file(self.task_folder, batch_size))
+        if costs is None:
+            costs = self._time_layers(batch_size)
+            names = [name for name, _ in self.named_layers]
+            measurements.write_layers(self.task_folder, batch_size, names, costs)
+        return costs
 
-    def can_be_timed(self, rows: int) -> bool:
+    def _time_layers(self, batch_size: int) -> list[LayerCost]:
+        config = self.task.config
+
+        def timed(channels_last: bool) -> list[LayerCost]:
+            timer = timing.LayerTimer(
+                config=config,
+                workload=self.workload,
+                device=self.device,
+                channels_last=channels_last,
+            )
+            return timer.costs([layer for _, layer in self.named_layers], batch_size)
+
         try:
-            return bool(self.costs(rows))
+            return timed(tuning.suits_channels_last(config, self.skeleton, self.task.data))
+        except (
+            RuntimeError
+        ):  # The runs of such a model fall back in the same way: see `tune_model`.
+            return timed(channels_last=False)
+
+    def can_be_timed(self, batch_size: int) -> bool:
+        """Running out of memory is an error only at the smallest size, which leaves no profile."""
+        try:
+            return bool(self.layer_costs(batch_size))
         except torch.OutOfMemoryError:
-            if rows == _sizes(self.spec.batch_sizes)[0]:
+            if batch_size == _batch_sizes(self.task)[0]:
                 raise
             return False
 
-    def weights(self) -> Record:
-        """What of each layer is trained, and the bytes of FSDP's units, the root's last."""
-        trained = [[p for p in part.parameters() if p.requires_grad] for _, part in self.parts]
-        whole, *units = (
-            sum(parameter.nbytes for parameter in module.parameters())
-            for module in (self.skeleton, *blocks.shards(self.skeleton))
+    def fits(self, batch_size: int, models: int = 1) -> bool:
+        """Whether one worker can safely train this many whole models at once."""
+        config = self.task.config
+        copies = 2 + config.optimiser_copies  # The two are the weights and their gradients.
+        needed = sum(
+            layer.parameter_bytes * copies + layer.activation_bytes
+            for layer in self.layer_costs(batch_size)
         )
-        return {
-            "trained_tensors": sum(map(len, trained)),
-            "trained_bytes": [sum(parameter.nbytes for parameter in own) for own in trained],
-            "unit_bytes": [*units, whole - sum(units)],
-            "has_blocks": bool(blocks.blocks(self.skeleton)),
-        }
+        return models * needed < WHOLE_STEP_MEMORY_SHARE * _worker_bytes(config, self.device)
 
-    def fits(self, rows: int, times: int = 1) -> bool:
-        copies = 2 + self.spec.config.optimiser_copies
-        needed = sum(c.parameter_bytes * copies + c.activation_bytes for c in self.costs(rows))
-        return times * needed < ROOM * _memory(self.spec.config, self.device)
+    def weight_sizes(self) -> WeightSizes:
+        trained_by_layer = [
+            [parameter for parameter in layer.parameters() if parameter.requires_grad]
+            for _, layer in self.named_layers
+        ]
+        block_bytes = [_parameter_bytes(block) for block in blocks.shards(self.skeleton)]
+        root_bytes = _parameter_bytes(self.skeleton) - sum(block_bytes)
+        return WeightSizes(
+            trained_tensors=sum(len(trained) for trained in trained_by_layer),
+            trained_bytes=[
+                sum(tensor.nbytes for tensor in trained) for trained in trained_by_layer
+            ],
+            unit_bytes=[*block_bytes, root_bytes],
+            has_blocks=bool(blocks.blocks(self.skeleton)),
+        )
 
 
-def _write_partitions(model: _Model, measured: Record) -> None:
-    found = {name: Link.of(link["exchange"]) for name, link in measured.items()}
-    stored = {
-        name: asdict(found[name]) if name in found else None for name in ("within", "between")
+def _parameter_bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
+
+
+def _write_partitions(model: _ProfiledModel, link_costs: LinkCosts, study: Path) -> None:
+    """Choose the cuts of each pipeline that asks for them, or record why there are none."""
+    links_by_kind = {
+        kind: Link.from_exchange(costs["exchange"]) for kind, costs in link_costs.items()
     }
-    records.write(model.task / "links.json", stored)
-    for path, config in model.spec.requests.items():
-        target, description = model.task.parents[1] / path, IMPLEMENTATIONS[config.implementation]
-        if "cuts" in (records.read(target) or {}):  # runs have been made with these
+    stored_links: dict[str, object] = {
+        kind: asdict(links_by_kind[kind]) if kind in links_by_kind else None for kind in LINK_KINDS
+    }
+    records.write(model.task_folder / "links.json", stored_links)
+    for path, config in model.task.requests.items():
+        if "cuts" in (records.read(study / path) or {}):
+            continue  # Runs may have been made with these cuts, so they must not change.
+        layers = model.layer_costs(config.samples_per_pass)
+        worker_bytes = _worker_bytes(config, model.device)
+        problem = layouts.problem_of(config, layers, links_by_kind, worker_bytes)
+        try:
+            mesh = layouts.solve(problem, config)
+        except Unsupported as reason:
+            records.write(study / path, {"reason": str(reason), "links": stored_links})
             continue
-        problem = Problem(
-            model.costs(config.rows),
-            config.workers,
-            config.workers_per_node,
-            found.get("within", Link()),
-            found.get("between", Link()),
-            description.rule,
-            config.microbatches or 1,
-            config.optimiser_copies,
-            config.memory_limit or _memory(config, model.device),
-            config.recomputes,
-        )
-        records.write(target, _solve(problem, config) | {"links": stored})
+        stages = problem.stage_estimates(mesh)
+        record = {
+            "replicas": mesh.replicas,
+            "cuts": mesh.cuts,
+            "estimated_seconds": [stage.seconds for stage in stages],
+            "estimated_bytes": [stage.memory_bytes for stage in stages],
+            "links": stored_links,
+        }
+        records.write(study / path, record)
 
 
-def _solve(problem: Problem, config: Config) -> Record:
-    equal = IMPLEMENTATIONS[config.implementation].equal_replicas
-    try:
-        layout = partition(
-            problem, config.replicas, equal, config.global_batch // problem.microbatches
-        )
-    except Unsupported as reason:
-        return {"reason": str(reason)}
-    seconds, memory = zip(*problem.stage_figures(layout), strict=True)
-    return asdict(layout) | {"estimated_seconds": seconds, "estimated_bytes": memory}
+def _input_seconds(
+    task: ProfileTask, world: World, study: Path, batch_size: int
+) -> dict[str, float]:
+    seconds = {}
+    for label, data in task.datasets.items():
+        # If the data cannot be read, its own runs will report that.
+        with contextlib.suppress(Exception):
+            workload = Workload(task.model, data)
+            seconds[label] = timing.input_seconds(workload, task.config, world, study, batch_size)
+    return seconds
 
 
-def _inputs(spec: Task, world: World, study: Path, rows: int) -> Record:
-    found = {}
-    for label, data in spec.datasets.items():
-        with contextlib.suppress(Exception):  # a fault of the data, which its runs will report
-            found[label] = timing.input_seconds(data, spec.config, study, rows, world)
-    return found
-
-
-def _own_memory(config: Config, device: torch.device) -> int:
-    """A worker's GPU, or what Slurm gives its cores. Otherwise 0: it shares the node's."""
+def _dedicated_bytes(config: Config, device: torch.device) -> int:
+    """A worker's GPU memory, or what Slurm gives its cores. It is 0 if workers share the node's."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return int(os.environ.get("SLURM_MEM_PER_CPU") or 0) * 2**20 * config.threads
 
 
-def _memory(config: Config, device: torch.device) -> float:
-    return _own_memory(config, device) or memory_of_node() / config.workers_per_node
+def _worker_bytes(config: Config, device: torch.device) -> float:
+    return _dedicated_bytes(config, device) or memory_of_node() / config.workers_per_node

@@ -1,9 +1,10 @@
-"""The compute of a profile: each layer alone, and whole steps of the baseline's own loop."""
+"""Timing the compute of a profile: each layer alone, and whole steps of the baseline's own loop."""
 
 import copy
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, astuple, replace
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 
@@ -11,25 +12,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ddlbench.advisor.partition import LayerCost
+from ddlbench.advisor.measurements import LayerCost, StepParts, WholeSteps
 from ddlbench.core.config import Config
-from ddlbench.core.data import Data
-from ddlbench.core.mesh import Mesh, Share
-from ddlbench.core.records import Record
-from ddlbench.core.tasks import Task
+from ddlbench.core.tasks import ProfileTask
 from ddlbench.implementations import base, tuning
 from ddlbench.implementations.base import Setup, autocast
 from ddlbench.implementations.meter import now
 from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import World
 from ddlbench.worker import heartbeat
-from ddlbench.workloads import models
-from ddlbench.workloads.batches import Batches
-from ddlbench.workloads.copies import arranged
 from ddlbench.workloads.layers import forward_keeping
-from ddlbench.workloads.samples import criterion
+from ddlbench.workloads.workload import Workload
 
+#: A layer counts at its fastest in this many sweeps, so a slow spell of the machine moves no cut.
 SWEEPS = 3
+#: The timings of fast layers are noisier. In each sweep, a layer gets up to this many trials while
+#: together they have taken less than this time.
+MOST_LAYER_TRIALS = 3
+LAYER_SECONDS = 0.02
+#: Whole steps get at least this many rounds, whatever they take.
+FEWEST_ROUNDS = 4
 
 
 def _seconds(device: torch.device, work: Callable[[], object]) -> float:
@@ -39,158 +41,225 @@ def _seconds(device: torch.device, work: Callable[[], object]) -> float:
     return now(device) - start
 
 
-def layers(
-    parts: list[tuple[str, nn.Module]], spec: Task, rows: int, device: torch.device, turned: bool
-) -> list[Record]:
-    """A layer at a time, so that the whole model never has to fit. `turned` is channels-last.
-
-    Each counts at its quickest in several sweeps, so a slow spell of the machine moves no cut.
-    """
-    sweeps = [[*_sweep(parts, spec, rows, device, turned)] for _ in range(SWEEPS)]
-    return [
-        {"name": name, **asdict(LayerCost(*map(min, zip(*map(astuple, costs), strict=True))))}
-        for (name, _), *costs in zip(parts, *sweeps, strict=True)
-    ]
+# Layers.
 
 
-def _sweep(
-    parts: list[tuple[str, nn.Module]], spec: Task, rows: int, device: torch.device, turned: bool
-) -> Iterator[LayerCost]:
-    x = arranged(models.example(spec.data, rows, device), turned)
-    for _, part in parts:
-        layer = _materialised(part, device)
-        tuning.arrange(layer, turned)
-        cost, y = _layer(layer, x, spec.config)
-        yield cost
-        x = torch.randn_like(y).requires_grad_()
-        layer.to_empty(device="meta")  # a stage refers to itself, so its weights would pile up
+@dataclass(frozen=True, kw_only=True)
+class LayerTimer:
+    """Times one layer at a time, so that the whole model never has to fit on the device."""
+
+    config: Config
+    workload: Workload
+    device: torch.device
+    channels_last: bool
+
+    def costs(self, layers: Sequence[nn.Module], batch_size: int) -> list[LayerCost]:
+        sweeps = [self._sweep(layers, batch_size) for _ in range(SWEEPS)]
+        return [LayerCost.fastest(trials) for trials in zip(*sweeps, strict=True)]
+
+    def _sweep(self, layers: Sequence[nn.Module], batch_size: int) -> list[LayerCost]:
+        costs = []
+        inputs = self.workload.example(batch_size, self.device, self.channels_last)
+        for skeleton in layers:
+            layer = _with_weights(skeleton, self.device)
+            tuning.arrange(layer, self.channels_last)
+            cost, output = self._time(layer, inputs)
+            costs.append(cost)
+            inputs = torch.randn_like(output).requires_grad_()
+            # A stage refers to itself, so its weights would stay until a garbage collection.
+            layer.to_empty(device="meta")
+        return costs
+
+    def _time(self, layer: nn.Module, inputs: Tensor) -> tuple[LayerCost, Tensor]:
+        """The layer's cost, and its output."""
+        config = self.config
+        trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+        optimizer = base.optimizer(replace(config, lr=0), trained, config.tuned)
+        with autocast(config):
+            output, activation_bytes = forward_keeping(layer, inputs)
+        gradient = torch.randn_like(output)
+        awaiting_backward: list[Tensor] = []
+
+        def forward() -> None:
+            with autocast(config):
+                awaiting_backward.append(self.workload.forward(layer, inputs))
+
+        def backward() -> None:
+            result = awaiting_backward.pop()
+            if result.requires_grad:
+                result.backward(gradient)
+
+        def trial() -> StepParts:
+            seconds = StepParts(
+                forward=_seconds(self.device, forward),
+                backward=_seconds(self.device, backward),
+                update=_seconds(self.device, optimizer.step),
+            )
+            optimizer.zero_grad()
+            inputs.grad = None
+            return seconds
+
+        trial()  # The first trial only warms up.
+        trials = [trial()]
+        while len(trials) < MOST_LAYER_TRIALS and np.sum(trials) < LAYER_SECONDS:
+            trials.append(trial())
+        cost = LayerCost(
+            forward_seconds=min(seconds.forward for seconds in trials),
+            backward_seconds=min(seconds.backward for seconds in trials),
+            update_seconds=min(seconds.update for seconds in trials) if trained else 0.0,
+            parameter_bytes=sum(parameter.nbytes for parameter in layer.parameters()),
+            activation_bytes=activation_bytes,
+            output_bytes=output.nbytes,
+        )
+        return cost, output.detach()
 
 
-def _materialised(layer: nn.Module, device: torch.device) -> nn.Module:
-    layer = copy.deepcopy(layer)
+def _with_weights(skeleton: nn.Module, device: torch.device) -> nn.Module:
+    """A copy of a layer on the device. Meta tensors get small values that keep it finite."""
+    layer = copy.deepcopy(skeleton)
     if not any(tensor.is_meta for tensor in layer.state_dict().values()):
         return layer.to(device)
     for tensor in layer.to_empty(device=device).state_dict().values():
-        tensor.uniform_(0.01, 0.1) if tensor.is_floating_point() else tensor.zero_()
+        if tensor.is_floating_point():
+            tensor.uniform_(0.01, 0.1)
+        else:
+            tensor.zero_()
     return layer
 
 
-def _layer(layer: nn.Module, x: Tensor, config: Config) -> tuple[LayerCost, Tensor]:
-    weights = [parameter for parameter in layer.parameters() if parameter.requires_grad]
-    optimizer = base.optimizer(replace(config, lr=0), weights, config.tuned)
-    with autocast(config):
-        y, kept = forward_keeping(layer, x)
-    gradient, outputs = torch.randn_like(y), []
-
-    def forward() -> None:
-        with autocast(config):
-            outputs.append(models.logits(layer(x)))
-
-    def backward() -> None:
-        if (output := outputs.pop()).requires_grad:
-            output.backward(gradient)
-
-    trials: list[list[float]] = []
-    # The first trial warms up. Quick layers get more, as their timings are the noisier.
-    while len(trials) < 2 or (len(trials) < 4 and sum(map(sum, trials[1:])) < 0.02):
-        trials.append([_seconds(x.device, work) for work in (forward, backward, optimizer.step)])
-        optimizer.zero_grad()
-        x.grad = None
-    forth, back, update = map(min, zip(*trials[1:], strict=True))
-    held = sum(parameter.nbytes for parameter in layer.parameters())
-    return LayerCost(forth, back, update if weights else 0.0, held, kept, y.nbytes), y.detach()
+# Whole steps.
 
 
-class _Steps:
+class _StepTimer:
     """The whole model on this rank's device, with one batch of the data. It sends nothing."""
 
-    def __init__(self, spec: Task, world: World, study: Path, rows: int, tuned: bool) -> None:
-        config = replace(spec.config, tuned=tuned, checkpoint=None, clip=None)
-        model = models.build(spec.model, spec.data, seed=0)
-        turned = tuning.tune_model(config, model, spec.data)
-        setup = Setup(
-            config, spec.data, model, Mesh([1], []), world, criterion(spec.data),
-            channels_last=turned,
-        )  # fmt: skip
-        self.world, self.trainer = world, PyTorch(setup)
-        batches = Batches(spec.data, study, True, rows, Share(), seed=0)
-        self.batch = next(batches.stream(1, world.devices, 1, setup.dtype, False, turned))
+    def __init__(
+        self, task: ProfileTask, world: World, study: Path, largest_batch: int, tuned: bool
+    ) -> None:
+        config = replace(task.config, tuned=tuned, checkpoint=None, clip=None)
+        self.workload = Workload(task.model, task.data)
+        self.device = world.device
+        setup = Setup.on_one_device(config, self.workload, world)
+        self.trainer = PyTorch(setup)
+        stream = self.workload.batches(study, largest_batch).stream(
+            1, world.devices, loaders=1, dtype=setup.dtype, channels_last=setup.channels_last
+        )
+        self.batch = next(stream)
 
-    def seconds(self, rows: int) -> list[float]:
-        """Of one step's forward pass, backward pass and update."""
-        trainer, batch, device = self.trainer, self.batch, self.world.device
-        assert batch.inputs is not None and batch.labels is not None
+    def seconds(self, batch_size: int) -> StepParts:
+        """Take one step on the first samples of the batch."""
+        trainer = self.trainer
+        batch, _ = self.workload.split(self.batch, [batch_size, self.batch.size - batch_size])
+        assert batch.inputs is not None
         heartbeat.beat()
-        began = now(device)
-        output = trainer.forward(trainer.network, batch.inputs[:rows])
-        loss = trainer.setup.loss(output, batch.labels[:rows], rows)
-        forth = now(device)
-        trainer.backward(loss, True)
-        back = now(device)
-        trainer.update(0.0)
-        return [forth - began, back - forth, now(device) - back]
+        start = now(self.device)
+        output = trainer.forward(trainer.network, batch.inputs)
+        loss = trainer.setup.loss(output, batch.labels, batch_size)
+        after_forward = now(self.device)
+        trainer.backward(loss, is_last=True)
+        after_backward = now(self.device)
+        trainer.update(lr=0.0)
+        end = now(self.device)
+        return StepParts(
+            after_forward - start, after_backward - after_forward, end - after_backward
+        )
 
 
-def whole_steps(spec: Task, world: World, study: Path, sizes: list[int], two_fit: bool) -> Record:
-    """By size, a step of one rank alone, of the slowest when all step at once, and at one
-    size without tuning. They take turns, so that a machine whose speed drifts treats all alike."""
-    trials: dict[str, dict[int, list]] = {"alone": {}, "together": {}, "untuned": {}}
-    if not sizes:
-        return trials
-    steps = _Steps(spec, world, study, sizes[-1], spec.config.tuned)
-    middle = sizes[-2] if len(sizes) > 1 else sizes[0]
-    has_plain = world.rank == 0 and spec.config.tuned and two_fit
-    plain = _Steps(spec, world, study, middle, False) if has_plain else None
-    began, rounds = time.perf_counter(), 0
-    while world.gather(_wants_another(rounds, time.perf_counter() - began, spec.thorough))[0]:
+#: By batch size, the step that was timed in each round.
+_Rounds = dict[int, list[StepParts]]
+
+
+@dataclass
+class _Trials:
+    """`WholeSteps` explains the three kinds."""
+
+    alone: _Rounds = field(default_factory=lambda: defaultdict(list))
+    together: _Rounds = field(default_factory=lambda: defaultdict(list))
+    untuned: _Rounds = field(default_factory=lambda: defaultdict(list))
+
+    def typical_steps(self) -> WholeSteps:
+        """The fastest steps show how time depends on the batch size, with little noise.
+
+        They are scaled up by how much longer a step usually takes, over all sizes together.
+        """
+        fastest_total = np.sum([min(steps, key=sum) for steps in self.alone.values()])
+
+        def scaled(rounds: _Rounds, usual: _Rounds) -> dict[int, StepParts]:
+            # The first round only warms up.
+            usual_total = sum(np.sum(steps[1:]) / len(steps[1:]) for steps in usual.values())
+            factor = float(usual_total / fastest_total)
+            return {
+                size: StepParts(*(seconds * factor for seconds in min(steps, key=sum)))
+                for size, steps in rounds.items()
+            }
+
+        return WholeSteps(
+            alone=scaled(self.alone, usual=self.alone),
+            together=scaled(self.alone, usual=self.together) if self.together else {},
+            untuned=scaled(self.untuned, usual=self.alone),
+        )
+
+
+def whole_steps(
+    task: ProfileTask, world: World, study: Path, batch_sizes: list[int], two_models_fit: bool
+) -> WholeSteps:
+    """Time steps at these batch sizes. Every rank takes part, and only rank 0 gets the result.
+
+    The sizes and the kinds take turns, so that a machine whose speed drifts treats them all alike.
+    """
+    nothing = WholeSteps(alone={}, together={}, untuned={})
+    if not batch_sizes:
+        return nothing
+    timer = _StepTimer(task, world, study, batch_sizes[-1], task.config.tuned)
+    untuned_size = batch_sizes[-2] if len(batch_sizes) > 1 else batch_sizes[0]
+    untuned_timer = None
+    if world.rank == 0 and task.config.tuned and two_models_fit:
+        untuned_timer = _StepTimer(task, world, study, untuned_size, tuned=False)
+
+    trials = _Trials()
+    start = time.perf_counter()
+    rounds = 0
+    # Rank 0 decides when to stop, so that all ranks stop after the same round.
+    while world.gather(_wants_another_round(task, rounds, time.perf_counter() - start))[0]:
         rounds += 1
-        for rows in sizes:
+        for size in batch_sizes:
             if world.rank == 0:
-                trials["alone"].setdefault(rows, []).append(steps.seconds(rows))
-            if plain and rows == middle:
-                trials["untuned"].setdefault(rows, []).append(plain.seconds(rows))
+                trials.alone[size].append(timer.seconds(size))
+            if untuned_timer and size == untuned_size:
+                trials.untuned[size].append(untuned_timer.seconds(size))
             if world.size > 1:
-                world.gather(None)
-                slowest = max(world.gather(steps.seconds(rows)), key=sum)
-                trials["together"].setdefault(rows, []).append(slowest)
-    return _levelled(trials) if world.rank == 0 else {}
+                world.gather(None)  # The other ranks wait here while rank 0 steps alone.
+                slowest = max(world.gather(timer.seconds(size)), key=sum)
+                trials.together[size].append(StepParts(*slowest))
+    return trials.typical_steps() if world.rank == 0 else nothing
 
 
-def _wants_another(rounds: int, seconds: float, is_thorough: bool) -> bool:
-    most, budget = (400, 40) if is_thorough else (12, 20)
-    return rounds < 4 or (rounds < most and seconds < budget)
+def _wants_another_round(task: ProfileTask, rounds: int, seconds: float) -> bool:
+    most_rounds = 400 if task.thorough else 12
+    most_seconds = 40 if task.thorough else 20
+    return rounds < FEWEST_ROUNDS or (rounds < most_rounds and seconds < most_seconds)
 
 
-def _levelled(trials: dict[str, dict[int, list]]) -> Record:
-    """The quickest steps tell how time depends on size. How much longer a step usually takes is
-    told by all sizes together, but for the first round, which warms up."""
-    best = {
-        kind: {rows: np.array(min(found, key=sum)) for rows, found in by_size.items()}
-        for kind, by_size in trials.items()
-    }
-
-    def usual(kind: str, like: str) -> dict[int, list[float]]:
-        taken = sum(np.sum(found[1:]) / len(found[1:]) for found in trials[like].values())
-        factor = taken / np.sum([*best["alone"].values()])
-        return {rows: (seconds * factor).tolist() for rows, seconds in best[kind].items()}
-
-    together = usual("alone", "together") if trials["together"] else {}
-    untuned = usual("untuned", "alone")
-    return {"alone": usual("alone", "alone"), "together": together, "untuned": untuned}
+# Reading and copying.
 
 
-def input_seconds(data: Data, config: Config, study: Path, rows: int, world: World) -> float:
-    """To read one sample and put it on the device, when nothing else is going on."""
-    rows, ahead = min(rows, data.train), data.read_ahead(config.threads)
-    warm, count = 1 + ahead, max(8, 2 * ahead)
-    stream = Batches(data, study, True, rows, Share(), seed=0).stream(
-        warm + count, world.devices, config.threads, torch.float32, config.tuned
+def input_seconds(
+    workload: Workload, config: Config, world: World, study: Path, batch_size: int
+) -> float:
+    """The time to read one sample and put it on the device, when nothing else is going on."""
+    batch_size = min(batch_size, workload.data.train)
+    # Batches that the loaders have read ahead would seem to take no time.
+    read_ahead = workload.data.read_ahead(config.threads)
+    untimed = 1 + read_ahead
+    timed = max(8, 2 * read_ahead)
+    stream = workload.batches(study, batch_size).stream(
+        untimed + timed, world.devices, config.threads, torch.float32, config.tuned
     )
-    seconds = [_seconds(world.device, lambda: next(stream)) for _ in range(warm + count)]
-    return sum(seconds[warm:]) / count / rows
+    seconds = [_seconds(world.device, lambda: next(stream)) for _ in range(untimed + timed)]
+    return sum(seconds[untimed:]) / timed / batch_size
 
 
-def copy_seconds(device: torch.device) -> float:
-    """For each byte, from one place in the device's memory to another."""
+def copy_seconds_per_byte(device: torch.device) -> float:
+    """For a copy from one place in the device's memory to another."""
     source, target = torch.zeros(2, 2**23, device=device)
     return median(_seconds(device, lambda: target.copy_(source)) for _ in range(5)) / source.nbytes

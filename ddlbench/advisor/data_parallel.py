@@ -1,0 +1,200 @@
+"""The cost models of data parallelism, plain and sharded.
+
+A number of "copies" counts how often a framework reads and writes all the gradients or weights in
+a worker's own memory. These numbers follow the steps that each framework takes, and are not fitted.
+"""
+
+from ddlbench.advisor.costs import GRADIENT_TRAFFIC, WEIGHT_TRAFFIC, CostModel
+from ddlbench.advisor.profile import Profile
+from ddlbench.core.config import Config
+from ddlbench.core.mesh import Mesh
+from ddlbench.implementations.descriptions import Description
+
+
+class DataParallelCosts(CostModel):
+    """Every worker runs the whole model on its own samples. A subclass defines `traffic`."""
+
+    def overheads(self) -> dict[str, float]:
+        return self.traffic() if self.config.workers > 1 else {}
+
+    def traffic(self) -> dict[str, float]:
+        """By cause, the communication among two or more workers that compute does not hide."""
+        raise NotImplementedError
+
+    def all_reduce_seconds(self, messages: float, gradient_copies: int) -> float:
+        """The time to average all the gradients, while nothing else is done."""
+        sending = self.transfer("all_reduce", self.gradient_bytes, messages=messages)
+        return sending.seconds + self.profile.copy_seconds(gradient_copies * self.gradient_bytes)
+
+    def send_buffer_bytes(self) -> float:
+        """The size of a buffer that holds this worker's share of the gradients for sending."""
+        return self.gradient_bytes / self.mesh.shards if self.config.workers > 1 else 0
+
+
+class AllReduceCosts(DataParallelCosts):
+    """After the backward pass, each gradient is all-reduced in a message of its own."""
+
+    #: Each gradient is summed in place, and then divided by the number of workers.
+    gradient_copies = 1
+
+    def traffic(self) -> dict[str, float]:
+        tensors = self.profile.measured.weights.trained_tensors
+        return {GRADIENT_TRAFFIC: self.all_reduce_seconds(tensors, self.gradient_copies)}
+
+
+class DDPCosts(DataParallelCosts):
+    """Gradients are all-reduced in buckets while the last backward pass goes on."""
+
+    #: DistributedDataParallel's defaults. The first bucket is small, so that sending starts early.
+    first_bucket_bytes: float = 2**20
+    bucket_bytes: float = 25 * 2**20
+    #: Each gradient is copied into its bucket.
+    gradient_copies = 1
+
+    def buffer_bytes(self) -> float:
+        return self.send_buffer_bytes()
+
+    def traffic(self) -> dict[str, float]:
+        """Follow the last backward pass from the last layer to the first."""
+        (layers,) = self.stages
+        load = self.background_load()
+        passes = self.config.passes * (layers.forward_seconds + layers.backward_seconds)
+        # The clock starts at the last backward pass, late by what the passes before it have lost.
+        clock = load * (passes - layers.backward_seconds).sum()
+        link_free_at = 0.0
+        unsent_bytes = 0.0
+        bucket_bytes = self.first_bucket_bytes
+        for index in reversed(range(len(layers))):
+            size = layers.trained_bytes[index]
+            copying = self.profile.copy_seconds(size * self.gradient_copies)
+            clock += layers.backward_seconds[index] * (1 + load) + copying
+            unsent_bytes += size
+            is_due = self.is_due(unsent_bytes >= bucket_bytes, link_free_at <= clock)
+            if unsent_bytes and (is_due or index == 0):
+                sending = self.transfer("all_reduce", unsent_bytes)
+                link_free_at = max(clock, link_free_at) + sending.seconds
+                clock += sending.cpu_seconds
+                unsent_bytes = 0.0
+                bucket_bytes = self.bucket_bytes
+        end = max(clock, link_free_at + self.notice_seconds())
+        return {GRADIENT_TRAFFIC: end - layers.backward_seconds.sum()}
+
+    def is_due(self, is_bucket_full: bool, is_link_free: bool) -> bool:
+        """Whether the gradients that are waiting now join the queue for the link."""
+        return is_bucket_full
+
+    def background_load(self) -> float:
+        """How much longer every pass takes because of the framework's own threads, as a share."""
+        return 0
+
+    def notice_seconds(self) -> float:
+        """How long the framework takes to notice that the last gradients are ready."""
+        return 0
+
+
+class HorovodCosts(DDPCosts):
+    """Horovod overlaps as DDP does, but has no buckets. It sends what is ready in each cycle."""
+
+    #: Each gradient is copied into the fusion buffer, and out of it again.
+    gradient_copies = 2
+    #: The default of HOROVOD_CYCLE_TIME. In each cycle, the ranks agree on what is ready.
+    cycle_seconds = 0.001
+    #: The share of one core that those cycles take. It is fitted to runs of vgg11 and resnet20.
+    cycle_load = 0.15
+
+    def is_due(self, is_bucket_full: bool, is_link_free: bool) -> bool:
+        return is_link_free
+
+    def background_load(self) -> float:
+        return self.cycle_load / self.config.threads if self.config.device == "cpu" else 0
+
+    def notice_seconds(self) -> float:
+        return self.cycle_seconds / 2
+
+
+class FSDPCosts(DataParallelCosts):
+    """Weights, gradients and optimiser state are sharded, and gathered one unit at a time."""
+
+    shards_weights = True
+    shards_gradients = True
+    #: The weights are copied out of the all-gather's buffer for the forward pass and again for the
+    #: backward pass. The workers' own shards, which are copied in both times, count as one more.
+    weight_copies = 3
+    #: The gradients are copied into the reduce-scatter's buffer, and divided by the workers.
+    gradient_copies = 2
+
+    def buffer_bytes(self) -> float:
+        """The root and the largest other unit are whole at the same time, with their gradients."""
+        *blocks, root = self.profile.measured.weights.unit_bytes
+        return 2 * (root + max(blocks, default=0))
+
+    def traffic(self) -> dict[str, float]:
+        """A pass gathers every unit going forward, and all but the root again going backward.
+
+        Then it scatters the gradients of every unit.
+        """
+        (layers,) = self.stages
+        config, size = self.config, self.gradient_bytes
+        units = self.profile.measured.weights.unit_bytes
+        blocks = units[:-1]
+        group = range(self.mesh.shards)
+        forward_gather = self.transfer("all_gather", sum(units), group, len(units)).seconds
+        backward_gather = self.transfer("all_gather", sum(blocks), group, len(blocks)).seconds
+        scatter = self.transfer("reduce_scatter", size, group, len(units)).seconds
+        if len(group) < config.workers:
+            # Each shard is then summed with its copies in the other groups.
+            one_of_each_group = range(0, config.workers, len(group))
+            scatter += self.transfer("all_reduce", size, one_of_each_group, len(units)).seconds
+
+        if config.device == "cuda":
+            # GPUs communicate on streams of their own. On the CPU, nothing overlaps.
+            forward_gather = max(forward_gather - layers.forward_seconds.sum(), 0)
+            backward = layers.backward_seconds.sum()
+            hidden_gather = min(backward_gather, backward)
+            backward_gather -= hidden_gather
+            scatter = max(scatter - (backward - hidden_gather), 0)
+
+        weight_copying = self.profile.copy_seconds(self.weight_copies * sum(units))
+        gradient_copying = self.profile.copy_seconds(self.gradient_copies * size)
+        return {
+            WEIGHT_TRAFFIC: config.passes * (forward_gather + backward_gather + weight_copying),
+            GRADIENT_TRAFFIC: config.passes * (scatter + gradient_copying),
+        }
+
+
+class ZeROCosts(FSDPCosts):
+    """DeepSpeed. Stage 1 shards the optimiser's state, 2 also the gradients, and 3 the weights.
+
+    Stage 3 communicates as FSDP does. The lower stages all-reduce after the backward pass.
+    """
+
+    #: The 5,000,000 elements that ddlbench's trainer gives DeepSpeed's buckets, of 4 bytes each.
+    bucket_bytes = 20e6
+    #: Stage 0 flattens the gradients into a bucket, divides them, and copies them back.
+    unsharded_gradient_copies = 3
+    #: Stages 1 and 2 do the same, and then collect and flatten each worker's partition.
+    partitioned_gradient_copies = 5
+
+    def __init__(
+        self, description: Description, profile: Profile, config: Config, mesh: Mesh
+    ) -> None:
+        super().__init__(description, profile, config, mesh)
+        self.zero_stage = config.zero_stage or 0
+        self.shards_gradients = self.zero_stage >= 2
+        self.shards_weights = self.zero_stage >= 3
+
+    def buffer_bytes(self) -> float:
+        return self.send_buffer_bytes()
+
+    def traffic(self) -> dict[str, float]:
+        if self.shards_weights:
+            return super().traffic()
+        buckets = self.gradient_bytes / self.bucket_bytes + 1
+        if self.zero_stage == 0:
+            averaging = self.all_reduce_seconds(buckets, self.unsharded_gradient_copies)
+            return {GRADIENT_TRAFFIC: averaging}
+        averaging = self.all_reduce_seconds(buckets, self.partitioned_gradient_copies)
+        # A worker that keeps only its shard of the gradients has to send them after every pass.
+        reductions = self.config.passes if self.shards_gradients else 1
+        gathering = self.transfer("all_gather", self.gradient_bytes, messages=buckets)
+        return {GRADIENT_TRAFFIC: reductions * averaging, WEIGHT_TRAFFIC: gathering.seconds}
