@@ -1,18 +1,17 @@
-"""One image file to bytes of a given shape, whatever its format, mode and size."""
+"""Decoding an image file to bytes of a given shape, whatever its format, mode and size."""
 
 import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image, UnidentifiedImageError
-from torch.nn.functional import interpolate
 
 from ddlbench.core.errors import InputError
 
-# Told apart by content, not by name. Formats that PIL hands to another program are left out.
+#: Pillow tells these apart by their content. Formats that it hands to another program are left out.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 SUFFIXES = (
     ".jpg",
@@ -29,8 +28,20 @@ SUFFIXES = (
 )
 
 
+class _Box(NamedTuple):
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
 @contextmanager
 def opened(content: bytes, name: str) -> Iterator[Image.Image]:
+    """An error while the image is open becomes an InputError that names the file."""
     try:
         with Image.open(io.BytesIO(content), formats=FORMATS) as image:
             yield image
@@ -42,57 +53,87 @@ def opened(content: bytes, name: str) -> Iterator[Image.Image]:
 
 def is_grey(image: Image.Image) -> bool:
     if image.mode == "P":
+        # A palette may hold only greys, in which red equals green and green equals blue.
         colours = np.asarray(image.convert("RGBA"))
         return bool((colours[..., :2] == colours[..., 1:3]).all())
     return Image.getmodebase(image.mode) == "L"
 
 
 def pixels(
-    content: bytes, name: str, shape: list[int], augment: str, dice: np.ndarray | None = None
+    content: bytes, name: str, shape: list[int], augment: str, draws: np.ndarray | None = None
 ) -> np.ndarray:
-    """Channels first. With `resized_crop`, no dice means the evaluation's centre crop."""
+    """The image as bytes of this shape, with its channels first.
+
+    Only the augmentation `resized_crop` happens here, as it needs the image at its original size.
+    `draws` are a training sample's five random numbers. Without them, the crop is the central one.
+    """
     channels, height, width = shape
-    mode = "L" if channels == 1 else "RGB"
-    with opened(content, name) as image:
-        image.load()
-        image = image if image.mode == mode else _eight_bit(image).convert(mode)
+    image = _decode(content, name, mode="L" if channels == 1 else "RGB")
     if augment != "resized_crop":
         image = image.resize((width, height), Image.Resampling.BILINEAR)
         return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
-    left, top, right, bottom = (
-        _centre_box(*image.size) if dice is None else _random_box(*image.size, dice)
-    )
-    crop = np.array(image.crop((int(left), int(top), math.ceil(right), math.ceil(bottom))))
-    # torch resizes bytes with their channels last four times as fast as PIL.
-    planes = torch.from_numpy(np.atleast_3d(crop))[None].permute(0, 3, 1, 2)
-    resized = interpolate(planes, (height, width), mode="bilinear", antialias=True)
-    return (resized.flip(3) if dice is not None and dice[4] < 0.5 else resized)[0].numpy()
+    if draws is None:
+        return _resized_crop(image, _centre_box(*image.size), height, width, flip=False)
+    return _resized_crop(image, _random_box(*image.size, draws), height, width, flip=draws[4] < 0.5)
+
+
+def _decode(content: bytes, name: str, mode: str) -> Image.Image:
+    with opened(content, name) as image:
+        image.load()
+        return image if image.mode == mode else _eight_bit(image).convert(mode)
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise ValueError("floating-point pixels have no known range")
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+    if image.mode.startswith("I"):
+        # This is 16-bit grey, which `convert` would clip to white.
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image.convert("RGBA") if image.mode == "P" else image
 
 
-def _centre_box(width: int, height: int) -> tuple[float, float, float, float]:
-    """What resizing the short side to 256 and keeping the central 224 keeps."""
+def _resized_crop(image: Image.Image, box: _Box, height: int, width: int, flip: bool) -> np.ndarray:
+    # torch resizes channels-last bytes four times as fast as Pillow. It is imported only here,
+    # because preparing a dataset needs the rest of this module, and the import takes seconds.
+    import torch
+
+    whole_pixels = (int(box.left), int(box.top), math.ceil(box.right), math.ceil(box.bottom))
+    crop = np.atleast_3d(np.array(image.crop(whole_pixels)))
+    batch = torch.from_numpy(crop).unsqueeze(0).permute(0, 3, 1, 2)
+    batch = torch.nn.functional.interpolate(batch, (height, width), mode="bilinear", antialias=True)
+    if flip:
+        batch = batch.flip(3)
+    return batch[0].numpy()
+
+
+def _centre_box(width: int, height: int) -> _Box:
+    """The part that is left by resizing the short side to 256 and cropping the central 224."""
     side = min(width, height) * 224 / 256
-    return (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
+    return _Box(
+        left=(width - side) / 2,
+        top=(height - side) / 2,
+        right=(width + side) / 2,
+        bottom=(height + side) / 2,
+    )
 
 
-def _random_box(width: int, height: int, dice: np.ndarray) -> tuple[float, float, float, float]:
-    """8% to 100% of the area, with an aspect from 3:4 to 4:3, drawn again while it does not fit."""
-    generator = np.random.default_rng(int(dice[0] * 2**53))
+def _random_box(width: int, height: int, draws: np.ndarray) -> _Box:
+    # Finding a size that fits can take many random numbers, so the first draw seeds a generator.
+    generator = np.random.default_rng(int(draws[0] * 2**53))
+    box_width, box_height = _random_size(width, height, generator)
+    left = draws[1] * (width - box_width)
+    top = draws[2] * (height - box_height)
+    return _Box(left, top, right=min(left + box_width, width), bottom=min(top + box_height, height))
+
+
+def _random_size(width: int, height: int, generator: np.random.Generator) -> tuple[float, float]:
+    """From 8% to 100% of the area, with an aspect ratio from 3:4 to 4:3, as in torchvision."""
     for _ in range(10):
         area = width * height * generator.uniform(0.08, 1)
         aspect = (4 / 3) ** generator.uniform(-1, 1)
-        w, h = math.sqrt(area * aspect), math.sqrt(area / aspect)
-        if w <= width and h <= height:
-            break
-    else:
-        w, h = min(width, height * 4 / 3), min(height, width * 4 / 3)
-    left, top = dice[1] * (width - w), dice[2] * (height - h)
-    return left, top, min(left + w, width), min(top + h, height)
+        box_width = math.sqrt(area * aspect)
+        box_height = math.sqrt(area / aspect)
+        if box_width <= width and box_height <= height:
+            return box_width, box_height
+    # None of those fitted, so take the largest box that has an allowed aspect ratio.
+    return min(width, height * 4 / 3), min(height, width * 4 / 3)
