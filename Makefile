@@ -3,15 +3,26 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # Slurm's sockets need a short path, which the checkout may not have.
 LAB ?= $(or $(TMPDIR),/tmp)/ddlbench-lab-$(shell id -u)
+INSTALL = $(BIN)/python -m pip install --quiet --constraint environments/tested.txt
+
+# Each target installs only what it needs. A file in $(VENV) marks each part that is installed.
+extra = $(addprefix $(VENV)/.extra-,$(1))
+QUICKSTART = $(VENV)/.installed $(VENV)/.horovod
 
 .PHONY: setup horovod study study-slurm lab test quick lint bench reference gpu-check
+# Two installations into one environment must not overlap.
+.NOTPARALLEL:
 
-setup: $(VENV)/.installed $(VENV)/.horovod
+setup: $(QUICKSTART) $(call extra,lab dev deepspeed lightning)
 
 $(VENV)/.installed: pyproject.toml environments/tested.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ddlbench needs Python 3.11 or later; try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint environments/tested.txt --editable '.[lab,dev,deepspeed,lightning]'
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.extra-%: $(VENV)/.installed
+	$(INSTALL) --editable '.[$*]'
 	touch $@
 
 # A failed build says why, and is not tried again until `make horovod`.
@@ -22,29 +33,30 @@ $(VENV)/.horovod: $(VENV)/.installed environments/build_horovod.py
 horovod: $(VENV)/.installed
 	$(BIN)/python environments/build_horovod.py
 
-study: setup
+study: $(QUICKSTART)
 	$(BIN)/ddlbench run quickstart --out results/quickstart
 
-study-slurm: setup
+study-slurm: $(QUICKSTART)
 	$(BIN)/python slurm/lab.py run $(LAB) -- $(BIN)/ddlbench run quickstart \
 		--out results/quickstart-slurm --set site=$(LAB)/site.yaml workers_per_node=1
 
-lab: setup
+lab: $(QUICKSTART) $(call extra,lab)
 	$(BIN)/jupyter lab notebooks/explore.ipynb
 
-lint: setup
+lint: $(call extra,dev)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# The tests cover every extra.
+test: setup lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 quick: setup
 	$(BIN)/pytest -m 'not slow'
 
-bench: setup
+bench: $(QUICKSTART) $(call extra,deepspeed lightning)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/quickstart.py
 	$(BIN)/python benchmarks/pipeline.py
@@ -52,7 +64,7 @@ bench: setup
 	$(BIN)/python benchmarks/scale.py
 
 # As root. SET changes study keys, as in SET=data_dir=/my/datasets.
-reference: setup
+reference: $(QUICKSTART)
 	$(BIN)/python benchmarks/reference.py results/reference $(SET)
 
 # Installs nothing: PYTHON needs only torch, torchvision and pytest.

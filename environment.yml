@@ -26,7 +26,6 @@ dependencies:
   - pydantic>=2.7
   - pyyaml
   - scipy
-  - torchinfo
   - tqdm
   - vl-convert-python>=1.7
   # For building Horovod.

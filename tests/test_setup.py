@@ -1,9 +1,80 @@
+"""Setting up: what each `make` target installs, Horovod's build, and the lab cluster's folder."""
+
 import os
+import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from helpers import ROOT
+
+#: It stands in for Python and for every program in the environment, and logs how it was called.
+STAND_IN = """#!/bin/sh
+echo "$(basename "$0") $*" >> "$CALLS"
+if [ "$2" = venv ]; then
+    mkdir -p "$3/bin"
+    for name in python ddlbench jupyter pytest ruff mypy lint-imports; do
+        ln -sf "$0" "$3/bin/$name"
+    done
+fi
+"""
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+QUICKSTART = ["ddlbench", "horovod"]
+EVERYTHING = [*QUICKSTART, *PROJECT["optional-dependencies"]]
+
+
+@pytest.fixture
+def installed_by(tmp_path):
+    """Run `make` with a stand-in for Python. Return what that run installed, in order."""
+    python = tmp_path / "python"
+    python.write_text(STAND_IN)
+    python.chmod(0o755)
+    calls = tmp_path / "calls"
+
+    def installed_by(target):
+        calls.write_text("")
+        # These tests may themselves be running under make, whose options must not reach this one.
+        environment = {"PATH": os.environ["PATH"], "CALLS": str(calls)}
+        command = ["make", target, f"PYTHON={python}", f"VENV={tmp_path / 'venv'}"]
+        subprocess.run(command, cwd=ROOT, env=environment, check=True, capture_output=True)
+        installed = []
+        for call in calls.read_text().splitlines():
+            if "build_horovod.py" in call:
+                installed.append("horovod")
+            elif "pip install" in call:
+                assert "--constraint environments/tested.txt" in call
+                installed += re.findall(r"\[(.*)\]", call) or ["ddlbench"]
+        return installed
+
+    return installed_by
+
+
+@pytest.mark.parametrize(
+    ("target", "needs"),
+    [
+        ("study", QUICKSTART),
+        ("study-slurm", QUICKSTART),
+        ("bench", [*QUICKSTART, "deepspeed", "lightning"]),
+        ("reference", QUICKSTART),
+        ("lab", [*QUICKSTART, "lab"]),
+        ("lint", ["ddlbench", "dev"]),
+        ("quick", EVERYTHING),
+        ("test", EVERYTHING),
+        ("setup", EVERYTHING),
+    ],
+)
+def test_a_target_installs_what_it_needs_and_only_once(installed_by, target, needs):
+    assert sorted(installed_by(target)) == sorted(needs)
+    assert installed_by(target) == []
+
+
+def test_a_later_target_adds_only_what_is_missing(installed_by):
+    assert installed_by("lint") == ["ddlbench", "dev"]
+    assert installed_by("study") == ["horovod"]
+    assert installed_by("lab") == ["lab"]
+    assert installed_by("test") == ["deepspeed", "lightning"]
+    assert installed_by("setup") == []
 
 
 @pytest.mark.slow
