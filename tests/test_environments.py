@@ -22,16 +22,17 @@ def bare(tmp_path_factory):
     folder = tmp_path_factory.mktemp("it's a bare $env")
     ask(sys.executable, "-m", "venv", "--without-pip", folder)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
-    waiting, seen = [Requirement("torch"), Requirement("torchvision")], set()
+    waiting = [Requirement("torch"), Requirement("torchvision")]
+    seen = set()
     while waiting:
         if (needed := waiting.pop()) in seen:
             continue
         seen.add(needed)
-        found = importlib.metadata.distribution(needed.name)
-        for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+        distribution = importlib.metadata.distribution(needed.name)
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (packages / top).exists():
-                (packages / top).symlink_to(found.locate_file(top))
-        for other in map(Requirement, found.requires or []):
+                (packages / top).symlink_to(distribution.locate_file(top))
+        for other in map(Requirement, distribution.requires or []):
             extras = ["", *needed.extras]
             if not other.marker or any(other.marker.evaluate({"extra": e}) for e in extras):
                 waiting.append(other)
@@ -42,7 +43,7 @@ def bare(tmp_path_factory):
 
 @pytest.fixture
 def keys(workload):
-    return workload | {"workers": 2, "steps": 2, "cuts": 2}
+    return workload | {"workers": 2, "steps": 2, "cuts": 2, "verify": False}
 
 
 def result(out, run):
@@ -53,12 +54,12 @@ def test_each_implementation_in_a_python_of_its_own(tmp_path, keys, bare, capsys
     hooks = bare / "etc" / "conda" / "activate.d"
     hooks.mkdir(parents=True)
     (hooks / "tune.sh").write_text("export NCCL_ALGO=Ring")
-    own = {"pipedream": {"conda": str(bare)}, "horovod": {"python": "/no/such/python"}}
+    environments = {"pipedream": {"conda": str(bare)}, "horovod": {"python": "/no/such/python"}}
     site = write_study(
-        tmp_path / "s.yaml", extends="local", python=f"{bare}/bin/python", environments=own
+        tmp_path / "s.yaml", extends="local", python=f"{bare}/bin/python", environments=environments
     )
     keys |= {"implementations": "pytorch, pipedream, gpipe, horovod", "site": site, "pack": True}
-    pytorch, pipedream, gpipe, horovod = benchmark(tmp_path / "out", **keys)
+    pytorch, pipedream, gpipe, horovod = benchmark(tmp_path / "out", **keys | {"verify": True})
     assert [(run["status"], run["verified"]) for run in (pytorch, pipedream)] == [("ok", True)] * 2
     assert result(tmp_path / "out", pipedream)["variables"]["NCCL_ALGO"] == "Ring"
     assert "NCCL_ALGO" not in result(tmp_path / "out", pytorch)["variables"]
@@ -68,8 +69,8 @@ def test_each_implementation_in_a_python_of_its_own(tmp_path, keys, bare, capsys
     write_study(site, extends="local", env={"MALLOC_ARENA_MAX": 2})
     old, new = benchmark(tmp_path / "out", **keys | {"implementations": "pytorch", "repeats": 2})
     assert old == pytorch and new["environment_id"] != old["environment_id"]
-    said = capsys.readouterr().out
-    assert "WARNING: not pooled with earlier results" in said and "ARENA_MAX unset to 2" in said
+    output = capsys.readouterr().out
+    assert "WARNING: not pooled with earlier results" in output and "ARENA_MAX unset to 2" in output
 
 
 @pytest.mark.needs("slurm")
@@ -106,9 +107,8 @@ def test_a_job_across_nodes_in_apptainer(tmp_path, keys, lab):
         "--env=MALLOC_ARENA_MAX=7",
         "--writable-tmpfs",
     ]
-    if (
-        probe := subprocess.run([*command, image, "true"], capture_output=True, text=True)
-    ).returncode:
+    probe = subprocess.run([*command, image, "true"], capture_output=True, text=True)
+    if probe.returncode:
         pytest.skip(f"apptainer cannot run here: {probe.stderr}")
     site = {"image": str(image), "python": sys.executable, "container_command": " ".join(command)}
     keys |= {"site": write_study(tmp_path / "s.yaml", **site), "workers_per_node": 1}

@@ -1,10 +1,12 @@
 """Faults on real Slurm, with each node in a network of its own.
 
-One study lives through them all. Each test grows it by a run, which meets the fault; then the study
-is run again and must be complete, with its earlier results untouched and no job submitted twice.
+One study lives through them all. In each test its last run meets a fault, which takes exactly one
+new job and leaves the earlier results untouched. A run that has failed is tried again by the next
+test, so that each test also shows the recovery from the fault before it.
 """
 
 import json
+import math
 import os
 import re
 import signal
@@ -28,6 +30,7 @@ from helpers import (
 
 from ddlbench import InputError, Study, load_curves, notebook
 from ddlbench.analysis.results import rows
+from ddlbench.launch.launcher import OpenJob
 from ddlbench.launch.slurm import Slurm
 
 needs = pytest.mark.needs
@@ -35,29 +38,46 @@ pytestmark = [pytest.mark.slow, needs("slurm"), needs("namespaces"), needs("acco
 HOLD = "while os.path.exists(order): time.sleep(0.05)"
 
 
-class Growing:
+class LongLivedStudy:
     def __init__(self, folder, lab):
-        self.folder, self.out, self.lab = folder, folder / "out", lab
-        self.fault, self.marker = folder / "FAULT", folder / "FAULT.time"
-        self.keys = write_workload(folder, "faulty") | {"site": "slurm", "implementations": "ddp"}
-        self.keys |= {"workers": 2, "workers_per_node": 1, "epochs": 1, "evals_per_epoch": 5}
-        self.keys |= {"verify": False}
+        self.folder = folder
+        self.lab = lab
+        self.out = folder / "out"
+        #: The last rank runs the code in this file at its third step, after writing the marker.
+        self.fault = folder / "FAULT"
+        self.marker = folder / "FAULT.time"
+        self.keys = write_workload(folder, "faulty") | {
+            "site": "slurm",
+            "implementations": "ddp",
+            "workers": 2,
+            "workers_per_node": 1,
+            "epochs": 1,
+            "evals_per_epoch": 5,
+            "verify": False,
+        }
 
-    def grow(self, fault=None):
-        self.keys["repeats"] += 1
-        self.finished = self.results()
+    def begin(self, fault=None):
+        """Leave exactly one run to do. It is a new one, unless the last has yet to succeed."""
+        if rows(self.out)[-1]["status"] == "ok":
+            self.keys["repeats"] += 1
+        self.note_the_state()
         self.marker.unlink(missing_ok=True)
-        self.first_job = max(self.jobs()) + 1
+        self.fault.unlink(missing_ok=True)
         if fault:
             self.fault.write_text(fault)
 
+    def note_the_state(self):
+        self.finished = self.ok_results()
+        self.first_job = max(self.job_ids()) + 1
+
     def run(self, **keys):
+        """Run the study, and return its last run."""
         return benchmark(self.out, **self.keys | keys)[-1]
 
     @contextmanager
     def held(self, **keys):
-        """While the new run stands still in the middle of its training."""
-        self.grow(HOLD)
+        """The run stands still in the middle of its training. This gives its job's id."""
+        self.begin(HOLD)
         with ThreadPoolExecutor() as pool:
             self.driver = pool.submit(self.run, **keys)
             try:
@@ -67,19 +87,31 @@ class Growing:
                 self.fault.unlink(missing_ok=True)
                 raise
 
-    def completes(self, jobs):
+    def assert_unharmed(self, new_jobs=1):
+        assert self.ok_results().items() >= self.finished.items()
+        assert sum(job_id >= self.first_job for job_id in self.job_ids()) == new_jobs
+        wait_for(lambda: processes_in(self.out) == [], seconds=30)
+
+    def assert_completes(self, new_jobs=1):
         self.fault.unlink(missing_ok=True)
         self.run()
         assert {run["status"] for run in rows(self.out)} == {"ok"}
-        assert self.results().items() > self.finished.items()
-        assert sum(job >= self.first_job for job in self.jobs()) == jobs
+        assert len(self.ok_results()) == len(self.finished) + 1
+        self.assert_unharmed(new_jobs)
         assert processes_in(self.out) == []
 
-    def results(self):
-        return {path: path.read_bytes() for path in self.out.glob("runs/*/result.json")}
+    def ok_results(self):
+        run_ids = [run["run_id"] for run in rows(self.out) if run["status"] == "ok"]
+        paths = [self.out / "runs" / run_id / "result.json" for run_id in run_ids]
+        return {path: path.read_bytes() for path in paths}
 
-    def jobs(self):
-        return [int(job) for job in ask("squeue", "-h", "-t", "all", "-o", "%i").split()]
+    def job_ids(self):
+        return [int(job_id) for job_id in ask("squeue", "-h", "-t", "all", "-o", "%i").split()]
+
+    def stall_timeout(self):
+        """Well above the time of a whole healthy run on this machine, start-up included."""
+        result = json.loads(next(iter(self.ok_results().values())))
+        return max(10, math.ceil(2 * (result["ended_at"] - result["started_at"])))
 
     def on(self, node, *command):
         pid = (self.lab / "state" / f"{node}.holder.pid").read_text()
@@ -103,35 +135,44 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def study(cluster, tmp_path_factory):
-    study = Growing(tmp_path_factory.mktemp("faults"), cluster)
+    study = LongLivedStudy(tmp_path_factory.mktemp("faults"), cluster)
     first = study.run()
     assert (first["status"], first["hosts"]) == ("ok", "lab1 lab2"), first["reason"]
     return study
 
 
-@pytest.mark.parametrize(
-    ("fault", "keys", "status", "reason"),
-    [
-        ("os.kill(os.getpid(), 9)", {}, "failed", "rank 1 ended: Killed"),
-        ("time.sleep(999)", {"stall_timeout": 25}, "timeout", "no progress for 25 s"),
-        ("x = torch.ones(2**29); time.sleep(60)", {"site": "small"}, "out_of_memory", "memory"),
-        ("os.system('scancel $SLURM_JOB_ID'); time.sleep(999)", {}, "cancelled", "CANCELLED"),
-    ],
-    ids=["killed", "hung", "memory", "scancel"],
-)
-def test_a_fault_in_a_rank(study, fault, keys, status, reason):
-    if "site" in keys:
-        keys = {
-            "site": write_study(study.folder / "s.yaml", name="slurm", sbatch_options="--mem=2G")
-        }
-    study.grow(fault)
-    run = study.run(**keys)
+def assert_cut_short(run, status, reason):
     assert (run["status"], run["samples_per_second"]) == (status, None), run["reason"]
     assert reason in run["reason"] and run["environment_id"]
-    if status == "timeout":
-        log = study.out / "runs" / run["run_id"] / "logs" / "attempt1" / "rank1.log"
-        assert "net.py" in log.read_text()  # the stack shows where it hung
-    study.completes(jobs=2)
+
+
+def test_a_killed_rank(study):
+    study.begin("os.kill(os.getpid(), 9)")
+    assert_cut_short(study.run(), "failed", "rank 1 ended: Killed")
+    study.assert_unharmed()
+
+
+def test_a_hung_rank(study):
+    study.begin("time.sleep(999)")
+    seconds = study.stall_timeout()
+    run = study.run(stall_timeout=seconds)
+    assert_cut_short(run, "timeout", f"no progress for {seconds} s")
+    latest_logs = max((study.out / "runs" / run["run_id"] / "logs").iterdir())
+    assert "net.py" in (latest_logs / "rank1.log").read_text()  # the stack shows where it hung
+    study.assert_unharmed()
+
+
+def test_a_rank_that_takes_too_much_memory(study):
+    study.begin("x = torch.ones(2**29); time.sleep(60)")
+    site = write_study(study.folder / "s.yaml", name="slurm", sbatch_options="--mem=2G")
+    assert_cut_short(study.run(site=site), "out_of_memory", "memory")
+    study.assert_unharmed()
+
+
+def test_scancel(study):
+    study.begin("os.system('scancel $SLURM_JOB_ID'); time.sleep(999)")
+    assert_cut_short(study.run(), "cancelled", "CANCELLED")
+    study.assert_unharmed()
 
 
 def test_a_node_set_down(study):
@@ -140,11 +181,11 @@ def test_a_node_set_down(study):
     run = study.driver.result()
     ask("scontrol", "update", "nodename=lab2", "state=resume")
     assert run["status"] == "failed" and "NODE_FAIL" in run["reason"]
-    study.completes(jobs=2)
+    study.assert_unharmed()
 
 
 def test_a_cut_link(study):
-    with study.held(stall_timeout=25):
+    with study.held(stall_timeout=study.stall_timeout()):
         study.on("lab2", "ip", "link", "set", "eth0", "down")
         study.fault.unlink()
         try:
@@ -152,23 +193,24 @@ def test_a_cut_link(study):
         finally:
             study.on("lab2", "ip", "link", "set", "eth0", "up")
     assert study.driver.result()["status"] == "timeout"
-    study.completes(jobs=2)
+    study.assert_unharmed()
 
 
 def test_a_time_limit_keeps_the_curve(study):
     with study.held() as job:
         ask("scontrol", "update", f"jobid={job}", "endtime=now+1")
-    run, curves = study.driver.result(), load_curves(study.out)
+    run = study.driver.result()
+    curves = load_curves(study.out)
     assert run["status"] == "timeout" and "TIMEOUT" in run["reason"]
     assert list(curves[curves.run_id == run["run_id"]].step) == [1, 2]
-    study.completes(jobs=2)
+    study.assert_completes(new_jobs=2)
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_driver_killed_on_either_side_of_sbatch(study, moment):
-    study.grow()
+    study.begin()
     (shim := study.folder / moment).mkdir()
-    real = f'{study.lab}/bin/sbatch "$@"\n' * (moment == "after")
+    real = f'{study.lab}/bin/sbatch "$@"\n' if moment == "after" else ""
     (shim / "sbatch").write_text(f"#!/bin/sh\n{real}kill -9 $PPID\n")
     (shim / "sbatch").chmod(0o755)
     code = f"import ddlbench.notebook as n; n.benchmark(n.Study(**{study.keys}), 'out')"
@@ -177,7 +219,7 @@ def test_a_driver_killed_on_either_side_of_sbatch(study, moment):
     assert done.returncode == -signal.SIGKILL
     (record,) = study.out.glob("jobs/open/*.json")
     assert json.loads(record.read_text())["job_id"] is None
-    study.completes(jobs=1)
+    study.assert_completes()
 
 
 def test_a_second_driver_is_refused_and_the_first_outlasts_the_controller(study, capsys):
@@ -185,29 +227,26 @@ def test_a_second_driver_is_refused_and_the_first_outlasts_the_controller(study,
         with pytest.raises(InputError, match="another ddlbench"):
             study.run()
         controller = psutil.Process(int((study.lab / "state" / "slurmctld.pid").read_text()))
-        command, said = controller.cmdline(), []
+        command = controller.cmdline()
         controller.terminate()
-        wait_for(
-            lambda: said.append(capsys.readouterr().out) or "Unable to contact" in "".join(said)
-        )
+        wait_for(lambda: "Unable to contact" in capsys.readouterr().out)
         study.on("hub", "sh", "-c", f"cd {study.lab}/state; setsid -f {' '.join(command)} >&- 2>&-")
         study.fault.unlink()
     assert study.driver.result()["status"] == "ok"
-    study.completes(jobs=1)
+    study.assert_completes()
 
 
 def test_half_written_records(study):
-    study.grow()
-    study.keys["repeats"] -= 1
-    first, last = (
-        study.out / "runs" / run["run_id"] for run in (rows(study.out)[i] for i in (0, -1))
-    )
+    study.run()
+    study.note_the_state()
+    task_folders = [study.out / "runs" / run["run_id"] for run in rows(study.out)]
+    first, last = task_folders[0], task_folders[-1]
     for path in (last / "result.json", last / "metrics.jsonl", first / "spec.json"):
         path.write_bytes(path.read_bytes()[:50])
     assert "its result.json is damaged" in ddlbench("status", study.out).stdout
     (study.out / "plan.json").write_text("{")
     del study.finished[last / "result.json"]
-    study.completes(jobs=1)
+    study.assert_completes()
 
 
 def test_a_full_queue_is_waited_for_and_too_long_a_job_is_not(study, tmp_path, capsys):
@@ -215,9 +254,10 @@ def test_a_full_queue_is_waited_for_and_too_long_a_job_is_not(study, tmp_path, c
         ask("sacctmgr", "--immediate", "modify", "qos", "normal", "set", *settings)
 
     keys = study.keys | {"implementations": "pytorch", "repeats": 2}
+    refusal = r"needs 3 jobs, and the queue takes only 1 more\. .* pack: true, which needs 2"
     limit("MaxSubmitJobsPerUser=1", "MaxWall=10", "Flags=DenyOnLimit")
     try:
-        with pytest.raises(InputError, match=r"needs 3 jobs and the queue has room for 1\. pack"):
+        with pytest.raises(InputError, match=refusal):
             notebook.benchmark(Study(**keys), tmp_path, detach=True)
         assert not (tmp_path / "jobs").exists()
         assert [run["status"] for run in benchmark(tmp_path, **keys, timeout=100)] == ["ok"] * 2
@@ -229,12 +269,17 @@ def test_a_full_queue_is_waited_for_and_too_long_a_job_is_not(study, tmp_path, c
 
 
 def test_accounting_remembers_a_job_that_the_queue_has_purged(cluster, tmp_path, monkeypatch):
-    job = ask("sbatch", "--parsable", "--hold", "--wrap=true")
-    ask("scancel", job)
-    wait_for(lambda: "CANCELLED by" in ask("sacct", "-P", "-j", job))
+    (folder := tmp_path / 'it\'s "50%" | more').mkdir()
+    job_id = ask("sbatch", "--parsable", "--hold", f"--chdir={folder}", "--wrap=true")
+    ask("scancel", job_id)
+    wait_for(lambda: "CANCELLED by" in ask("sacct", "-P", "-j", job_id))
     (tmp_path / "squeue").symlink_to("/bin/true")
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    assert Slurm().states([{"job_id": job, "token": "gone"}])[0].ended == "cancelled"
+    fields = {"name": "gone", "job_id": job_id, "scheduler": "slurm", "host": "", "tasks": []}
+    ours = OpenJob(token="ours", folder=str(folder), **fields)
+    of_another_study = OpenJob(token="another", folder=str(tmp_path), **fields)
+    assert Slurm().states([ours])[0].ending == "cancelled"
+    assert Slurm().states([of_another_study])[0].detail == "left the queue"
 
 
 def test_the_nodes_links_are_their_own_and_shaped(study):

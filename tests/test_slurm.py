@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -18,29 +19,49 @@ from ddlbench.analysis.results import rows
 from ddlbench.analysis.sections import Analysis
 from ddlbench.app.workflow import plan_study
 from ddlbench.core import folder as folders
+from ddlbench.core.errors import Trouble
 from ddlbench.core.resources import commit
-from ddlbench.launch import slurm
 from ddlbench.launch.execution import execute
+from ddlbench.launch.launcher import OpenJob
+from ddlbench.launch.queue import Queue
+from ddlbench.launch.slurm import Slurm
 
 
 def real(test):
+    """Mark a test that runs on the lab cluster."""
     return pytest.mark.slow(pytest.mark.needs("slurm")(pytest.mark.usefixtures("lab")(test)))
 
 
 @pytest.fixture
 def keys(tmp_path):
-    own = {
+    """One short run on two nodes. Verification is off, except where it is the subject."""
+    return write_workload(tmp_path, "faulty") | {
         "site": "slurm",
         "implementations": "ddp",
         "workers": 2,
         "workers_per_node": 1,
         "steps": 5,
+        "verify": False,
     }
-    return write_workload(tmp_path, "faulty") | own
+
+
+@pytest.fixture
+def running_job(lab):
+    """The id of a job on lab1 that has nothing to do with ddlbench."""
+    job_id = ask("sbatch", "--parsable", "--nodelist=lab1", "--output=/dev/null", "--wrap=sleep 99")
+    wait_for(lambda: state_of(job_id) == "RUNNING")
+    yield job_id
+    ask("scancel", job_id)
+    wait_for(lambda: not state_of(job_id))
+
+
+def state_of(job_id):
+    return ask("squeue", "-h", "-j", job_id, "-o", "%T")
 
 
 @pytest.fixture(scope="module")
 def spread(lab, tmp_path_factory, workload):
+    """The run and the task folder of each implementation, in a study with an awkward path."""
     out = tmp_path_factory.mktemp("spread") / '50% of $HOME\'s "study" %j'
     names = "pytorch, ddp, horovod, gpipe, pipedream, fsdp, deepspeed, lightning, allreduce"
     keys = {"implementations": names, "workers": 2, "epochs": 2, "zero_stage": 3}
@@ -68,18 +89,19 @@ def spread(lab, tmp_path_factory, workload):
     ],
 )
 def test_a_job_across_nodes(spread, name, nodes):
-    run, task = spread[name]
+    run, task_folder = spread[name]
     assert (run["status"], run["nodes"], run["verified"]) == ("ok", nodes, True), run["reason"]
-    assert len(json.loads((task / "result.json").read_text())["hosts"]) == nodes
-    assert (
-        ask("squeue", "-h", "-t", "all", "-j", run["job_id"], "-o", "%D %T") == f"{nodes} COMPLETED"
-    )
-    assert len(list(task.parents[1].glob(f"jobs/{name}-*.log"))) == 1
+    assert len(json.loads((task_folder / "result.json").read_text())["hosts"]) == nodes
+    nodes_and_state = ask("squeue", "-h", "-t", "all", "-j", run["job_id"], "-o", "%D %T")
+    assert nodes_and_state == f"{nodes} COMPLETED"
+    assert len(list(task_folder.parents[1].glob(f"jobs/{name}-*.log"))) == 1
     assert run["peak_memory_bytes"] > 1e8 and run["eval_samples"] == 37
     if name != "pipedream":
-        assert run["accuracy"] == spread["pytorch"][0]["accuracy"]
-        found, baseline = (torch.load(t / "weights.pt") for t in (task, spread["pytorch"][1]))
-        torch.testing.assert_close(found, baseline, atol=1e-5, rtol=0)
+        serial_run, serial_folder = spread["pytorch"]
+        assert run["accuracy"] == serial_run["accuracy"]
+        weights = torch.load(task_folder / "weights.pt")
+        serial_weights = torch.load(serial_folder / "weights.pt")
+        torch.testing.assert_close(weights, serial_weights, atol=1e-5, rtol=0)
 
 
 @real
@@ -90,7 +112,7 @@ def test_the_profile_measures_the_link_between_nodes(spread):
 
 @real
 def test_a_replicated_stage_on_unevenly_filled_nodes(tmp_path, keys):
-    keys |= {"implementations": "pipedream", "workers": 3, "workers_per_node": 2}
+    keys |= {"implementations": "pipedream", "workers": 3, "workers_per_node": 2, "verify": True}
     (run,) = benchmark(tmp_path / "out", **keys, layout="1-2", cuts=2)
     assert (run["status"], run["nodes"], run["verified"]) == ("ok", 2, True), run["reason"]
     assert run["oversubscribed"] == (len(psutil.Process().cpu_affinity()) < 3)
@@ -151,8 +173,11 @@ def test_planning_knows_the_cluster(tmp_path, keys):
 
 @real
 def test_a_job_that_slurm_has_forgotten_counts_as_ended():
-    (state,) = slurm.Slurm().states([{"job_id": "99999", "token": "gone"}])
-    assert state.ended == "failed"
+    job = OpenJob(
+        name="gone", token="gone", job_id="99999", scheduler="slurm", host="", folder="/s", tasks=[]
+    )
+    (state,) = Slurm().states([job])
+    assert state.ending == "failed"
 
 
 @real
@@ -178,25 +203,43 @@ def test_cancel_spares_a_job_that_was_given_the_same_id(tmp_path, keys):
 
 
 @real
+def test_a_later_job_with_an_allocations_id_does_not_hold_the_study(tmp_path, running_job):
+    folder = folders.claim(tmp_path)
+    job = OpenJob(
+        name="inside",
+        token="inside",
+        job_id="1234",
+        scheduler="local",
+        host="another-host",
+        folder=str(folder),
+        tasks=[],
+        allocation=running_job,
+    )
+    job.save()
+    with pytest.raises(Trouble, match=f"running on another-host, inside job {running_job};"):
+        Queue(folder).cancel("test")
+    an_hour_ago = time.time() - 3600
+    os.utime(job.record_path, (an_hour_ago, an_hour_ago))
+    Queue(folder).cancel("test")
+    assert Queue(folder).jobs == []
+    assert state_of(running_job) == "RUNNING"
+
+
+@real
+def test_a_shell_is_not_inside_a_later_job_with_its_id(running_job, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", running_job)
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "lab1")
+    assert Slurm().enclosing_allocation().job_id == running_job
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "lab[2-3]")
+    assert Slurm().enclosing_allocation() is None
+
+
+@real
 def test_the_lab_listens_on_loopback_only(lab):
     daemons = [psutil.Process(int(file.read_text())) for file in lab.glob("state/*.pid")]
     assert len(daemons) == 5
-    assert {c.laddr.ip for d in daemons for c in d.net_connections() if c.status == "LISTEN"} == {
-        "127.0.0.1"
-    }
-
-
-@pytest.mark.parametrize(
-    ("name", "ended"),
-    [
-        ("CANCELLED by 123", "cancelled"),
-        ("TIMEOUT", "timeout"),
-        ("COMPLETING", None),
-        ("NEW_IN_2030", None),
-    ],
-)
-def test_slurms_states(name, ended):
-    assert slurm.state("1", name).ended == ended
+    connections = [each for daemon in daemons for each in daemon.net_connections()]
+    assert {each.laddr.ip for each in connections if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
 @real
@@ -235,6 +278,7 @@ def test_inside_an_allocation_nothing_is_submitted(tmp_path, keys):
     )
     (run,) = rows(tmp_path / "out")
     assert (run["status"], run["hosts"]) == ("ok", "lab1 lab2"), done.stderr
+    assert f"Running inside this allocation, job {run['job_id']}." in done.stdout
     assert f"Granted job allocation {run['job_id']}" in done.stderr
 
 
@@ -243,15 +287,14 @@ def test_each_node_names_the_slow_one(tmp_path, keys):
     (tmp_path / "FAULT").write_text(
         "time.sleep(1.5 if os.environ['SLURMD_NODENAME'] == 'lab2' else 0.5)"
     )
-    keys |= {"implementations": "pytorch", "each_node": True, "warmup_steps": 1, "verify": False}
+    keys |= {"implementations": "pytorch", "each_node": True, "warmup_steps": 1}
     ask("scontrol", "update", "nodename=lab3", "state=drain", "reason=test")
     try:
         runs = benchmark(tmp_path / "out", **keys | {"repeats": 2}, pack=True)
     finally:
         ask("scontrol", "update", "nodename=lab3", "state=resume")
-    assert (
-        sorted((r["node"], r["hosts"]) for r in runs) == [("lab1",) * 2] * 2 + [("lab2",) * 2] * 2
-    )
+    assert sorted(run["node"] for run in runs) == ["lab1", "lab1", "lab2", "lab2"]
+    assert all(run["hosts"] == run["node"] for run in runs)
     assert len({run["seed"] for run in runs}) == 4
     assert re.search(r"slow: lab2|repeats: lab2", repr(Analysis(tmp_path / "out").findings()), re.I)
 
@@ -279,7 +322,7 @@ def test_a_detached_study_builds_its_own_report_and_can_be_attached(tmp_path, ke
 
 
 @real
-def test_the_doctor_passes_a_sound_site_and_mends_a_broken_environment(tmp_path):
+def test_the_doctor_passes_a_sound_site_and_gives_the_fix_for_a_broken_environment(tmp_path):
     ask(sys.executable, "-m", "venv", "--without-pip", tmp_path / "empty")
     site = write_study(
         tmp_path / "site.yaml", environments={"gpipe": {"python": "empty/bin/python"}}
@@ -316,13 +359,31 @@ def test_a_full_disk(tmp_path, site):
 
 @real
 def test_a_job_whose_sbatch_got_no_answer_is_not_submitted_again(tmp_path, keys, monkeypatch):
-    late = f'(sleep 4; {shutil.which("sbatch")} "$@") >/dev/null 2>&1 &'
-    answer = "echo 'Socket timed out on send/recv operation' >&2; exit 1"
-    (tmp_path / "sbatch").write_text(f"#!/bin/sh\necho call >> {tmp_path}/calls\n{late}\n{answer}")
-    (tmp_path / "sbatch").chmod(0o755)
+    """The real sbatch is called only after the driver has looked for the job in vain."""
+    calls = tmp_path / "calls"
+    looked = tmp_path / "looked"
+    sbatch = tmp_path / "sbatch"
+    sbatch.write_text(
+        f"""#!/bin/sh
+        echo call >> {calls}
+        (
+            for _ in $(seq 600); do [ -e {looked} ] || sleep 0.1; done
+            {shutil.which("sbatch")} "$@"
+        ) >/dev/null 2>&1 &
+        echo 'Socket timed out on send/recv operation' >&2
+        exit 1"""
+    )
+    sbatch.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    (run,) = benchmark(tmp_path / "out", **keys | {"implementations": "pytorch"}, verify=False)
-    assert (run["status"], (tmp_path / "calls").read_text()) == ("ok", "call\n")
+
+    def watch(queue):
+        if queue.trouble == "sbatch got no answer; looking out for its job":
+            looked.touch()
+
+    out = tmp_path / "out"
+    execute(notebook.prepare(Study(**keys | {"implementations": "pytorch"}), out), out, watch)
+    (run,) = rows(out)
+    assert (run["status"], calls.read_text(), looked.exists()) == ("ok", "call\n", True)
 
 
 def test_a_driver_on_another_host_holds_the_folder_until_its_lease_ends(tmp_path):

@@ -1,26 +1,32 @@
-"""`ddlbench doctor`: one tiny job on the compute nodes, and the mend for each fault it finds."""
+"""`ddlbench doctor`: one tiny job on the compute nodes, and a fix for each fault that it finds."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from ddlbench.core import folder as folders
 from ddlbench.core import records
 from ddlbench.core.config import Config
-from ddlbench.core.records import Record
+from ddlbench.core.outcomes import NodeFindings, Outcome
 from ddlbench.core.resources import SHIPPED
-from ddlbench.core.tasks import DoctorTask, Task
+from ddlbench.core.tasks import DoctorTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.study import sites
+from ddlbench.launch import endings, launchers
 from ddlbench.study.configurations import data_dir_of
 from ddlbench.study.defaults import default_threads
 from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan
+from ddlbench.study.sites import Partition, Site
 
-SECONDS = 180
-_PYTHON = (
-    "name a Python that has torch 2.9 or later with `python`, `conda` or `image` in the site file"
+TIMEOUT_SECONDS = 180
+OLDEST_TORCH = (2, 9)
+
+_FIX_PYTHON = (
+    f"name a Python that has torch {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or later "
+    "with `python`, `conda` or `image` in the site file"
 )
+_FIX_STUDY_FOLDER = "use --out on a file system that the compute nodes share, such as scratch"
 
 
 @dataclass(frozen=True)
@@ -28,112 +34,189 @@ class Check:
     subject: str
     is_ok: bool
     finding: str
+    #: What to do if it is not ok.
     fix: str = ""
-    is_optional: bool = False  # only some studies need it
+    #: Whether only some studies need it.
+    is_optional: bool = False
 
 
-def plan_for(site_name: str, data_dir: str | None) -> Plan:
-    """A task for each of the site's environments, on two nodes where it has two."""
-    site = sites.load(Study(site=site_name).site)
-    site.check_account()
-    is_one_node = site.is_local or site.nodes == 1
-    study = Study(site=site_name, data_dir=data_dir, pack=True)
+def plan_for(site: str, data_dir: str | None) -> Plan:
+    """A task for each of the site's Python environments, on two nodes if the site has two."""
+    study = Study(site=site, data_dir=data_dir, pack=True)
+    described = launchers.describe_site(study.site)
+    described.check_account()
+    if described.doctor_partition:
+        described = described.replacing(partition=[Partition(name=described.doctor_partition)])
+    by_environment = [[name] for name in described.environments]
+    if sharing := [name for name in IMPLEMENTATIONS if name not in described.environments]:
+        by_environment.insert(0, sharing)
+    plan = Plan(study, described)
+    plan.tasks += [_task(study, described, implementations) for implementations in by_environment]
+    return plan
+
+
+def _task(study: Study, site: Site, implementations: list[str]) -> DoctorTask:
+    """The task that checks the environment which these implementations share."""
     device = "cuda" if site.gpus_per_node else "cpu"
-    workers = min(2, site.gpus_per_node or site.cores_per_node or 1) if is_one_node else 2
-    if site.doctor_partition:
-        site = site.model_copy(update={"partition": [sites.Partition(name=site.doctor_partition)]})
-    shared = [name for name in IMPLEMENTATIONS if name not in site.environments]
-    tasks: list[Task] = [
-        DoctorTask(
-            config=Config(
-                implementation=names[0],
-                workers=workers,
-                workers_per_node=workers if is_one_node else 1,
-                device=device,
-                threads=default_threads(site, device),
-            ),
-            site=site.name,
-            processes=workers,
-            timeout=SECONDS,
-            scratch=site.scratch,
-            implementations=names,
-            data_dir=str(data_dir_of(study, site)),
-        )
-        for names in filter(None, [shared, *([name] for name in site.environments)])
-    ]
-    return Plan(study, site, tasks=tasks)
+    if site.nodes == 1:
+        workers = min(2, site.gpus_per_node or site.cores_per_node or 1)
+        workers_per_node = workers
+    else:
+        workers = 2
+        workers_per_node = 1
+    config = Config(
+        implementation=implementations[0],
+        workers=workers,
+        workers_per_node=workers_per_node,
+        device=device,
+        threads=default_threads(site, device),
+    )
+    return DoctorTask(
+        config=config,
+        site=site.name,
+        processes=workers,
+        timeout=TIMEOUT_SECONDS,
+        scratch=site.scratch,
+        implementations=implementations,
+        data_dir=str(data_dir_of(study, site)),
+    )
 
 
 def checks(plan: Plan, folder: Path) -> list[Check]:
-    """What the doctor's tasks found. This only reads: the plan has been executed in `folder`."""
-    return list(dict.fromkeys(c for task in plan.tasks for c in _checks(plan, task, folder)))
+    """What the tasks of a plan from `plan_for` have found. This only reads their records."""
+    all_checks: list[Check] = []
+    for task in plan.tasks:
+        if isinstance(task, DoctorTask):
+            all_checks += _Examination(task, plan.site, folder).checks()
+    # Most findings are the same on every node and in every environment.
+    return list(dict.fromkeys(all_checks))
 
 
-def _checks(plan: Plan, spec: Task, folder: Path) -> Iterator[Check]:
-    task = folder / spec.path
-    result, logs = folders.outcome(task), task / "logs" / "attempt1"
-    reason, name = result["reason"], spec.config.implementation
-    whose = f" for {name}" * (name in plan.site.environments)
-    shared = "use --out on a file system that the compute nodes share, such as scratch"
-    if not logs.exists():
-        if "sbatch refused" in reason or "never start" in reason:
-            mend = "check account, partition, qos and gpu_request in the site file"
-            yield Check("job", False, reason, mend)
-        elif "left no log" in reason:
-            yield Check("study folder", False, reason, shared)
-        else:
-            mend = (
-                "check modules and setup; if the nodes cannot run this Python, set launcher_python"
-            )
-            yield Check(f"set-up{whose}", False, reason, mend)
-        return
-    yield Check("job", True, f"{result['job_id']} on {plan.site.name}")
-    found = [r for r in map(records.read, sorted(logs.glob("findings*.json"))) if r]
-    if not found and result["status"] == "unavailable":
-        yield Check(f"python{whose}", False, reason, _PYTHON)
-    elif len(list(logs.glob("rank*.log"))) < spec.processes:
-        yield Check("ranks", False, reason, f"check srun_options and the Python{whose}; {shared}")
-    else:
+class _Examination:
+    """The checks of one task, and so of one Python environment."""
+
+    def __init__(self, task: DoctorTask, site: Site, folder: Path) -> None:
+        self.task = task
+        self.site = site
+        self.outcome = cast(Outcome, folders.outcome(folder / task.path))
+        self.reason = self.outcome.get("reason") or ""
+        self.logs = folder / task.path / "logs" / "attempt1"
+        implementation = task.config.implementation
+        #: The words that a subject ends with, if this is an implementation's own environment.
+        self.for_whom = f" for {implementation}" if implementation in site.environments else ""
+
+    def checks(self) -> Iterator[Check]:
+        """They follow the job, and stop at the first step that it did not get past."""
+        if not self.logs.exists():
+            yield self._why_it_did_not_start()
+            return
+        yield Check("job", True, f"{self.outcome['job_id']} on {self.site.name}")
+
+        stored = [records.read(path) for path in sorted(self.logs.glob("findings*.json"))]
+        all_findings = [cast(NodeFindings, record) for record in stored if record]
+        is_unavailable = self.outcome["status"] == "unavailable"
+        if is_unavailable and not all_findings:
+            yield Check(f"python{self.for_whom}", False, self.reason, _FIX_PYTHON)
+            return
+        if len(list(self.logs.glob("rank*.log"))) < self.task.processes:
+            fix = f"check srun_options and the Python{self.for_whom}; {_FIX_STUDY_FOLDER}"
+            yield Check("ranks", False, self.reason, fix)
+            return
         yield Check("study folder", True, "every node can write to it")
-        for findings in found:
-            yield from _of_a_rank(plan, spec, findings, whose)
-        where = f"{spec.config.nodes} nodes" if spec.config.nodes > 1 else "one node"
-        mend = "set `interface` in the site file to one that joins the nodes; see `ip addr` on one"
-        if result["status"] != "unavailable":  # for want of a GPU, which has been said
-            is_ok = result["status"] == "ok"
+
+        for findings in all_findings:
+            yield from self._software(findings)
+            yield self._devices(findings)
+            yield from self._folders(findings)
+        # At this point, `unavailable` means that a GPU is missing, which has just been reported.
+        if not is_unavailable:
+            yield self._all_reduce()
+
+    def _why_it_did_not_start(self) -> Check:
+        if endings.REFUSED in self.reason or endings.NEVER_STARTS in self.reason:
+            fix = "check account, partition, qos and gpu_request in the site file"
+            return Check("job", False, self.reason, fix)
+        if endings.NO_LOG in self.reason:
+            return Check("study folder", False, self.reason, _FIX_STUDY_FOLDER)
+        fix = "check modules and setup; if the nodes cannot run this Python, set launcher_python"
+        return Check(f"set-up{self.for_whom}", False, self.reason, fix)
+
+    def _software(self, findings: NodeFindings) -> Iterator[Check]:
+        missing = findings["missing"]
+        torch_release = tuple(int(number) for number in findings["torch"].split(".")[:2])
+        yield Check(
+            subject=f"torch{self.for_whom}",
+            is_ok=torch_release >= OLDEST_TORCH,
+            finding=f"{findings['torch']} in {findings['python']}",
+            fix=_FIX_PYTHON,
+        )
+        yield Check(
+            subject=f"torchvision{self.for_whom}",
+            is_ok="torchvision" not in missing,
+            finding=findings["torchvision"] or missing["torchvision"],
+            fix="install the torchvision that goes with that torch",
+        )
+        for name in self.task.implementations:
+            if package := IMPLEMENTATIONS[name].package:
+                command = _install_command(package, findings)
+                yield Check(
+                    subject=name,
+                    is_ok=name not in missing,
+                    finding=missing.get(name, "installed"),
+                    fix=f"run {command}, or give {name} a Python under `environments`",
+                    is_optional=True,
+                )
+
+    def _devices(self, findings: NodeFindings) -> Check:
+        if self.task.config.device != "cuda":
+            return Check("devices", True, "the site declares no GPUs, so runs use the CPU")
+        if findings["built_for_gpus"]:
+            fix = (
+                "check gpu_request in the site file, "
+                "and that the driver is new enough for this torch"
+            )
+        else:
+            fix = "install a CUDA or ROCm build of torch"
+        return Check(
+            subject=f"devices on {findings['host']}{self.for_whom}",
+            is_ok=bool(findings["gpus"]),
+            finding=", ".join(findings["gpus"]) or "torch sees no GPU",
+            fix=fix,
+        )
+
+    def _folders(self, findings: NodeFindings) -> Iterator[Check]:
+        yield Check(
+            subject=f"data on {findings['host']}",
+            is_ok=findings["data"],
+            finding=self.task.data_dir,
+            fix="create it, or set data_dir to a folder that the compute nodes share",
+            # A folder that does not exist here either matters only once a study needs files.
+            is_optional=not Path(self.task.data_dir).exists(),
+        )
+        if self.site.scratch:
             yield Check(
-                f"all-reduce on {where}{whose}", is_ok, reason or result["all_reduce"], mend
+                subject=f"scratch on {findings['host']}",
+                is_ok=bool(findings["scratch"]),
+                finding=self.site.scratch,
+                fix="set `scratch` to a node-local folder; at some sites, gpu_request asks for one",
+                is_optional=True,
             )
 
-
-def _of_a_rank(plan: Plan, spec: Task, found: Record, whose: str) -> Iterator[Check]:
-    host, missing = found["host"], found["missing"]
-    is_recent = [*map(int, found["torch"].split(".")[:2])] >= [2, 9]
-    yield Check(f"torch{whose}", is_recent, f"{found['torch']} in {found['python']}", _PYTHON)
-    said = found["torchvision"] or missing["torchvision"]
-    mend = "install the torchvision that goes with that torch"
-    yield Check(f"torchvision{whose}", "torchvision" not in missing, said, mend)
-    for name in spec.implementations:
-        if package := IMPLEMENTATIONS[name].package:
-            how = f"-m pip install {package}"
-            if package == "horovod":
-                how = f"{SHIPPED}/environments/build_horovod.py" + " --nccl" * bool(found["gpus"])
-            mend = f"run {found['python']} {how}, or give {name} a Python under `environments`"
-            yield Check(name, name not in missing, missing.get(name, "installed"), mend, True)
-    if spec.config.device == "cuda":
-        mend = (
-            "check gpu_request in the site file, and that the driver is new enough for this torch"
+    def _all_reduce(self) -> Check:
+        nodes = self.task.config.nodes
+        where = f"{nodes} nodes" if nodes > 1 else "one node"
+        return Check(
+            subject=f"all-reduce on {where}{self.for_whom}",
+            is_ok=self.outcome["status"] == "ok",
+            finding=self.reason or self.outcome["all_reduce"],
+            fix="set `interface` in the site file to one that joins the nodes; see `ip addr`",
         )
-        mend = mend if found["built_for_gpus"] else "install a CUDA or ROCm build of torch"
-        gpus = ", ".join(found["gpus"]) or "torch sees no GPU"
-        yield Check(f"devices on {host}{whose}", bool(found["gpus"]), gpus, mend)
-    else:
-        yield Check("devices", True, "the site declares no GPUs, so runs use the CPU")
-    data_dir = spec.data_dir
-    mend = "make it, or set data_dir to a folder that the compute nodes share"
-    # A folder that this host lacks too matters only once a study needs files.
-    is_optional = not Path(data_dir).exists()
-    yield Check(f"data on {host}", found["data"], data_dir, mend, is_optional)
-    if plan.site.scratch:
-        mend = "set `scratch` to a node-local folder; some sites have it requested in gpu_request"
-        yield Check(f"scratch on {host}", found["scratch"], plan.site.scratch, mend, True)
+
+
+def _install_command(package: str, findings: NodeFindings) -> str:
+    python = findings["python"]
+    if package != "horovod":
+        return f"{python} -m pip install {package}"
+    # Horovod has to be compiled for the torch that it will run with.
+    command = f"{python} {SHIPPED}/environments/build_horovod.py"
+    return f"{command} --nccl" if findings["gpus"] else command

@@ -1,169 +1,236 @@
-"""Carrying a plan out: submit what is missing or failed, and follow it or leave it running."""
+"""Carrying a plan out: submitting what is missing or failed, and following it or detaching."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from ddlbench.advisor.launches import Forecast
-from ddlbench.core import records, snapshot
+from ddlbench.core import records
 from ddlbench.core.errors import InputError, Trouble
-from ddlbench.core.tasks import Resources, Task
-from ddlbench.launch import scripts
-from ddlbench.launch.jobs import Job, group
-from ddlbench.launch.queue import REPORT, Queue
-from ddlbench.launch.scheduler import Busy
-from ddlbench.study import cluster
+from ddlbench.core.tasks import ProfileTask, Task
+from ddlbench.launch import launchers
+from ddlbench.launch.jobs import REPORT_JOB, Job, group
+from ddlbench.launch.launcher import Busy, Launcher
+from ddlbench.launch.queue import Queue
 from ddlbench.study.plan import Plan
+from ddlbench.study.sites import Site
+
+#: A function that passes one line of news on to the user.
+Say = Callable[[str], None]
+#: A function that is called whenever the queue has been queried.
+Watch = Callable[[Queue], None]
+
+#: How long a scheduler takes to say that a job which it has accepted can never start.
+SCHEDULING_SECONDS = 2
+#: The pause between queries while an earlier profile job is waited for.
+PROFILE_POLL_SECONDS = 5
 
 
-def jobs_of(plan: Plan, specs: list[Task], folder: Path | None = None) -> list[Job]:
-    """Where the folder has their profiles, jobs know how long they should take."""
-    jobs = group(specs, plan.site, plan.study.seed, bool(plan.study.pack))
-    forecast = Forecast(specs, folder)
+def jobs_of(plan: Plan, tasks: list[Task], folder: Path | None = None) -> list[Job]:
+    """The jobs for these tasks. Where the folder has their profiles, they have a predicted time."""
+    jobs = group(tasks, plan.site, plan.study.seed, bool(plan.study.pack))
+    if folder is None:
+        return jobs
+    forecast = Forecast(tasks, folder)
+    return [_with_prediction(job, forecast, folder) for job in jobs]
 
-    def timed(job: Job) -> Job:
-        seconds = [forecast.seconds(spec) for spec in job.tasks]
-        if not (folder and all(seconds)):
+
+def _with_prediction(job: Job, forecast: Forecast, folder: Path) -> Job:
+    total_seconds = 0.0
+    for task in job.tasks:
+        seconds = forecast.seconds(task)
+        if not seconds:
             return job
-        is_retry = any(records.attempts(folder / spec.path) for spec in job.tasks)
-        return replace(job, seconds=sum(filter(None, seconds)), is_retry=is_retry)
+        total_seconds += seconds
+    is_retry = any(records.attempts(folder / task.path) for task in job.tasks)
+    return replace(job, seconds=total_seconds, is_retry=is_retry)
 
-    return [*map(timed, jobs)]
 
-
-def execute(
-    plan: Plan,
-    folder: Path,
-    watch: Callable[[Queue], None] = lambda queue: None,
-    say: Callable[[str], None] = print,
-) -> None:
-    """Returns when every task has an outcome."""
+def execute(plan: Plan, folder: Path, watch: Watch | None = None, say: Say = print) -> None:
+    """Submit the plan's unfinished tasks, and return when each of them has an outcome."""
     queue = Queue(folder)
     try:
-        waiting = _waiting(plan, queue, say)
-        _reset(waiting, folder)
-        is_here = plan.site.is_local or _fits_this_allocation(plan, waiting, say)
-        scheduler = "local" if is_here else "slurm"
-        most = 1 if is_here else plan.site.max_jobs or float("inf")
-        seen, changed = set[tuple[str, str]](), time.monotonic()
-        while True:
-            queue.refresh(is_driver=True)
-            while waiting and not queue.trouble and len(queue.jobs) - queue.is_detached < most:
-                if _submit(waiting[0], queue, scheduler):
-                    waiting.pop(0)
-            watch(queue)
-            if not waiting and all(job.name == REPORT for job in queue.jobs):
-                break
-            states = {(job.job_id, job.detail) for job in queue.jobs if job.job_id}
-            if states != seen:
-                seen, changed = states, time.monotonic()
-            # The longer nothing changes, the less often the scheduler is asked.
-            pause = max(1.0 if queue.trouble else 0.5, (time.monotonic() - changed) / 20)
-            time.sleep(min(pause, queue.schedulers[scheduler].poll_seconds))
+        jobs = _jobs_to_submit(plan, queue, say)
+        _reset_tasks(jobs, folder)
+        if _runs_in_enclosing_allocation(plan, jobs, say):
+            # The scripts stay those of the site's launcher, so that they start their ranks on the
+            # allocation's nodes. But instead of being queued, they are run here, one at a time.
+            _follow(jobs, queue, launchers.LOCAL, max_open_jobs=1, watch=watch)
+        else:
+            launcher = launchers.for_site(plan.site)
+            _follow(jobs, queue, launcher, plan.site.max_jobs or math.inf, watch)
     except KeyboardInterrupt:
         queue.interrupt()
         raise
-    queue.drop_report_job()  # whoever followed the study to its end builds the report
+    # Whoever has followed a detached study to its end writes its report.
+    queue.drop_report_job()
     records.free_reserve(folder)
 
 
-def detach(plan: Plan, folder: Path, say: Callable[[str], None] = print) -> int:
-    """Submit everything, and a last job for the report. Gives the number of jobs now queued."""
-    site, queue = plan.site, Queue(folder)
-    if site.is_local:
+def _runs_in_enclosing_allocation(plan: Plan, jobs: list[Job], say: Say) -> bool:
+    """Whether this process is inside an allocation that can hold every job.
+
+    From a smaller one, such as one that only holds JupyterLab, jobs are submitted as usual.
+    """
+    if plan.study.pack is False or not jobs:
+        return False
+    allocation = launchers.for_site(plan.site).enclosing_allocation()
+    if allocation is None:
+        return False
+    if all(allocation.holds(job.resources) and not job.node for job in jobs):
+        say(f"Running inside this allocation, job {allocation.job_id}.")
+        return True
+    say(f"This allocation, job {allocation.job_id}, cannot hold every run. Submitting jobs.")
+    return False
+
+
+def _follow(
+    jobs: list[Job], queue: Queue, launcher: Launcher, max_open_jobs: float, watch: Watch | None
+) -> None:
+    """Submit the jobs in order as the queue takes them, until every job has ended."""
+    waiting = list(jobs)
+    last_states: set[tuple[str, str]] = set()
+    last_change = time.monotonic()
+    while True:
+        queue.refresh(is_driver=True)
+        while waiting and not queue.trouble and len(queue.task_jobs) < max_open_jobs:
+            try:
+                _submit(waiting[0], queue, launcher)
+            except Busy as error:
+                queue.trouble = str(error)
+            else:
+                waiting.pop(0)
+        if watch:
+            watch(queue)
+        if not waiting and not queue.task_jobs:
+            return
+        states = {(job.job_id, job.detail) for job in queue.jobs if job.job_id}
+        if states != last_states:
+            last_states = states
+            last_change = time.monotonic()
+        # The longer nothing changes, the less often the launcher is asked.
+        shortest_pause = 1.0 if queue.trouble else 0.5
+        pause = max(shortest_pause, (time.monotonic() - last_change) / 20)
+        time.sleep(min(pause, launcher.poll_seconds))
+
+
+def detach(plan: Plan, folder: Path, say: Say = print) -> int:
+    """Submit every job, and a last one for the report. Return the number of jobs now queued."""
+    queue = Queue(folder)
+    launcher = launchers.for_site(plan.site)
+    if not launcher.can_detach:
         raise InputError("--detach needs a Slurm site; on this machine, use nohup or tmux")
-    waiting = _waiting(plan, queue, say)
-    if not waiting and not queue.jobs:
+    jobs = _jobs_to_submit(plan, queue, say)
+    if not jobs and not queue.jobs:
         return 0
-    needed = len(waiting) + (not queue.is_detached)
-    room = cluster.queue_room(site.account, site.qos, site.partition_names)
-    if site.max_jobs and (room is None or site.max_jobs - len(queue.jobs) < room):
-        room = site.max_jobs - len(queue.jobs)
-    if room is not None and needed > room:
-        packed = len(group([s for job in waiting for s in job.tasks], site, 0, pack=True)) + 1
-        mend = f"pack: true would need {packed}; or run" if packed < needed else "run"
-        raise InputError(
-            f"--detach needs {needed} jobs and the queue has room for {max(room, 0)}. "
-            f"{mend} without --detach, which submits as room comes free"
-        )
-    _reset(waiting, folder)
+    _check_open_jobs(queue, launcher)
+    needed = len(jobs) if queue.is_detached else len(jobs) + 1
+    _check_queue_slots(needed, jobs, plan.site, queue, launcher)
+    _reset_tasks(jobs, folder)
+    # An earlier report job would not wait for the new jobs.
     queue.drop_report_job()
-    for count, job in enumerate(waiting):
-        if not _submit(job, queue, "slurm"):
+    for count, job in enumerate(jobs):
+        try:
+            _submit(job, queue, launcher)
+        except Busy as error:
             raise Trouble(
-                f"Slurm took {count} of {needed} jobs, then said: {queue.trouble}. Those go on. "
-                "Run again later for the rest, without --detach, or with pack: true"
-            )
-    time.sleep(2)  # until the scheduler has said which jobs can never start
+                f"{launcher.command} took {count} of {needed} jobs, then said: {error}. Those jobs "
+                "go on. For the rest, run again later, or without --detach, or with pack: true"
+            ) from None
+    # No driver will be left to cancel the jobs that can never start, so that is done now.
+    time.sleep(SCHEDULING_SECONDS)
     queue.refresh(is_driver=True)
-    after = [job.job_id for job in queue.jobs if job.job_id]
-    queue.submit("slurm", REPORT, scripts.report_script(site, folder), [], after)
+    script = launchers.report_script(plan.site, folder)
+    queue.submit(launcher, REPORT_JOB, script, after=queue.jobs)
     return len(queue.jobs)
 
 
-def _waiting(plan: Plan, queue: Queue, say: Callable[[str], None]) -> list[Job]:
-    """The jobs to submit. Those of an earlier driver are taken over."""
+def _check_open_jobs(queue: Queue, launcher: Launcher) -> None:
+    """New jobs will wait for the open ones by id, so those ids must be known to be still theirs."""
+    if queue.trouble:
+        raise Trouble(f"the study's earlier jobs cannot be checked: {queue.trouble}. Try again")
+    for job in queue.jobs:
+        if job.scheduler != launcher.name:
+            raise Trouble(
+                f"job {job.name} is running on {job.host}, outside the queue. "
+                "Run without --detach, or wait until that job has ended"
+            )
+
+
+def _check_queue_slots(
+    needed: int, jobs: list[Job], site: Site, queue: Queue, launcher: Launcher
+) -> None:
+    free_slots = launcher.free_queue_slots(site)
+    if site.max_jobs:
+        left_by_site = site.max_jobs - len(queue.jobs)
+        free_slots = left_by_site if free_slots is None else min(free_slots, left_by_site)
+    if free_slots is None or needed <= free_slots:
+        return
+    tasks = [task for job in jobs for task in job.tasks]
+    needed_if_packed = len(group(tasks, site, seed=0, pack=True)) + 1
+    advice = "Run without --detach, which submits jobs as others end"
+    if needed_if_packed < needed:
+        advice += f", or set pack: true, which needs {needed_if_packed}"
+    raise InputError(
+        f"--detach needs {needed} jobs, and the queue takes only {max(free_slots, 0)} more. "
+        f"{advice}"
+    )
+
+
+def _jobs_to_submit(plan: Plan, queue: Queue, say: Say) -> list[Job]:
+    """The jobs for the unfinished tasks. Those that an earlier driver queued are left to run."""
     queue.refresh(is_driver=True)
-    specs = plan.to_do(queue.folder)
-    if any(spec.kind == "profile" and _is_outgrown(spec, queue) for spec in specs):
-        say("Waiting for an earlier profile job, which lacks some of this study.")
-        while any(path.startswith("profiles/") for job in queue.jobs for path in job.tasks):
-            time.sleep(5)
+    tasks = plan.to_do(queue.folder)
+    if _has_outgrown_profile_job(tasks, queue):
+        say("Waiting for an earlier profile job, which covers only a part of this study.")
+        while _has_outgrown_profile_job(tasks, queue):
+            time.sleep(PROFILE_POLL_SECONDS)
             queue.refresh(is_driver=True)
-        specs = plan.to_do(queue.folder)
-    taken = {path for job in queue.jobs for path in job.tasks}
-    return jobs_of(plan, [spec for spec in specs if spec.path not in taken], queue.folder)
+        tasks = plan.to_do(queue.folder)
+    queued = queue.task_paths
+    return jobs_of(plan, [task for task in tasks if task.path not in queued], queue.folder)
 
 
-def _is_outgrown(profile: Task, queue: Queue) -> bool:
-    jobs = [job for job in queue.jobs if profile.path in job.tasks]
-    return any(profile.requests.keys() - set(job.partitions) for job in jobs)
+def _has_outgrown_profile_job(tasks: list[Task], queue: Queue) -> bool:
+    """Whether a profile is queued that was asked for fewer pipeline cuts than are now needed."""
+    profiles = [task for task in tasks if isinstance(task, ProfileTask)]
+    return any(
+        profile.path in job.tasks and not set(profile.requests) <= set(job.partitions)
+        for profile in profiles
+        for job in queue.jobs
+    )
 
 
-def _reset(jobs: list[Job], folder: Path) -> None:
-    for spec in (spec for job in jobs for spec in job.tasks):
-        records.reset(folder / spec.path)
-        spec.save(folder)
+def _reset_tasks(jobs: list[Job], folder: Path) -> None:
+    """Clear what earlier attempts left, and store the tasks as they are now planned."""
+    for job in jobs:
+        for task in job.tasks:
+            records.reset(folder / task.path)
+            task.save(folder)
 
 
-def _submit(job: Job, queue: Queue, scheduler: str) -> bool:
-    """False if the scheduler cannot take it just now."""
-    folder = queue.folder
-    # An outcome here means that it was cancelled, or that a doubtful sbatch did work.
-    tasks = [s.path for s in job.tasks if not (folder / s.path / "result.json").exists()]
-    if not tasks or any(other.name == job.name for other in queue.jobs):
-        return True
-    records.keep_reserve(folder)
-    profiles = {spec.profile for spec in job.tasks if spec.partition}
+def _submit(job: Job, queue: Queue, launcher: Launcher) -> None:
+    """This raises `Busy` if the launcher cannot take the job at the moment."""
+    # A task already has an outcome if it was cancelled while it waited. The job may also have run,
+    # or be in the queue, if its submission got no answer but did work.
+    task_paths = queue.without_outcome([task.path for task in job.tasks])
+    if not task_paths or any(other.name == job.name for other in queue.jobs):
+        return
+    records.keep_reserve(queue.folder)
+    required = {each.task for task in job.tasks for each in task.prerequisites if each.is_required}
     after = [
-        other.job_id
-        for other in queue.jobs
-        if other.job_id and other.tasks and (job.site.one_at_a_time or profiles & set(other.tasks))
+        other
+        for other in queue.task_jobs
+        if job.site.one_at_a_time or required.intersection(other.tasks)
     ]
-    script = scripts.job_script(job, folder, snapshot.path())
-    partitions = [path for spec in job.tasks for path in spec.requests]
-    try:
-        queue.submit(scheduler, job.name, script, tasks, after, partitions=partitions)
-    except Busy as error:
-        queue.trouble = str(error)
-        return False
-    return True
-
-
-def _fits_this_allocation(plan: Plan, jobs: list[Job], say: Callable[[str], None]) -> bool:
-    """A small allocation, such as one that only holds JupyterLab, submits jobs as usual."""
-    if plan.study.pack is False or not jobs or not (here := cluster.enclosing()):
-        return False
-
-    def fits(shape: Resources) -> bool:
-        cores = shape.cores_per_process * shape.processes_per_node
-        return (
-            shape.nodes <= here.nodes and cores <= here.cores and shape.gpus_per_node <= here.gpus
-        )
-
-    if all(fits(job.resources) and not job.tasks[0].node for job in jobs):
-        say(f"Running inside this allocation, job {here.job_id}.")
-        return True
-    say(f"This allocation, job {here.job_id}, cannot hold every run; submitting.")
-    return False
+    profiles = [task for task in job.tasks if isinstance(task, ProfileTask)]
+    queue.submit(
+        launcher,
+        job.name,
+        launchers.job_script(job, queue.folder),
+        tasks=task_paths,
+        partitions=[path for profile in profiles for path in profile.requests],
+        after=after,
+    )

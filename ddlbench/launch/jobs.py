@@ -1,113 +1,141 @@
-"""Grouping tasks into jobs, and what each job asks of the scheduler."""
+"""Grouping tasks into jobs, and working out what each job asks for."""
 
 import math
 import random
 from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from ddlbench.core.records import digest
-from ddlbench.core.tasks import Resources, Task
+from ddlbench.core.tasks import DoctorTask, Resources, Task
 from ddlbench.study.sites import Partition, Site
 
-#: Allowed for each task on top of its timeout, for starting and stopping it.
-MARGIN_SECONDS = 60
-#: With no timeout, a job gets this many times its predicted length, and these seconds more.
-MARGIN_FACTOR, MARGIN_OF_A_JOB = 3, 600
+#: The name of the job that writes a detached study's report.
+REPORT_JOB = "report"
+#: A task is allowed this long on top of its timeout, for starting and stopping it.
+TASK_MARGIN_SECONDS = 60
+#: Without a timeout, a job asks for this multiple of its predicted length, and for the margin.
+PREDICTION_FACTOR = 3
+PREDICTION_MARGIN_SECONDS = 600
 
 
 @dataclass(frozen=True)
 class Job:
-    """Tasks that need the same allocation, run one after another."""
+    """Tasks that need the same allocation, and run in it one after another."""
 
     site: Site
     tasks: list[Task]
-    seconds: float | None = None  # predicted
-    is_retry: bool = False  # so the prediction may be what cut it off, and sets no limit
+    #: How long it is predicted to take, if every task has a prediction.
+    seconds: float | None = None
+    #: Whether one of its tasks has been tried before.
+    is_retry: bool = False
 
     @cached_property
     def name(self) -> str:
-        spec, unique = self.tasks[0], digest([spec.path for spec in self.tasks])[:6]
-        if spec.kind in ("profile", "doctor"):
-            return f"{spec.kind}-{unique}"
-        if len({(spec.config.implementation, spec.repeat) for spec in self.tasks}) > 1:
-            return f"pack-w{spec.config.workers}-{unique}"
-        return f"{spec.config.implementation}-w{spec.config.workers}-r{spec.repeat}-{unique}"
+        first = self.tasks[0]
+        unique = digest([task.path for task in self.tasks])[:6]
+        if first.is_preparation or isinstance(first, DoctorTask):
+            return f"{first.kind}-{unique}"
+        workers = first.config.workers
+        is_packed = len({(task.config.implementation, task.repeat) for task in self.tasks}) > 1
+        if is_packed:
+            return f"pack-w{workers}-{unique}"
+        return f"{first.config.implementation}-w{workers}-r{first.repeat}-{unique}"
 
     @cached_property
     def resources(self) -> Resources:
+        """Its tasks need the same cores and GPUs, but some divide them among fewer processes."""
         return max(self.tasks, key=lambda task: task.processes).resources
+
+    @property
+    def node(self) -> str | None:
+        """The node that it must run on."""
+        return self.tasks[0].node
 
     @cached_property
     def partition(self) -> Partition | None:
-        """The first that holds it for long enough, or else the one that holds it longest."""
-        gpus, wanted = (
-            self.resources.gpus_per_node * self.resources.nodes,
-            self._wanted_seconds() or math.inf,
-        )
-        fitting = [p for p in self.site.partition if p.holds(self.resources.nodes, gpus)]
-        return max(fitting, key=lambda p: min(p.max_time or math.inf, wanted), default=None)
+        """The first that holds it for long enough, or else the one that holds it for longest."""
+        nodes = self.resources.nodes
+        gpus = nodes * self.resources.gpus_per_node
+        large_enough = [each for each in self.site.partition if each.holds(nodes, gpus)]
+        wanted_seconds = self._wanted_seconds() or math.inf
+
+        def granted_seconds(partition: Partition) -> float:
+            return min(wanted_seconds, partition.max_time or math.inf)
+
+        return max(large_enough, key=granted_seconds, default=None)
 
     @cached_property
     def minutes(self) -> int | None:
         """Its time limit, if anything sets one."""
         seconds = self._wanted_seconds()
         if self.partition:
-            limits = (seconds or self.partition.default_time, self.partition.max_time)
-            seconds = min(filter(None, limits), default=None)
+            seconds = _tightest(seconds or self.partition.default_time, self.partition.max_time)
         return math.ceil(seconds / 60) if seconds else None
 
     @property
     def is_exclusive(self) -> bool:
+        """Whether it takes whole nodes. Slurm honours core masks only on a whole node."""
         return self.site.exclusive or self.core_masks(self.resources) is not None
 
     @property
     def devices(self) -> int:
-        """The workers' worth of hardware that it holds, used or not."""
-        site, config = self.site, self.tasks[0].config
-        if self.is_exclusive:
-            room = (
-                site.gpus_per_node
-                if self.resources.gpus_per_node
-                else (site.cores_per_node or 0) // config.threads
-            )
-            return max(config.nodes * (room or 0), config.workers)
-        return config.nodes * config.workers_per_node
+        """How many workers' worth of hardware it holds, whether or not it uses it all."""
+        config = self.tasks[0].config
+        if not self.is_exclusive:
+            return config.nodes * config.workers_per_node
+        if self.resources.gpus_per_node:
+            devices_per_node = self.site.gpus_per_node or 0
+        else:
+            devices_per_node = (self.site.cores_per_node or 0) // config.threads
+        return max(config.nodes * devices_per_node, config.workers)
 
     @property
     def device_hours(self) -> float | None:
-        return self.minutes and self.devices * self.minutes / 60
+        """The most that it can use, if it has a time limit."""
+        if self.minutes is None:
+            return None
+        return self.devices * self.minutes / 60
 
-    def core_masks(self, shape: Resources) -> list[int] | None:
-        """A site's own cores for each local rank. Slurm honours them on a whole node only."""
-        ranks = self.site.core_binding
-        if not isinstance(ranks, list) or shape.processes_per_node != len(ranks):
+    def core_masks(self, resources: Resources) -> list[int] | None:
+        """A bit mask for each process of a node, if the site's lists of cores suit them."""
+        core_lists = self.site.core_binding
+        if not isinstance(core_lists, list) or len(core_lists) != resources.processes_per_node:
             return None
-        if shape.cores_per_process > min(map(len, ranks)):
+        if any(len(cores) < resources.cores_per_process for cores in core_lists):
             return None
-        return [sum(1 << core for core in cores) for cores in ranks]
+        return [sum(1 << core for core in cores) for cores in core_lists]
 
     def _wanted_seconds(self) -> float | None:
+        """The time limit that it would have, whatever the partitions allow."""
         timeout = self.tasks[0].timeout
-        needed = timeout and (timeout + MARGIN_SECONDS) * len(self.tasks)
-        if self.seconds and not (timeout or self.is_retry or self.site.is_local):
-            needed = MARGIN_FACTOR * self.seconds + MARGIN_OF_A_JOB
-        limits = (needed, None if self.site.is_local else self.site.time_limit)
-        return min(filter(None, limits), default=None)
+        seconds = (timeout + TASK_MARGIN_SECONDS) * len(self.tasks) if timeout else None
+        if not self.site.enforces_time_limits:
+            return seconds
+        # A prediction sets no limit on a retry, since it may be what cut the first attempt off.
+        if seconds is None and self.seconds and not self.is_retry:
+            seconds = PREDICTION_FACTOR * self.seconds + PREDICTION_MARGIN_SECONDS
+        return _tightest(seconds, self.site.time_limit)
 
 
-def group(specs: list[Task], site: Site, seed: int, pack: bool = False) -> list[Job]:
-    """A job for each implementation, allocation and repeat, or if packed, for each allocation.
+def group(tasks: Iterable[Task], site: Site, seed: int, pack: bool = False) -> list[Job]:
+    """A job for each allocation, implementation and repeat. With `pack`, one for each allocation.
 
-    Profiles come first, then repeat by repeat. Within a repeat the order is random, so that drift
-    in the machine favours no implementation.
+    The tasks that prepare for others come first, and the rest follow repeat by repeat. Within a
+    repeat the order is random, so that a drift in the machine's speed favours no implementation.
     """
-    shuffled = sorted(specs, key=lambda spec: spec.path)
-    random.Random(seed).shuffle(shuffled)
-    groups = defaultdict(list)
-    for spec in sorted(shuffled, key=lambda spec: -1 if spec.kind == "profile" else spec.repeat):
-        config = spec.config
-        size = config.workers, config.workers_per_node, config.threads, config.device, spec.node
-        turn = None if pack else (config.implementation, spec.repeat)
-        groups[spec.kind == "profile", size, turn].append(spec)
+    ordered = sorted(tasks, key=lambda task: task.path)
+    random.Random(seed).shuffle(ordered)
+    ordered.sort(key=lambda task: -1 if task.is_preparation else task.repeat)
+    groups: dict[Hashable, list[Task]] = defaultdict(list)
+    for task in ordered:
+        config = task.config
+        size = (config.workers, config.workers_per_node, config.threads, config.device)
+        subject = None if pack else (config.implementation, task.repeat)
+        groups[task.is_preparation, size, task.node, subject].append(task)
     return [Job(site, members) for members in groups.values()]
+
+
+def _tightest(*limits: float | None) -> float | None:
+    return min((limit for limit in limits if limit), default=None)

@@ -1,53 +1,96 @@
-"""This machine as a scheduler: a job is its script, run by bash in a session of its own."""
+"""The launcher for this machine. A job is its script, which bash runs in a session of its own."""
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
-from ddlbench.launch.launcher import OpenJob
-from ddlbench.launch.scheduler import State
+from ddlbench.launch.launcher import JobState, Launcher, OpenJob
+from ddlbench.study.sites import Site, SiteFile
+from ddlbench.worker.cores import usable_cores
+
+#: The device files of the GPU drivers: NVIDIA's, NVIDIA's on Jetson, ROCm's and WSL's.
+GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/nvmap", "/dev/kfd", "/dev/dxg")
 
 
-class Local:
+class Local(Launcher):
+    name = "local"
+    command = "bash"
+    rerun_hint = "Run it again with bash"
+    job_id_variable = "$$"
+    can_detach = False
     poll_seconds = 0.1
 
     def __init__(self) -> None:
-        self._children: dict[str, subprocess.Popen] = {}
+        #: The jobs that this process has started, by token.
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
 
-    def submit(self, script: Path, token: str, after: list[str]) -> str:
-        """`after` is empty, since only one job runs at a time."""
-        with script.with_suffix(".log").open("a") as log:
-            child = self._children[token] = subprocess.Popen(
-                ["bash", str(script), token],
+    def describe(self, site: SiteFile, count_gpus: bool) -> Site:
+        if site.gpus_per_node is None:
+            site = site.replacing(gpus_per_node=_gpu_count() if count_gpus else 0)
+        site = site.with_defaults(cores_per_node=len(usable_cores()))
+        return Site.model_construct(
+            **dict(site.replacing(nodes=1, max_jobs=1)),
+            is_one_machine=True,
+            may_oversubscribe_cores=True,
+            can_start_mpi=False,
+            enforces_time_limits=False,
+        )
+
+    def submit(self, job: OpenJob, after: Sequence[str]) -> str:
+        """`after` is always empty, because only one job is open at a time."""
+        with job.log_path.open("a") as log:
+            child = subprocess.Popen(
+                # The script ignores the token. It is there so that other processes can find it.
+                [self.command, str(job.script_path), job.token],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
+        self._children[job.token] = child
         return str(child.pid)
 
-    def states(self, jobs: list[OpenJob]) -> list[State]:
-        pids = [self._find(job.token) for job in jobs]
-        return [
-            State(str(pid), "running") if pid else State(job.job_id, "ended", "failed")
-            for job, pid in zip(jobs, pids, strict=True)
-        ]
-
-    def cancel(self, jobs: list[OpenJob]) -> None:
+    def states(self, jobs: Sequence[OpenJob]) -> list[JobState]:
+        states = []
         for job in jobs:
-            if pid := self._find(job.token):
+            if pid := self._running_pid(job):
+                states.append(JobState(job_id=str(pid), detail="running"))
+            else:
+                states.append(JobState(job_id=job.job_id, detail="ended", ending="failed"))
+        return states
+
+    def cancel(self, jobs: Sequence[OpenJob]) -> None:
+        for job in jobs:
+            if pid := self._running_pid(job):
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGTERM)
 
-    def _find(self, token: str) -> int | None:
-        if child := self._children.get(token):
+    def _running_pid(self, job: OpenJob) -> int | None:
+        """The process that runs the job's script. The stored id may be another process's by now."""
+        if child := self._children.get(job.token):
             return child.pid if child.poll() is None else None
-        # Another driver's job. Its token is on its command line, so a reused pid cannot mislead.
         for process in psutil.process_iter(["cmdline"]):
-            if (process.info["cmdline"] or [])[::2] == ["bash", token]:
-                return process.pid
+            words = process.info["cmdline"] or []
+            if len(words) == 3 and words[0] == self.command and words[2] == job.token:
+                # The script's subshells have its command line too, but do not lead its group.
+                with contextlib.suppress(ProcessLookupError):
+                    if os.getpgid(process.pid) == process.pid:
+                        return process.pid
         return None
+
+
+def _gpu_count() -> int:
+    has_device_file = any(Path(file).exists() for file in GPU_DEVICE_FILES)
+    # On a machine without a display, NVIDIA's device files may appear only at their first use.
+    if not (has_device_file or shutil.which("nvidia-smi")):
+        return 0
+    # This takes seconds, so a machine without a GPU driver is spared it.
+    import torch
+
+    return torch.cuda.device_count()

@@ -1,151 +1,133 @@
-"""The text of job scripts. Whatever a user wrote is quoted, except a site's own set-up lines."""
+"""The text of job scripts, which is filled into the templates in slurm/.
+
+Whatever a user wrote is quoted, except for a site's `setup` lines, which are shell code.
+"""
 
 import re
 import shlex
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import jinja2
 
+from ddlbench.core import snapshot
 from ddlbench.core.resources import SHIPPED
 from ddlbench.core.tasks import Task
 from ddlbench.launch.jobs import Job
-from ddlbench.study.environments import Environment
+from ddlbench.launch.launcher import Launcher
+from ddlbench.study.environments import PythonEnvironment
 from ddlbench.study.sites import Site
 
-REPORT_MINUTES = 15
+
+@dataclass(frozen=True)
+class _LaunchFunction:
+    """A shell function that starts a task's ranks. Tasks that start alike share one."""
+
+    #: The lines that set up an implementation's own environment.
+    setup: tuple[str, ...]
+    #: The command that starts a Python interpreter for each rank.
+    command: str
 
 
-def job_script(job: Job, folder: Path, worker: str) -> str:
-    site, shape, first = job.site, job.resources, job.tasks[0]
-    supervisor = [site.launcher_python or sys.executable, "-E", "-S", worker]
-    # A shell function for each distinct way of starting ranks.
-    launchers: dict[tuple[tuple[str, ...], str], str] = {}
-    tasks = []
-    for spec in job.tasks:
-        own = site.environments.get(spec.config.implementation)
-        command = shlex.join([*_srun(job, spec), *_python(site, own, spec, folder)])
-        key = tuple(_set_up(own, site) if own else ()), command
-        tasks.append((launchers.setdefault(key, f"launch{len(launchers) + 1}"), spec.path))
+def job_script(job: Job, folder: Path, launcher: Launcher) -> str:
+    site = job.site
+    # The supervisor needs only the standard library. With -E and -S, it ignores the variables and
+    # packages that the site's set-up provides for the ranks' Python.
+    supervisor = [site.launcher_python or sys.executable, "-E", "-S", snapshot.path()]
+    function_names: dict[_LaunchFunction, str] = {}
+    calls = []
+    for task in job.tasks:
+        function = _launch_function(job, task, folder, launcher)
+        name = function_names.setdefault(function, f"launch{len(function_names) + 1}")
+        calls.append(f"{name} {task.path}")
     unstage = None
-    if site.scratch and any(spec.scratch for spec in job.tasks):
-        once_a_node = f"srun --nodes={shape.nodes} --ntasks={shape.nodes} --ntasks-per-node=1"
-        everywhere = [] if site.is_local else [*once_a_node.split(), "--export=ALL", "--overlap"]
-        unstage = shlex.join([*everywhere, *supervisor, "unstage", site.scratch])
-    options = {
-        "nodes": shape.nodes,
-        "ntasks": shape.processes,
-        "ntasks-per-node": shape.processes_per_node,
-        "cpus-per-task": None if job.core_masks(shape) else shape.cores_per_process,
-        "nodelist": first.node,
-        "time": job.minutes,
-        "partition": job.partition and job.partition.name,
-    }
-    sbatch = (
-        _sbatch(site, job.name, folder, options, shape.gpus_per_node)
-        + ["--exclusive"] * job.is_exclusive
-    )
-    interface = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], site.interface)
+    if site.scratch and any(task.scratch for task in job.tasks):
+        unstage = shlex.join([*launcher.node_starter(job), *supervisor, "unstage", site.scratch])
     return _template("job").render(
-        sbatch=[] if site.is_local else [*sbatch, *site.sbatch_options],
-        setup=_exports(interface if site.interface else {}) + _set_up(site, site),
+        launcher=launcher,
+        header=launcher.job_header(job, folder),
         folder=str(folder),
+        setup=_interface_lines(site) + _setup_lines(site, site.module_path),
         supervisor=shlex.join(supervisor),
-        launchers=launchers,
-        tasks=tasks,
+        function_names=function_names,
+        calls=calls,
         unstage=unstage,
     )
 
 
-def report_script(site: Site, folder: Path) -> str:
-    """A partition of GPU nodes may refuse a job that asks for none."""
-    gpus = int(bool(site.gpus_per_node and not site.report_partition))
-    partition = site.report_partition or next((p.name for p in site.partition), None)
-    minutes = min([REPORT_MINUTES, *(p.max_time // 60 for p in site.partition[:1] if p.max_time)])
-    options = {"nodes": 1, "ntasks": 1, "time": int(minutes), "partition": partition}
-    sbatch = _sbatch(site, "report", folder, options, gpus)
+def report_script(site: Site, folder: Path, launcher: Launcher) -> str:
     return _template("report").render(
-        sbatch=sbatch + site.sbatch_options * (not site.report_partition),
-        folder=str(folder),
-        python=sys.executable,
+        header=launcher.report_header(site, folder), folder=str(folder), python=sys.executable
     )
 
 
-def _sbatch(site: Site, name: str, folder: Path, options: dict, gpus: int) -> list[str]:
-    options = options | {"account": site.account, "qos": site.qos}
-    if site.memory_per_gpu and gpus:
-        options["mem"] = f"{site.memory_per_gpu * gpus // 2**20}M"
-    log = str(folder / "jobs" / name).replace("%", "%%").replace('"', '\\"')
-    return [
-        f"--job-name=ddlbench-{name}",
-        *(f"--{option}={value}" for option, value in options.items() if value),
-        # For the node, not the task: NCCL has to see its peers' devices.
-        *([site.gpu_request.replace("{gpus}", str(gpus))] if gpus else []),
-        f'--output="{log}.log"',
-        "--open-mode=append",
-        "--no-requeue",
-    ]
+def _launch_function(job: Job, task: Task, folder: Path, launcher: Launcher) -> _LaunchFunction:
+    site = job.site
+    environment = site.environments.get(task.config.implementation, PythonEnvironment())
+    python = _python(environment if environment.names_a_python else site, site, task, folder)
+    return _LaunchFunction(
+        setup=tuple(_setup_lines(environment, site.module_path)),
+        command=shlex.join([*launcher.rank_starter(job, task), *python]),
+    )
 
 
-def _srun(job: Job, spec: Task) -> list[str]:
-    """srun is told its whole shape: what it inherits from the job depends on Slurm's release."""
-    site, shape = job.site, spec.resources
-    if site.is_local:
-        return []
-    cores = [f"--cpus-per-task={shape.cores_per_process}"]
-    if masks := job.core_masks(shape):
-        cores = [f"--cpu-bind=mask_cpu:{','.join(map(hex, masks))}"]
-    elif isinstance(site.core_binding, str):
-        cores.append(f"--cpu-bind={site.core_binding}")
-    return [
-        *("srun", f"--nodes={shape.nodes}", f"--ntasks={shape.processes}", *cores),
-        *(f"--distribution=plane={shape.processes_per_node}", "--export=ALL", "--kill-on-bad-exit"),
-        *(word for option in site.srun_options for word in shlex.split(option)),
-    ]
+def _python(environment: PythonEnvironment, site: Site, task: Task, folder: Path) -> list[str]:
+    """The command that starts this environment's interpreter."""
+    if environment.conda:
+        return [f"{environment.conda}/bin/python"]
+    if environment.image:
+        return [*_container(site, task, folder), environment.image, environment.python or "python3"]
+    return [environment.python or sys.executable]
 
 
-def _python(site: Site, own: Environment | None, spec: Task, folder: Path) -> list[str]:
-    chosen = own if own and own.names_a_python else site
-    if chosen.conda:
-        return [f"{chosen.conda}/bin/python"]
-    if not chosen.image:
-        return [chosen.python or sys.executable]
+def _container(site: Site, task: Task, folder: Path) -> list[str]:
+    """The site's container command, with the GPUs and the folders that the task needs."""
     command = shlex.split(site.container_command)
-    if spec.config.device == "cuda" and not {"--nv", "--rocm"} & set(command):
+    if task.config.device == "cuda" and "--nv" not in command and "--rocm" not in command:
         command.append("--nv")
-    for path in dict.fromkeys([str(folder), *spec.outside_paths]):
-        if path and Path(path).is_absolute():  # --mount takes CSV; --bind could not carry a comma
-            path = path.replace('"', '""')
-            command += ["--mount", f'type=bind,"source={path}","destination={path}"']
-    return [*command, chosen.image, chosen.python or "python3"]
+    for path in dict.fromkeys([str(folder), *task.outside_paths]):
+        # `plan` prints its scripts with a placeholder for the folder, which is not a path.
+        if Path(path).is_absolute():
+            # --bind cannot carry a path that has a comma. --mount takes CSV, which can.
+            escaped = path.replace('"', '""')
+            command += ["--mount", f'type=bind,"source={escaped}","destination={escaped}"']
+    return command
 
 
-def _set_up(environment: Environment, site: Site) -> list[str]:
-    """A step that fails ends the job: going on would measure some other software."""
-    steps = []
+def _interface_lines(site: Site) -> list[str]:
+    if not site.interface:
+        return []
+    return _exports({"GLOO_SOCKET_IFNAME": site.interface, "NCCL_SOCKET_IFNAME": site.interface})
+
+
+def _setup_lines(environment: PythonEnvironment, module_path: str | None) -> list[str]:
+    """A step that fails ends the script, because going on would measure some other software."""
+    lines = []
     if environment.modules:
-        steps.append("command -v module >/dev/null || . /etc/profile  # jobs get no login shell")
-        if site.module_path:
-            steps.append(f"module use {shlex.quote(site.module_path)}")
-        steps.append(f"module load {shlex.join(environment.modules)} || exit 1")
+        lines.append("command -v module >/dev/null || . /etc/profile  # jobs get no login shell")
+        if module_path:
+            lines.append(f"module use {shlex.quote(module_path)}")
+        lines.append(f"module load {shlex.join(environment.modules)} || exit 1")
     if environment.conda:
         prefix = shlex.quote(environment.conda)
-        steps.append(f'export CONDA_PREFIX={prefix} PATH={prefix}/bin:"$PATH"')
-        steps.append(f'for f in {prefix}/etc/conda/activate.d/*.sh; do [ -e "$f" ] && . "$f"; done')
-    for line in environment.setup:
-        steps.append(
-            f"{{\n{line}\n}} || exit 1" if re.search("[\n#&;]", line) else f"{line} || exit 1"
-        )
-    return steps + _exports(environment.env)
+        lines.append(f'export CONDA_PREFIX={prefix} PATH={prefix}/bin:"$PATH"')
+        lines.append(f'for f in {prefix}/etc/conda/activate.d/*.sh; do [ -e "$f" ] && . "$f"; done')
+    for code in environment.setup:
+        # `||` cannot simply be appended to a comment, a background command or several commands.
+        needs_braces = re.search("[\n#&;]", code)
+        lines.append(f"{{\n{code}\n}} || exit 1" if needs_braces else f"{code} || exit 1")
+    return lines + _exports(environment.env)
 
 
-def _exports(variables: dict) -> list[str]:
+def _exports(variables: Mapping[str, str]) -> list[str]:
     return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
 
 
 @cache
 def _template(name: str) -> jinja2.Template:
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
-    environment.filters["quote"] = shlex.quote
-    return environment.from_string((SHIPPED / "slurm" / f"{name}.sbatch.j2").read_text())
+    jinja = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
+    jinja.filters["quote"] = shlex.quote
+    return jinja.from_string((SHIPPED / "slurm" / f"{name}.sbatch.j2").read_text())

@@ -9,69 +9,82 @@ from pydantic import BeforeValidator, model_validator
 from ddlbench.core import spelling
 from ddlbench.study import files
 
-#: Giving any of these replaces all that were inherited.
+#: A file that gives any of these keys replaces all of them in the site that it extends.
 INTERPRETER_KEYS = ("python", "conda", "image")
 
 
-def word(value: Any) -> str:
-    if not re.fullmatch(r"[\w.,:+@/=^-]+", spelt := spelling.text(value)):
+def parse_word(value: Any) -> str:
+    """Text that can stand in a job script without quotes."""
+    word = spelling.text(value)
+    if not re.fullmatch(r"[\w.,:+@/=^-]+", word):
         raise ValueError(f'"{value}" must be one word, with no spaces or quotes')
-    return spelt
+    return word
 
 
-def lines(value: Any) -> list[str]:
+def parse_lines(value: Any) -> list[str]:
+    """One line or a list of them, without those that are blank."""
     entries = value if isinstance(value, list) else [value]
-    if mapping := next((entry for entry in entries if isinstance(entry, dict)), None):
-        raise ValueError(f"YAML reads {mapping} as a key and a value; put the line in quotes")
+    for entry in entries:
+        if isinstance(entry, dict):
+            raise ValueError(f"YAML reads {entry} as a key and a value; put the line in quotes")
     return [spelling.text(entry) for entry in entries if not spelling.is_blank(entry)]
 
 
-def _modules(value: Any) -> list[str]:
-    return [word(name) for line in lines(value) for name in re.split(r"[,\s]+", line) if name]
+def parse_program(value: Any) -> str:
+    """A name to look up on the job's PATH, or else a path, which is made absolute."""
+    program = spelling.text(value)
+    if "/" not in program:
+        return program
+    # Links are not resolved, because a virtual environment's python is a link out of it.
+    base = spelling.BASE.get() or Path.cwd()
+    return str(base / Path(program).expanduser())
 
 
-def _variables(value: Any) -> dict[str, str]:
+def _parse_modules(value: Any) -> list[str]:
+    names = " ".join(parse_lines(value)).replace(",", " ").split()
+    return [parse_word(name) for name in names]
+
+
+def _parse_variables(value: Any) -> dict[str, str]:
     if not isinstance(value, dict):
         raise ValueError("must hold lines of `NAME: value`")
-    if odd := [name for name in value if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)]:
-        raise ValueError(f'"{odd[0]}" is not the name of a variable')
+    for name in value:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f'"{name}" is not the name of a variable')
     return {name: spelling.text(text) for name, text in value.items()}
 
 
-def program(value: Any) -> str:
-    """A name on the job's PATH, or a path. Links stay: a virtual environment's python is one."""
-    path = Path(spelt := spelling.text(value)).expanduser()
-    return str((spelling.BASE.get() or Path.cwd()) / path) if "/" in spelt else spelt
-
-
-def _conda(value: Any) -> str:
-    """An environment's folder. conda and mamba list theirs in one file, so neither need be run."""
+def _parse_conda(value: Any) -> str:
+    """The folder of the conda environment that has this path or this name."""
+    # conda and mamba list their environments in one file, so neither has to be run.
     listing = Path.home() / ".conda" / "environments.txt"
-    known = listing.read_text().splitlines() if listing.exists() else []
-    named = [Path(folder) for folder in known if Path(folder).name == spelling.text(value)]
-    for folder in [spelling.path(value), *named]:
+    listed = listing.read_text().splitlines() if listing.exists() else []
+    namesakes = [Path(folder) for folder in listed if Path(folder).name == spelling.text(value)]
+    for folder in [spelling.path(value), *namesakes]:
         if (folder / "bin" / "python").exists():
             return str(folder)
     raise ValueError(f'"{value}" is not a conda environment with Python; give its folder')
 
 
-def _image(value: Any) -> str:
-    if not (path := spelling.path(value)).exists():
+def _parse_image(value: Any) -> str:
+    path = spelling.path(value)
+    if not path.exists():
         raise ValueError(f"{path} does not exist")
     return str(path)
 
 
-Word = Annotated[str, BeforeValidator(word)]
-Lines = Annotated[list[str], BeforeValidator(lines)]
+Program = Annotated[str, BeforeValidator(parse_program)]
 
 
-class Environment(files.Parameters):
-    python: Annotated[str, BeforeValidator(program)] | None = None
-    conda: Annotated[str, BeforeValidator(_conda)] | None = None
-    image: Annotated[str, BeforeValidator(_image)] | None = None
-    modules: Annotated[list[str], BeforeValidator(_modules)] = []
-    setup: Lines = []
-    env: Annotated[dict[str, str], BeforeValidator(_variables)] = {}
+class PythonEnvironment(files.Parameters):
+    """The keys that a site gives for all implementations, or under `environments` for one."""
+
+    python: Program | None = None
+    conda: Annotated[str, BeforeValidator(_parse_conda)] | None = None
+    image: Annotated[str, BeforeValidator(_parse_image)] | None = None
+    modules: Annotated[list[str], BeforeValidator(_parse_modules)] = []
+    setup: Annotated[list[str], BeforeValidator(parse_lines)] = []
+    env: Annotated[dict[str, str], BeforeValidator(_parse_variables)] = {}
 
     @model_validator(mode="after")
     def _has_one_python(self) -> Self:

@@ -1,10 +1,13 @@
-"""Where a study runs: this machine, the Slurm cluster at hand, or one that a file describes."""
+"""Reading and validating site files. A site is where a study runs.
 
-import os
+`read` gives a `SiteFile`, which has only what was written down. The site's launcher fills in the
+rest from the machine or the cluster, and the result is a `Site`: see launch/launchers.py.
+"""
+
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field
 
@@ -12,61 +15,96 @@ from ddlbench.core import spelling
 from ddlbench.core.errors import InputError, unknown
 from ddlbench.core.resources import shipped_yaml
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.study import cluster, files
-from ddlbench.study.environments import INTERPRETER_KEYS, Environment, Word, lines, program, word
+from ddlbench.study import files
+from ddlbench.study.environments import (
+    INTERPRETER_KEYS,
+    Program,
+    PythonEnvironment,
+    parse_lines,
+    parse_word,
+)
+
+#: These sites need no file. Each has the name of its launcher, which finds out everything else.
+_WITHOUT_FILE = ("local", "slurm")
+_SHIPPED_FOLDER = "slurm/sites"
 
 
-def _duration(value: Any) -> float:
-    if isinstance(value, str) and value.strip().isdigit():  # minutes to Slurm, seconds elsewhere
+def _parse_duration(value: Any) -> float:
+    # A bare number would mean minutes to a Slurm user, and seconds everywhere else in ddlbench.
+    if isinstance(value, str) and value.strip().isdigit():
         raise ValueError(f'"{value}" needs a unit, as in {value}min')
     return spelling.seconds(value)
 
 
-def _memory(value: Any) -> int:
-    if (size := spelling.size(value)) < 2**24:
+def _parse_memory(value: Any) -> int:
+    size = spelling.size(value)
+    if size < 16 * 2**20:
         raise ValueError(f'"{value}" is under 16 MiB; give it a unit, as in 80G')
     return size
 
 
-def _options(value: Any) -> list[str]:
-    options = [line.removeprefix("#SBATCH").strip() for v in lines(value) for line in v.split("\n")]
-    for option in filter(None, options):
+def _parse_options(value: Any) -> list[str]:
+    """Command-line options, which may have been pasted from a script's #SBATCH lines."""
+    options = []
+    for line in "\n".join(parse_lines(value)).split("\n"):
+        option = line.removeprefix("#SBATCH").strip()
+        if not option:
+            continue
         if not shlex.split(option)[0].startswith("-"):
             raise ValueError(f'"{option}" is not an option; write it as --name=value')
-        if re.match("--clusters|-M", option):
+        if option.startswith(("--clusters", "-M")):
             raise ValueError("jobs on another cluster would be lost; set SLURM_CLUSTERS instead")
-    return list(filter(None, options))
+        options.append(option)
+    return options
 
 
-def _gpu_request(value: Any) -> str:
-    if not re.fullmatch(r"-[^\n]*\{gpus\}[^\n]*", spelt := spelling.text(value)):
+def _parse_gpu_request(value: Any) -> str:
+    request = spelling.text(value)
+    if not request.startswith("-") or "{gpus}" not in request or "\n" in request:
         raise ValueError(f'"{value}" must be an option with {{gpus}} in it: --gres=gpu:{{gpus}}')
-    return spelt
+    return request
 
 
-def _binding(value: Any) -> str | list[list[int]]:
-    """A value of srun's --cpu-bind, or the cores of each local rank."""
-    if not isinstance(value, list):
-        return word(value)
-    ranks = []
-    for cores in value:
-        spelt = ",".join(map(str, cores)) if isinstance(cores, list) else spelling.text(cores)
-        if not re.fullmatch(r"\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*", spelt):
-            raise ValueError(f'"{cores}" is not a range of cores, such as 49-55')
-        ends = [[*map(int, part.split("-"))] for part in spelt.split(",")]
-        ranks.append([core for end in ends for core in range(min(end), max(end) + 1)])
-    return ranks
+def _parse_core_binding(value: Any) -> str | list[list[int]]:
+    """A value of srun's --cpu-bind, or else the cores of each rank of a node."""
+    if isinstance(value, list):
+        return [_parse_cores(cores) for cores in value]
+    return parse_word(value)
 
 
-Count = Annotated[int, BeforeValidator(spelling.integer), Field(ge=1)]
-Duration = Annotated[float, BeforeValidator(_duration), Field(ge=60)]
+def _parse_cores(value: Any) -> list[int]:
+    """The numbers of the cores in a list such as `1-3,8`."""
+    text = ",".join(map(str, value)) if isinstance(value, list) else spelling.text(value)
+    cores: list[int] = []
+    for part in text.split(","):
+        if not re.fullmatch(r"\d{1,4}(-\d{1,4})?", part):
+            raise ValueError(f'"{value}" is not a range of cores, such as 49-55')
+        ends = [int(end) for end in part.split("-")]
+        cores += range(min(ends), max(ends) + 1)
+    return cores
+
+
+def _parse_command(value: Any) -> str:
+    """Splitting the command here reports an unclosed quote before any script is written."""
+    return shlex.join(shlex.split(str(value)))
+
+
+def _parse_folder(value: Any) -> str:
+    return str(spelling.path(value))
+
+
 Amount = Annotated[float, BeforeValidator(spelling.decimal), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(spelling.integer), Field(ge=1)]
+Duration = Annotated[float, BeforeValidator(_parse_duration), Field(ge=60)]
+Options = Annotated[list[str], BeforeValidator(_parse_options)]
 Switch = Annotated[bool, BeforeValidator(spelling.boolean)]
 Text = Annotated[str, BeforeValidator(spelling.text)]
-Options = Annotated[list[str], BeforeValidator(_options)]
+Word = Annotated[str, BeforeValidator(parse_word)]
 
 
 class Partition(files.Parameters):
+    """A scheduler's partition, and its limits on one job. The times are in seconds."""
+
     name: Word
     max_nodes: Count | None = None
     max_gpus: Count | None = None
@@ -74,30 +112,39 @@ class Partition(files.Parameters):
     default_time: Duration | None = None
 
     def holds(self, nodes: int, gpus: int) -> bool:
-        return nodes <= (self.max_nodes or nodes) and gpus <= (self.max_gpus or gpus)
+        """Whether it takes a job of this many nodes, and this many GPUs in all."""
+        if self.max_nodes and nodes > self.max_nodes:
+            return False
+        return self.max_gpus is None or gpus <= self.max_gpus
 
 
-def _partitions(value: Any) -> list[Partition]:
+def _parse_partitions(value: Any) -> list[Partition]:
     entries = value if isinstance(value, list) else [value]
-    return [Partition(**(e if isinstance(e, dict) else {"name": e})) for e in entries]
+    return [
+        Partition(**entry) if isinstance(entry, dict) else Partition(name=entry)
+        for entry in entries
+    ]
 
 
-def _environments(value: Any) -> dict[str, Environment]:
+def _parse_environments(value: Any) -> dict[str, PythonEnvironment]:
     if not isinstance(value, dict) or not all(isinstance(keys, dict) for keys in value.values()):
         raise ValueError("must be like {horovod: {python: /path/bin/python}}")
-    implementation = spelling.choice("implementation", IMPLEMENTATIONS)
-    return {implementation(name): Environment(**keys) for name, keys in value.items()}
+    parse_implementation = spelling.choice("implementation", IMPLEMENTATIONS)
+    return {parse_implementation(name): PythonEnvironment(**keys) for name, keys in value.items()}
 
 
-class Site(Environment):
-    """docs/sites.md explains each key."""
+class SiteFile(PythonEnvironment):
+    """The keys of a site file. docs/sites.md explains each."""
 
     name: Word = "slurm"
     extends: Text | None = None
-    scheduler: Literal["slurm", "local"] = "slurm"
+    #: The name of a launcher. It is checked when the site is described.
+    scheduler: Word = "slurm"
+
+    # Where jobs are queued.
     account: Word | None = None
     needs_account: Switch = False
-    partition: Annotated[list[Partition], BeforeValidator(_partitions)] = []
+    partition: Annotated[list[Partition], BeforeValidator(_parse_partitions)] = []
     doctor_partition: Word | None = None
     report_partition: Word | None = None
     qos: Word | None = None
@@ -105,130 +152,113 @@ class Site(Environment):
     max_jobs: Count | None = None
     one_at_a_time: Switch = False
 
+    # What the nodes have, and how a job asks for it.
     nodes: Count | None = None
     cores_per_node: Count | None = None
     gpus_per_node: Annotated[int, BeforeValidator(spelling.integer), Field(ge=0)] | None = None
-    gpu_request: Annotated[str, BeforeValidator(_gpu_request)] = "--gpus-per-node={gpus}"
+    gpu_request: Annotated[str, BeforeValidator(_parse_gpu_request)] = "--gpus-per-node={gpus}"
     cores_per_gpu: Count | None = None
-    memory_per_gpu: Annotated[int, BeforeValidator(_memory)] | None = None
+    memory_per_gpu: Annotated[int, BeforeValidator(_parse_memory)] | None = None
     exclusive: Switch = False
-    core_binding: Annotated[str | list[list[int]], BeforeValidator(_binding)] | None = None
+    core_binding: Annotated[str | list[list[int]], BeforeValidator(_parse_core_binding)] | None = (
+        None
+    )
     interface: Word | None = None
     sbatch_options: Options = []
     srun_options: Options = []
 
+    # Software, beyond the keys of a PythonEnvironment.
     module_path: Text | None = None
-    container_command: Annotated[
-        str, BeforeValidator(lambda v: shlex.join(shlex.split(str(v))))
-    ] = "apptainer exec"
-    environments: Annotated[dict[str, Environment], BeforeValidator(_environments)] = {}
-    launcher_python: Annotated[str, BeforeValidator(program)] | None = None
+    container_command: Annotated[str, BeforeValidator(_parse_command)] = "apptainer exec"
+    environments: Annotated[dict[str, PythonEnvironment], BeforeValidator(_parse_environments)] = {}
+    launcher_python: Program | None = None
 
-    data_dir: Annotated[str, BeforeValidator(lambda value: str(spelling.path(value)))] | None = None
+    # Folders and prices.
+    data_dir: Annotated[str, BeforeValidator(_parse_folder)] | None = None
     scratch: Text | None = None
     price: Amount | None = None
     currency: Text | None = None
     billing_units: Amount | None = None
 
     @property
-    def is_local(self) -> bool:
-        return self.scheduler == "local"
-
-    @property
-    def is_one_machine(self) -> bool:
-        """Whether all of a run's workers are on one node, however many they are."""
-        return self.is_local
-
-    @property
-    def may_oversubscribe_cores(self) -> bool:
-        return self.is_local
-
-    @property
-    def can_start_mpi(self) -> bool:
-        return not self.is_local
-
-    @property
     def partition_names(self) -> list[str]:
+        """One entry of `partition` may name several, with commas between them."""
         return [name for partition in self.partition for name in partition.name.split(",")]
+
+    def replacing(self, **values: object) -> Self:
+        """A copy that has these values. They are not parsed or validated."""
+        return self.model_copy(update=values)
+
+    def with_defaults(self, **values: object) -> Self:
+        """A copy that has these values wherever it had none."""
+        blank = {key: value for key, value in values.items() if getattr(self, key) in (None, [])}
+        return self.replacing(**blank)
+
+
+class Site(SiteFile):
+    """A site as its launcher has described it. The fields below are not keys of a site file."""
+
+    #: Whether all of a run's workers share one machine, however many they are.
+    is_one_machine: bool
+    #: Whether a run may have more threads than its node has cores.
+    may_oversubscribe_cores: bool
+    can_start_mpi: bool
+    #: Whether jobs are ended at a time limit, and therefore have to ask for one.
+    enforces_time_limits: bool
+
+    @property
+    def is_local(self) -> bool:
+        return self.is_one_machine
 
     def check_account(self) -> None:
         if self.needs_account and not self.account:
-            mend = (
-                f"write `extends: {self.extends or self.name}` and `account: NAME` in a site file"
+            raise InputError(
+                f"site {self.name} needs an account; write `extends: {self.extends or self.name}` "
+                "and `account: NAME` in a site file"
             )
-            raise InputError(f"site {self.name} needs an account; {mend}")
 
 
-def load(name: str, count_gpus: bool = True) -> Site:
-    site = _read(name, ())
-    if site.is_local:
-        import torch
-
-        from ddlbench.worker.placement import usable_cores
-
-        here = {
-            "cores_per_node": len(usable_cores()),
-            "gpus_per_node": torch.cuda.device_count() if count_gpus else 0,
-        }
-        return _filled(site, here).model_copy(update={"nodes": 1, "max_jobs": 1})
-    usual: dict[str, Any] = {
-        key: os.environ.get(f"SBATCH_{key.upper()}") for key in ("account", "qos", "partition")
-    }
-    site = _filled(site, dict(Site(**usual)))
-    if site.cores_per_gpu and site.gpus_per_node:
-        site = _filled(site, {"cores_per_node": site.cores_per_gpu * site.gpus_per_node})
-    if not site.cores_per_node or site.gpus_per_node is None:
-        site = _ask_slurm(site)
-    longest = [partition.max_time or float("inf") for partition in site.partition]
-    if site.time_limit and longest and site.time_limit > max(longest):
-        most = f"{max(longest) / 60:,.0f} minutes"
-        raise InputError(f"site {site.name}: time_limit is over the partition's limit of {most}")
-    return site
+def names() -> list[str]:
+    """The sites that a study can name without a file of its own."""
+    return [*_WITHOUT_FILE, *shipped_yaml(_SHIPPED_FOLDER)]
 
 
-def _filled(site: Site, values: dict[str, Any]) -> Site:
-    """With these values wherever it has none."""
-    blank = [key for key in values if getattr(site, key) in (None, [])]
-    return site.model_copy(update={key: values[key] for key in blank})
+def read(name: str) -> SiteFile:
+    """The site that has this name or path, merged with the sites that it extends."""
+    return _read(name, extended_by=())
 
 
-def _read(name: str, children: tuple[Path, ...]) -> Site:
-    if name in ("local", "slurm"):
-        return Site(name=name, scheduler="local" if name == "local" else "slurm")
-    shipped = shipped_yaml("slurm/sites")
-    path = shipped.get(name, Path(name))
-    if path in children:
+def _read(name: str, extended_by: tuple[Path, ...]) -> SiteFile:
+    if name in _WITHOUT_FILE:
+        return SiteFile(name=name, scheduler=name)
+    path = shipped_yaml(_SHIPPED_FOLDER).get(name, Path(name))
+    if path in extended_by:
         raise InputError(f"{path.name} extends itself")
-    site = Site.from_values(files.read(path), path, path.parent)
-    own = {key: getattr(site, key) for key in site.model_fields_set}
-    own.setdefault("name", re.sub(r"[^\w.-]", "-", path.stem))
+    site = SiteFile.from_values(files.read(path), path, path.parent)
+    if "name" not in site.model_fields_set:
+        site = site.replacing(name=re.sub(r"[^\w.-]", "-", path.stem))
     if not site.extends:
-        return site.model_copy(update=own)
-    names, file = ["local", "slurm", *shipped], path.parent / Path(site.extends).expanduser()
-    if not (base := spelling.match(site.extends, names)) and not file.is_file():
-        raise InputError(f"{path.name}: extends: {unknown('site', site.extends, names)}")
-    parent = _read(base or str(file.resolve()), (*children, path))
-    if site.names_a_python:
-        own |= {key: getattr(site, key) for key in INTERPRETER_KEYS}
-    own |= {key: getattr(parent, key) | getattr(site, key) for key in ("env", "environments")}
-    return parent.model_copy(update=own)
+        return site
+    parent = _read(_parent_name(site.extends, path), (*extended_by, path))
+    return _extend(parent, site)
 
 
-def _ask_slurm(site: Site) -> Site:
-    """The partitions' sizes and limits, and what their smallest node has."""
-    names, nodes = cluster.nodes(site.partition_names)
-    known = {found["PartitionName"]: found for found in cluster.show("partition")}
-    partitions = []
-    for partition in site.partition or [Partition(name=names[0])]:
-        found = known.get(partition.name, {})
-        fields = {"max_nodes": "MaxNodes", "max_time": "MaxTime", "default_time": "DefaultTime"}
-        limits = {
-            k: getattr(partition, k) or cluster.limit(found.get(v)) for k, v in fields.items()
-        }
-        partitions.append(partition.model_copy(update=limits))
-    sizes = {
-        "nodes": len(nodes),
-        "cores_per_node": min(node.cores for node in nodes),
-        "gpus_per_node": min(node.gpus for node in nodes),
-    }
-    return _filled(site, sizes).model_copy(update={"partition": partitions})
+def _parent_name(extends: str, path: Path) -> str:
+    """The name or path of the site that the file at `path` extends."""
+    if name := spelling.match(extends, names()):
+        return name
+    parent_path = path.parent / Path(extends).expanduser()
+    if not parent_path.is_file():
+        raise InputError(f"{path.name}: extends: {unknown('site', extends, names())}")
+    return str(parent_path.resolve())
+
+
+def _extend(parent: SiteFile, child: SiteFile) -> SiteFile:
+    """The child's keys replace the parent's, except that `env` and `environments` are merged."""
+    replaced = set(child.model_fields_set)
+    if child.names_a_python:
+        replaced.update(INTERPRETER_KEYS)
+    values = {key: getattr(child, key) for key in replaced}
+    values["env"] = parent.env | child.env
+    values["environments"] = parent.environments | child.environments
+    return parent.replacing(**values)

@@ -1,0 +1,265 @@
+"""What a Slurm cluster says about itself: its partitions, nodes, limits and allocations."""
+
+import getpass
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from datetime import datetime
+
+from ddlbench.core import spelling
+from ddlbench.core.errors import InputError
+from ddlbench.launch.launcher import Allocation
+from ddlbench.study.sites import Partition, SiteFile
+
+# Slurm's commands are run without these variables. An enclosing job's would resize our steps, a
+# user's defaults would filter our queries, and SBATCH_ variables outrank a script's own options.
+_DROPPED_PREFIXES = ("SLURM_", "SRUN_", "SBATCH_", "SQUEUE_", "SINFO_", "SCANCEL_", "SACCT_")
+_KEPT_VARIABLES = (
+    "SLURM_CONF",
+    "SLURM_CONF_SERVER",
+    "SLURM_CLUSTERS",
+    "SLURM_JWT",
+    "SBATCH_RESERVATION",
+    "SBATCH_CONSTRAINT",
+)
+#: The exit status with which a shell says that it did not find a command.
+_NOT_FOUND = 127
+#: Node states as sinfo abbreviates them. A star marks a node that does not respond.
+_OUT_OF_SERVICE = re.compile(r"down|dr(ai)?n|fail|futr|inval|maint|resv|unk|\*")
+#: How far two of a cluster's clocks may differ. Beyond this, munge rejects Slurm's messages.
+CLOCK_SKEW_SECONDS = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    name: str
+    partition: str
+    is_in_default_partition: bool
+    cores: int
+    gpus: int
+    is_in_service: bool
+
+
+def call(*command: str) -> subprocess.CompletedProcess[str]:
+    """Run one of Slurm's commands. The caller decides what a failure means."""
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _KEPT_VARIABLES or not name.startswith(_DROPPED_PREFIXES)
+    }
+    # Queries have to go to the cluster that the jobs go to.
+    if clusters := os.environ.get("SBATCH_CLUSTERS"):
+        variables["SLURM_CLUSTERS"] = clusters
+    try:
+        return subprocess.run(command, capture_output=True, text=True, env=variables, check=False)
+    except FileNotFoundError:
+        return subprocess.CompletedProcess(command, _NOT_FOUND, "", f"{command[0]} is not on PATH")
+
+
+def _show(*what: str) -> list[dict[str, str]]:
+    """The fields of each thing that `scontrol show` lists. It is empty if there is no answer."""
+    things = []
+    for line in call("scontrol", "--all", "--oneliner", "show", *what).stdout.splitlines():
+        if "=" in line:
+            # Free text, such as a comment, may look like a field. The first of a name counts.
+            pairs = re.findall(r"(?:^| )(\w+)=(\S*)", line)
+            things.append(dict(reversed(pairs)))
+    return things
+
+
+def _limit(text: str | None) -> int | None:
+    """A count, or a time in seconds. It is None for UNLIMITED and NONE."""
+    if not text or not text[0].isdigit():
+        return None
+    return round(spelling.seconds(text))
+
+
+def count_gpus(gres: str) -> int:
+    """The GPUs in a list of generic resources, such as `gpu:a100:4(S:0-1),nvme:3500`."""
+    without_sockets = re.sub(r"\(.*?\)", "", gres)
+    matches = [re.fullmatch(r"gpu:(?:.*:)?(\d+)", entry) for entry in without_sockets.split(",")]
+    return sum(int(match[1]) for match in matches if match)
+
+
+# Nodes and partitions.
+
+
+def nodes(partitions: list[str]) -> list[Node]:
+    """The nodes of these partitions, each once. With no partitions, those of the default one."""
+    everywhere = _nodes_of_every_partition()
+    existing = sorted({node.partition for node in everywhere})
+    advice = f"name one of {', '.join(existing)} in a site file"
+    for name in partitions:
+        if name not in existing:
+            raise InputError(f'Slurm has no partition "{name}"; {advice}')
+    if partitions:
+        chosen = [node for node in everywhere if node.partition in partitions]
+    else:
+        chosen = [node for node in everywhere if node.is_in_default_partition]
+    if not chosen:
+        raise InputError(f"Slurm has no default partition; {advice}")
+    return list({node.name: node for node in chosen}.values())
+
+
+def _nodes_of_every_partition() -> list[Node]:
+    """A node that is in several partitions is listed once for each."""
+    answer = call("sinfo", "--all", "--noheader", "--Node", "--format=%P|%N|%c|%G|%t")
+    if answer.returncode == _NOT_FOUND:
+        raise InputError("this site needs Slurm, and sinfo is not on PATH; use site: local")
+    if answer.returncode:
+        last_line = answer.stderr.strip().rpartition("\n")[2]
+        raise InputError(f"Slurm does not answer: {last_line}")
+    listed = []
+    for line in answer.stdout.splitlines():
+        if line.count("|") != 4:
+            continue
+        partition, name, cores, gres, state = line.split("|")
+        node = Node(
+            name=name,
+            partition=partition.rstrip("*"),
+            is_in_default_partition=partition.endswith("*"),
+            cores=int(cores.rstrip("+")),
+            gpus=count_gpus(gres),
+            is_in_service=not _OUT_OF_SERVICE.search(state),
+        )
+        listed.append(node)
+    return listed
+
+
+def fill_in(site: SiteFile) -> SiteFile:
+    """The site with its partitions' limits and its smallest node's size, where it gives none."""
+    site_nodes = nodes(site.partition_names)
+    site = site.with_defaults(
+        partition=[Partition(name=site_nodes[0].partition)],
+        nodes=len(site_nodes),
+        cores_per_node=min(node.cores for node in site_nodes),
+        gpus_per_node=min(node.gpus for node in site_nodes),
+    )
+    shown = {fields["PartitionName"]: fields for fields in _show("partition")}
+    partitions = [_with_limits(each, shown.get(each.name, {})) for each in site.partition]
+    return site.replacing(partition=partitions)
+
+
+def _with_limits(partition: Partition, fields: dict[str, str]) -> Partition:
+    limits = {
+        "max_nodes": partition.max_nodes or _limit(fields.get("MaxNodes")),
+        "max_time": partition.max_time or _limit(fields.get("MaxTime")),
+        "default_time": partition.default_time or _limit(fields.get("DefaultTime")),
+    }
+    return partition.model_copy(update=limits)
+
+
+def has_impossible_size(job_id: str) -> bool:
+    """Whether a queued job asks for more or fewer nodes than its partition ever gives."""
+    for job in _show("job", job_id):
+        wanted = int(job["NumNodes"].partition("-")[0])
+        for partition in _show("partition", job["Partition"]):
+            most = min(int(partition["TotalNodes"]), _limit(partition["MaxNodes"]) or wanted)
+            return not int(partition["MinNodes"]) <= wanted <= most
+    return False
+
+
+# Limits on the number of queued jobs.
+
+
+def free_queue_slots(site: SiteFile) -> int | None:
+    """How many more jobs this user may submit, if Slurm's accounting tells of a limit."""
+    user = getpass.getuser()
+    default_accounts = _accounting_table("user", user, "format=DefaultAccount")
+    if not default_accounts:
+        return None
+    account = site.account or default_accounts[0][0]
+    limits = _submit_limits(site, user, account)
+    if not limits:
+        return None
+    queued = call("squeue", "--noheader", "--array", f"--user={user}", f"--account={account}")
+    return min(limits) - len(queued.stdout.splitlines())
+
+
+def _submit_limits(site: SiteFile, user: str, account: str) -> list[int]:
+    """The limits of the user's associations, and of each QOS that applies to the site's jobs."""
+    limits = []
+    qos_names = {site.qos} if site.qos else set()
+    associations = _accounting_table(
+        "association", f"user={user}", f"account={account}", "format=Partition,MaxSubmit,DefaultQOS"
+    )
+    for partition_name, limit, default_qos in associations:
+        # An association that names no partition applies to all of them.
+        if partition_name in ("", *site.partition_names):
+            limits.append(limit)
+            if not site.qos:
+                qos_names.add(default_qos or "normal")
+    for partition_name in site.partition_names:
+        qos_names.update(fields.get("QoS", "") for fields in _show("partition", partition_name))
+    for qos_name, limit in _accounting_table("qos", "format=Name,MaxSubmitPU"):
+        if qos_name in qos_names:
+            limits.append(limit)
+    return [int(limit) for limit in limits if limit.isdigit()]
+
+
+def _accounting_table(*query: str) -> list[list[str]]:
+    """The rows that `sacctmgr show` gives. There are none on a cluster without accounting."""
+    answer = call("sacctmgr", "--noheader", "--parsable2", "show", *query)
+    if answer.returncode:
+        return []
+    return [line.split("|") for line in answer.stdout.splitlines()]
+
+
+# Allocations.
+
+
+def enclosing_job_id() -> str | None:
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def enclosing_allocation() -> Allocation | None:
+    """The running job that this process is inside.
+
+    A shell may outlive the job that its variables name, and the id may by now be another job's.
+    """
+    job_id = enclosing_job_id()
+    job = _running_job(job_id) if job_id else None
+    if not job_id or not job or not _matches_our_variables(job):
+        return None
+    node_count = int(job["NumNodes"])
+    # The variable has a form such as 72(x2),36.
+    core_counts = re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    return Allocation(
+        job_id=job_id,
+        nodes=node_count,
+        cores_per_node=min(map(int, core_counts), default=int(job["NumCPUs"]) // node_count),
+        gpus_per_node=_gpus_per_node(job, node_count),
+    )
+
+
+def _matches_our_variables(job: dict[str, str]) -> bool:
+    # The field has the form name(uid).
+    is_ours = job["UserId"].endswith(f"({os.getuid()})")
+    return is_ours and os.environ.get("SLURM_JOB_NODELIST") in (None, job["NodeList"])
+
+
+def _gpus_per_node(job: dict[str, str], node_count: int) -> int:
+    totals = job.get("AllocTRES") or job.get("TRES", "")
+    if gpus := re.search(r"gres/gpu=(\d+)", totals):
+        return int(gpus[1]) // node_count
+    # Without accounting, the totals leave GPUs out. Depending on Slurm's release, the request has
+    # the form gres:gpu:4, gres/gpu:4 or gres/gpu=4.
+    request = re.sub(r"gres[:/]", "", job.get("TresPerNode", ""))
+    return count_gpus(request.replace("=", ":"))
+
+
+def is_still_running(job_id: str, since: float) -> bool:
+    """Whether the job that had this id at the time `since` is running.
+
+    A job that was submitted after that time is another one, which has been given the same id.
+    """
+    job = _running_job(job_id)
+    if job is None:
+        return False
+    submitted_at = datetime.fromisoformat(job["SubmitTime"]).timestamp()
+    return submitted_at <= since + CLOCK_SKEW_SECONDS
+
+
+def _running_job(job_id: str) -> dict[str, str] | None:
+    return next((job for job in _show("job", job_id) if job.get("JobState") == "RUNNING"), None)
