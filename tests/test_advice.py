@@ -18,7 +18,7 @@ from ddlbench.analysis.sections import Analysis
 from ddlbench.core import records, spelling
 
 MIB = 2**20
-#: Alone, a step takes 1.2 s. The weights take 4 s to cross the link, and a cut next to nothing.
+#: Alone, a step takes 1.2 s. The weights take 4 s to cross the link, and a cut almost none.
 LAYERS = [LayerCost(0.1, 0.2, 0, 10 * MIB, MIB, 1024)] * 4
 
 BRANCHING = """
@@ -35,19 +35,23 @@ class Net(nn.Module):
 
 
 def study(folder, samples=(None, None), rate=50.0, **changes):
-    plain, stale = ({0: {"samples_to_target": count}} for count in samples)
-    keys = {"target": 0.9 if any(samples) else None}
-    made_up.add(folder, "pytorch", 1, [rate], plain, **keys)
-    made_up.add(folder, "ddp", 2, [rate], {0: plain[0] | {"layout": "2"}}, **keys)
-    cut = {"layout": "1-1", "cuts": [2]}
-    made_up.add(folder, "pipedream", 2, [rate], {0: stale[0] | cut}, layout="straight", **keys)
+    """`samples` are what the synchronous runs and the stale run needed to reach the target."""
+    synchronous, stale = ({"samples_to_target": count} for count in samples)
+    target = 0.9 if any(samples) else None
+    made_up.add(folder, "pytorch", 1, [rate], {0: synchronous}, target=target)
+    made_up.add(folder, "ddp", 2, [rate], {0: synchronous}, target=target)
+    pipelined = stale | {"layout": "1-1", "cuts": [2]}
+    made_up.add(folder, "pipedream", 2, [rate], {0: pipelined}, layout="straight", target=target)
     made_up.profile(folder, LAYERS, 10 * MIB, **changes)
     return folder
 
 
-def ranked(folder, *question):
-    (entry,) = advice.rankings(stored_runs(folder), advice.question(*question))
-    return entry.ranking.choices
+def ranked(folder, **question):
+    """The choices by name, with the best first."""
+    (entry,) = advice.rankings(stored_runs(folder), advice.question(**question))
+    choices = {advice.name_of(choice.variant): choice for choice in entry.ranking.choices}
+    assert len(choices) == len(entry.ranking.choices)
+    return choices
 
 
 def text(parts):
@@ -67,7 +71,8 @@ def test_the_advice_is_a_ranked_table_marked_as_predicted(tmp_path):
 
 def test_predictions_owe_nothing_to_the_runs(tmp_path):
     slow, fast = (study(tmp_path / str(rate), rate=rate) for rate in (1.0, 1000.0))
-    assert [c.prediction for c in ranked(slow)] == [c.prediction for c in ranked(fast)]
+    for one, other in zip(ranked(slow).values(), ranked(fast).values(), strict=True):
+        assert one.prediction == other.prediction
     (_, chart, table), (_, _, other) = (Analysis(s).predictions() for s in (slow, fast))
     predicted = [row["predicted"] for row in table.rows]
     assert predicted == [row["predicted"] for row in other.rows]
@@ -76,45 +81,61 @@ def test_predictions_owe_nothing_to_the_runs(tmp_path):
 
 
 def test_a_faster_link_or_more_workers_change_the_advice(tmp_path):
-    study(tmp_path)
-    on_two = {c.config.implementation: c.rate for c in ranked(tmp_path, None, "400Gbit", None)}
-    assert on_two["ddp"] == pytest.approx(2 * on_two["pytorch"], rel=0.01)
-    many = {c.config.implementation: c for c in ranked(tmp_path, "256", "400Gbit", None)}
+    on_two = ranked(study(tmp_path), bandwidth="400Gbit")
+    alone = on_two["pytorch"].rate
+    assert on_two["ddp"].rate == pytest.approx(2 * alone, rel=0.01)
+    many = ranked(tmp_path, workers="256", bandwidth="400Gbit")
     assert many["ddp"].config.global_batch == 256 * 64, "a batch of 64 cannot be shared by 256"
-    assert many["ddp"].rate == pytest.approx(256 * on_two["pytorch"], rel=0.02)
-    assert sum(many["pipedream"].mesh.replicas) == 256 and many["pipedream"].mesh.stages > 1
+    assert many["ddp"].rate == pytest.approx(256 * alone, rel=0.02)
+    assert many["pipedream"].mesh.size == 256 and many["pipedream"].mesh.stages > 1
 
 
 def test_measured_steps_to_the_target_can_overturn_the_order(tmp_path):
-    assert ranked(study(tmp_path / "alike", (1000, 1500)))[0].config.implementation == "pipedream"
+    assert list(ranked(study(tmp_path / "alike", (1000, 1500)))) == ["pipedream", "pytorch", "ddp"]
     slower = study(tmp_path / "slower", (1000, 3000))
-    assert [choice.config.implementation for choice in ranked(slower)] == [
-        "pytorch",
-        "pipedream",
-        "ddp",
-    ]
+    assert list(ranked(slower)) == ["pytorch", "pipedream", "ddp"]
     rows = Analysis(slower).advice()[2].rows
     assert [row["seconds to target"] for row in rows[:2]] == ["~18.8", "~28.1"]
     missed = Analysis(study(tmp_path / "missed", (1000, None))).advice()[2].rows[-1]
     assert (missed["implementation"], missed["seconds to target"]) == ("pipedream*", "missed")
-    # What two stages needed says nothing of four.
-    deeper = {c.config.implementation: c for c in ranked(slower, "4", None, None)}
+    # What two stages needed says nothing about four.
+    deeper = ranked(slower, workers="4")
     assert deeper["pipedream"].mesh.stages == 4 and not deeper["pipedream"].samples_to_target
     assert deeper["ddp"].samples_to_target == pytest.approx(1000)
+
+
+def test_variants_get_rows_of_their_own_and_workloads_tables_of_their_own(tmp_path):
+    for stage in (1, 3):
+        made_up.add(tmp_path, "deepspeed", 2, [50.0], zero_stage=stage, accumulation=2)
+    made_up.add(tmp_path, "ddp", 2, [50.0], batch_size=32)
+    made_up.add(tmp_path, "ddp", 2, [50.0], batch_size=16, model="vgg11", compile=True)
+    made_up.profile(tmp_path, LAYERS)
+    large, small, compiled = advice.rankings(stored_runs(tmp_path), advice.question())
+    assert large.title == "lenet on mnist (batch size 64)"
+    assert small.title == "lenet on mnist (batch size 32)"
+    names = [advice.name_of(choice.variant) for choice in large.ranking.choices]
+    assert names == ["deepspeed (zero stage 1)", "deepspeed (zero stage 3)"]
+    assert (compiled.reason, compiled.section()) == ("compiled models are not predicted", [])
+
+
+def test_better_micro_batches_are_suggested_beside_the_studys_own(tmp_path):
+    made_up.add(tmp_path, "gpipe-dist", 2, [50.0], layout="straight", microbatches=2)
+    made_up.profile(tmp_path, LAYERS)
+    (entry,) = advice.rankings(stored_runs(tmp_path), advice.question())
+    choices = [(choice.config.microbatches, choice.as_studied) for choice in entry.ranking.choices]
+    assert choices == [(16, False), (2, True)]
 
 
 def test_an_implementation_that_failed_verification_is_not_advised(tmp_path):
     verdict = {"implementation": "pipedream", "verified": False}
     records.write(study(tmp_path) / "verdicts" / "pipedream.json", verdict)
-    assert [choice.config.implementation for choice in ranked(tmp_path)] == ["pytorch", "ddp"]
+    assert list(ranked(tmp_path)) == ["pytorch", "ddp"]
 
 
 def test_what_will_not_fit_comes_last(tmp_path):
     choices = ranked(study(tmp_path, memory_bytes=130 * MIB))
-    assert [(c.config.implementation, c.prediction.fits) for c in choices][:2] == [
-        ("pipedream", True),
-        ("pytorch", False),
-    ]
+    fits = [(name, choice.prediction.fits) for name, choice in choices.items()]
+    assert fits == [("pipedream", True), ("pytorch", False), ("ddp", False)]
     assert "memory: unlikely to fit" in text(Analysis(tmp_path).advice())
 
 
@@ -161,11 +182,11 @@ def test_a_study_needs_a_folder():
 
 
 def test_bandwidths_as_people_write_them():
-    for spelt in ("25Gbit", "25gbit", "25 Gbit/s", "25Gb/s", "25Gbps", "25GbE", "3.125GB/s"):
-        assert spelling.bandwidth(spelt) == 25e9 / 8
-    for spelt in ("25", "25G", "25gb/s", "0Gbit", "-1Gbit", "2,5Gbit", "fast"):
+    for typed in ("25Gbit", "25gbit", "25 Gbit/s", "25Gb/s", "25Gbps", "25GbE", "3.125GB/s"):
+        assert spelling.bandwidth(typed) == 25e9 / 8
+    for typed in ("25", "25G", "25gb/s", "0Gbit", "-1Gbit", "2,5Gbit", "fast"):
         with pytest.raises(InputError, match="bandwidth"):
-            advice.question(None, spelt, None)
+            advice.question(None, typed, None)
 
 
 @pytest.fixture(scope="module")
@@ -189,7 +210,7 @@ def test_advise_submits_the_profile_once_and_nothing_else(advised):
     assert {row["status"] for row in rows(out)} == {"pending", "unsupported"}
     assert re.search(r"ddp +8 ", printed), "the lab has three nodes, yet eight can be asked about"
     again = ddlbench("advise", file, "--out", out)
-    assert "Launching" not in again.stdout and again.stdout in printed
+    assert "profile of" not in again.stdout and again.stdout in printed
 
 
 @pytest.mark.slow
@@ -208,8 +229,9 @@ def test_plan_predicts_the_cost_and_warns_of_memory(advised, tmp_path):
     assert len(re.findall("WARNING: .* unlikely to fit in memory", printed)) == 2
     timed = ddlbench("plan", file, "--out", tmp_path / "out", "--set", "timeout=2min").stdout
     assert set(re.findall(r"--time=(\d+)", timed)) == {"3"} and "outlast its time limit" in timed
-    for task in tmp_path.glob("out/runs/*"):  # a second attempt is not held to the prediction
-        (task / "logs" / "attempt1").mkdir(parents=True)
+    # A second attempt is not held to the prediction.
+    for task_folder in tmp_path.glob("out/runs/*"):
+        (task_folder / "logs" / "attempt1").mkdir(parents=True)
     assert "--time=40" not in ddlbench("plan", file, "--out", tmp_path / "out").stdout
 
 

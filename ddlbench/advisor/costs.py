@@ -5,8 +5,8 @@ those of the built-in implementations, which another package may use as they are
 
     class CompressedCosts(AllReduceCosts):
         def overheads(self):
-            seconds = self.profile.copy_seconds(self.gradient_bytes) * self.config.value_of(ROUNDS)
-            return super().overheads() | {"compression": seconds}
+            touched_bytes = self.config.value_of(ROUNDS) * self.gradient_bytes
+            return super().overheads() | {"compression": self.profile.copy_seconds(touched_bytes)}
 
 A cost model runs in `plan`, `advise` and `report`, so its module should not import torch.
 """
