@@ -26,9 +26,16 @@ layers = [
     for row in inspect(Model("resnet152"), DATASETS["imagenet"]).summary()
 ]
 for gigabits in (1, 10, 100):
-    between = Link(2e-5, gigabits * 1e9 / 8)
-    problem = Problem(layers, 64, 4, Link(5e-6, 1e11), between, Rule.STASH, memory_limit=80e9)
+    problem = Problem(
+        layers=layers,
+        workers=64,
+        workers_per_node=4,
+        within=Link(latency_seconds=5e-6, bytes_per_second=1e11),
+        between=Link(latency_seconds=2e-5, bytes_per_second=gigabits * 1e9 / 8),
+        rule=Rule.STASH,
+        memory_limit=80e9,
+    )
     start = time.perf_counter()
-    layout = partition(problem)
+    mesh = partition(problem)
     seconds = time.perf_counter() - start
-    print(f"{len(layers)} layers, {gigabits} Gbit/s: {seconds:.2f} s (target 5 s); {layout}")
+    print(f"{len(layers)} layers, {gigabits} Gbit/s: {seconds:.2f} s (target 5 s); {mesh}")
