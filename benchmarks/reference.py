@@ -18,7 +18,7 @@ from ddlbench.app import driver
 
 HOME = ROOT / "reference"
 PARTS = (*LINKS, "accuracy")
-#: All that analysis reads: no logs, job scripts, code or data.
+#: These are all that the analysis reads. It needs no logs, job scripts, code or data.
 KEPT = ["plan.json", "study.yaml", "partitions/*.json", "verdicts/*.json"]
 KEPT += [f"{kind}/*/[!.]*.json*" for kind in ("runs", "memory", "profiles")]
 
@@ -29,7 +29,7 @@ def run(out: Path, *changes: str) -> None:
 
 
 def pack(out: Path) -> None:
-    files = sorted(file for part in PARTS for kept in KEPT for file in (out / part).glob(kept))
+    files = sorted(file for part in PARTS for glob in KEPT for file in (out / part).glob(glob))
     with tarfile.open(HOME / "records.tar.xz", "w:xz") as archive:
         for file in files:
             text = file.read_text(encoding="utf-8")
@@ -49,7 +49,8 @@ def unpack(into: Path) -> list[Path]:
 def rebuild(into: Path) -> None:
     """Writes report.html, and its first chart as rates.svg."""
     with tempfile.TemporaryDirectory() as name:
-        folders, files = unpack(Path(name)), Path(name, "exported")
+        folders = unpack(Path(name))
+        files = Path(name, "exported")
         driver.report(folders, into / "report.html", notebook=HOME / "report.ipynb", export=files)
         shutil.copyfile(min(files.glob("*.svg")), into / "rates.svg")
 

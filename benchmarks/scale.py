@@ -2,7 +2,7 @@
 
 python benchmarks/scale.py
 
-Each is the whole command, from start to exit. Memory is that of all its processes together.
+Each time is that of the whole command. Memory is that of all its processes together.
 """
 
 import subprocess
@@ -22,15 +22,21 @@ from ddlbench import Study, notebook
 from ddlbench.core import records
 
 LARGE = {
-    "implementations": "ddp,horovod", "datasets": "mnist", "synthetic": True, "device": "cpu",
-    "workers": "1,2,4,8,16", "batch_size": "32,64,96,128,256", "lr": "[1,2,3,4,5,6,7,8,9,10]",
+    "implementations": "ddp,horovod",
+    "datasets": "mnist",
+    "synthetic": True,
+    "device": "cpu",
+    "workers": "1,2,4,8,16",
+    "batch_size": "32,64,96,128,256",
+    "lr": "[1,2,3,4,5,6,7,8,9,10]",
     "repeats": 20,
-}  # fmt: skip
+}
 
 
 def measure(*arguments: object) -> tuple[float, float]:
-    """Seconds, and peak bytes."""
-    began, peak = time.perf_counter(), 0
+    """The seconds that a ddlbench command takes, and its peak memory in bytes."""
+    began = time.perf_counter()
+    peak = 0
     command = psutil.Popen(
         [sys.executable, "-m", "ddlbench", *map(str, arguments)], stdout=subprocess.DEVNULL
     )
@@ -44,23 +50,24 @@ def measure(*arguments: object) -> tuple[float, float]:
     return time.perf_counter() - began, peak
 
 
-def main(scratch: Path) -> None:
+def plan_and_status(scratch: Path) -> None:
     keys = [f"{key}={value}" for key, value in LARGE.items()]
     (scratch / "empty.yaml").write_text("site: local")
     seconds = median(measure("plan", scratch / "empty.yaml", "--set", *keys)[0] for _ in range(3))
     print(f"plan of 10,000 runs: {seconds:.2f} s; target 5 s")
     plan = notebook.prepare(Study.load(scratch / "empty.yaml", **LARGE), scratch / "large")
-    for index, spec in enumerate(plan.to_do(None)):
-        records.end(scratch / "large" / spec.path, "ok" if index % 10 else "failed", "made up")
+    for index, task in enumerate(plan.to_do(None)):
+        records.end(scratch / "large" / task.path, "ok" if index % 10 else "failed", "made up")
     seconds = median(measure("status", scratch / "large")[0] for _ in range(3))
     print(f"status of 10,000 runs, a tenth of them failed: {seconds:.2f} s; target 2 s")
 
+
+def reports(scratch: Path) -> None:
+    implementations = ("ddp", "horovod", "pipedream", "gpipe-dist", "gpipe")
     generator = np.random.default_rng(0)
     for models in (2, 10, 20):
         study = scratch / f"models{models}"
-        for model, name, workers in product(
-            range(models), ("ddp", "horovod", "pipedream", "gpipe-dist", "gpipe"), (1, 2, 4, 8, 16)
-        ):
+        for model, name, workers in product(range(models), implementations, (1, 2, 4, 8, 16)):
             rates = (1000 * workers**0.8 * generator.lognormal(0, 0.05, 4)).tolist()
             made_up.add(study, name, workers, rates, model=f"model{model}", device="cuda")
         seconds, peak = measure("report", study)
@@ -74,4 +81,5 @@ def main(scratch: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        main(Path(name))
+        plan_and_status(Path(name))
+        reports(Path(name))

@@ -1,6 +1,9 @@
-"""Statistics and comparisons, on records made up here."""
+"""The tables, findings, charts and comparisons, on records that are made up here."""
 
+import json
 import math
+import subprocess
+import sys
 from functools import partial
 
 import made_up
@@ -12,14 +15,20 @@ from helpers import ddlbench
 from scipy import stats
 
 from ddlbench import InputError, load_curves, load_results
-from ddlbench.analysis import statistics
+from ddlbench.analysis import outcomes, results, statistics
+from ddlbench.analysis.charts import along_the_model, points
 from ddlbench.analysis.compare import compare
-from ddlbench.analysis.sections import Analysis
+from ddlbench.analysis.estimates import MEASURES, RATE, SCORE, SPEED_UP
+from ddlbench.analysis.figures import PALETTE
+from ddlbench.analysis.sections import Analysis, live_figures
 from ddlbench.analysis.tables import Table
 from ddlbench.core import records
+from ddlbench.core.data import LayerSummary
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 SECTIONS = """findings figures scaling learning batches memory steps pipelines cost nodes grid
 problems verification methods"""
+LOST = {"status": "failed", "reason": "it broke", "samples_per_second": None}
 
 
 @pytest.fixture
@@ -49,8 +58,8 @@ def words(analysis):
 
 def test_intervals_and_tests_agree_with_scipy():
     a, b = [100, 120, 90, 105], [50, 70, 65]
-    own = stats.ttest_1samp(np.log(a), 0).confidence_interval()
-    assert statistics.geometric_mean(a) == pytest.approx([stats.gmean(a), *np.exp(own)])
+    interval = stats.ttest_1samp(np.log(a), 0).confidence_interval()
+    assert statistics.geometric_mean(a) == pytest.approx([stats.gmean(a), *np.exp(interval)])
     welch = stats.ttest_ind(np.log(a), np.log(b), equal_var=False)
     assert statistics.ratio(a, b)[1:] == pytest.approx(np.exp(welch.confidence_interval()))
     assert statistics.p_value(a, b) == pytest.approx(welch.pvalue)
@@ -60,8 +69,8 @@ def test_intervals_and_tests_agree_with_scipy():
 def test_a_winner_a_tie_and_the_baseline(add):
     add("pytorch", 1, [100, 101, 99])
     analysis = add("ddp", 2, [200, 202, 198])
-    assert "Fastest is ddp on 2 workers" in words(analysis)
-    assert analysis.workloads[0].pools[1].speed_up.value == pytest.approx(2)
+    assert "The fastest is ddp on 2 workers" in words(analysis)
+    assert [row.value for row in analysis.tables.rows(SPEED_UP)] == pytest.approx([1, 2])
     assert "cannot separate it from ddp on 2 workers" in words(add("horovod", 2, [199, 204, 203]))
 
 
@@ -69,7 +78,7 @@ def test_one_repeat_gives_no_interval_and_no_winner(add):
     add("pytorch", 1, [100])
     analysis = add("ddp", 2, [900])
     assert "cannot name a winner" in words(analysis)
-    assert math.isnan(analysis.workloads[0].pools[1].speed_up.low)
+    assert math.isnan(analysis.tables.rows(SPEED_UP)[1].low)
 
 
 def test_without_the_baseline_each_is_compared_with_its_smallest_size(add):
@@ -88,7 +97,14 @@ def test_unfair_and_unverified_runs_get_no_rank(add, tmp_path):
     add("horovod", 2, [900, 901])
     add("ddp", 8, [900, 901], {0: {"oversubscribed": True}})
     analysis = add("pytorch", 1, [100, 101])
-    assert [pool.name for pool in analysis.workloads[0].ranked] == ["pytorch on 1 worker"]
+    (workload,) = analysis.tables.workloads
+    assert [row.label.name for row in workload.ranked] == ["pytorch on 1 worker"]
+    assert [row.caveat for row in workload.configurations] == [
+        "torchgpipe's stages take turns on the CPU",
+        "failed verification",
+        "more workers than cores",
+        None,
+    ]
     verdicts = {row["implementation"]: row["verdict"] for row in analysis.verification()[0].rows}
     assert (verdicts["horovod"], verdicts["ddp"]) == ("failed", "not verified")
 
@@ -102,7 +118,7 @@ def test_a_miss_leaves_the_mean_blank(add):
     }
     analysis = add("pipedream", 2, [100, 101, 102], {1: lost})
     assert "2 of 3 reached" in words(analysis) and "1 diverged" in words(analysis)
-    assert analysis.workloads[0].pools[0].score is None
+    assert analysis.tables.rows(RATE) and not analysis.tables.rows(SCORE)
 
 
 def test_what_differs_is_never_pooled_and_is_named(add):
@@ -110,10 +126,14 @@ def test_what_differs_is_never_pooled_and_is_named(add):
     add("gpipe-dist", 2, [1, 2], microbatches=2, lr=0.5)
     add("gpipe-dist", 2, [1, 2], microbatches=8, lr=0.5)
     analysis = add("pipedream", 2, [1], {0: {"layout": "2"}}, layout="auto", lr=0.5)
-    assert len({workload.title for workload in analysis.workloads}) == 3
-    assert [pool.series() for pool in analysis.workloads[2].pools] == [
-        "gpipe-dist (microbatches 2)",
-        "gpipe-dist (microbatches 8)",
+    assert [workload.label.title for workload in analysis.tables.workloads] == [
+        "lenet on mnist (lr 0.1, p)",
+        "lenet on mnist (lr 0.1, q)",
+        "lenet on mnist (lr 0.5, p)",
+    ]
+    assert [row.series for row in analysis.tables.workloads[2].configurations] == [
+        "gpipe-dist (micro-batches 2)",
+        "gpipe-dist (micro-batches 8)",
         "pipedream (plain data parallelism)",
     ]
 
@@ -138,8 +158,8 @@ def test_intervals_cover_the_truth_95_times_in_100(repeats):
         2: [statistics.ratio(a, b) for a, b in zip(rates, alike, strict=True)],
         0.5: [statistics.ratio(a, b) for a, b in zip(noisier, rates, strict=True)],
     }
-    for truth, found in intervals.items():
-        coverage = np.mean([low <= truth <= high for _, low, high in found])
+    for truth, estimates in intervals.items():
+        coverage = np.mean([low <= truth <= high for _, low, high in estimates])
         print(f"{repeats} repeats, truth {truth}: {coverage:.1%}")
         assert 0.93 <= coverage <= 0.97
 
@@ -161,16 +181,19 @@ def test_findings_name_the_soonest_and_where_workers_stop_paying(add):
     add("horovod", 2, [110, 190, 150])
     late = {n: {"seconds_to_target": 900 + n} for n in range(3)}
     text = words(add("pipedream", 2, [900, 901, 902], late))
-    assert "Fastest is pipedream on 2 workers, at 901 samples a second: 2.50 (" in text
-    assert "Soonest to 90% accuracy is ddp on 8 workers, in 71.1 s; ddp on 4 workers takes" in text
-    assert "stops paying beyond 4 for ddp, where 8 give 1.03 (" in text
-    assert "still pays for pipedream (up to 2)" in text and "pay for horovod beyond 1" in text
+    assert "The fastest is pipedream on 2 workers, at 901 samples/s: 2.50 (" in text
+    assert "first to reach 90% accuracy is ddp on 8 workers, in 71.1 s; ddp on 4 workers" in text
+    assert "stops paying off beyond 4 for ddp, where 8 give 1.03 (" in text
+    assert "still pays off for pipedream (up to 2)" in text
+    assert "pay off for horovod beyond 1" in text
 
 
 def test_one_run_draws_only_what_it_can(add):
-    found = charts(add("ddp", 2, [100], epochs=None, evals_per_epoch=None, target=None, steps=5))
-    assert set(found) == {
-        *("Throughput against workers", "Where a step's time goes", "Step times over the run"),
+    drawn = charts(add("ddp", 2, [100], epochs=None, evals_per_epoch=None, target=None, steps=5))
+    assert set(drawn) == {
+        "Throughput against workers",
+        "Where a step's time goes",
+        "Step times over the run",
         "Every planned run",
     }
 
@@ -189,7 +212,7 @@ def test_a_study_in_which_everything_failed(add, tmp_path):
 
 def test_a_run_that_was_cut_off_shows_its_curve_and_is_in_no_mean(add, tmp_path):
     analysis = add("ddp", 2, [100, 102, 5], {2: {"status": "timeout", "samples_per_second": None}})
-    lines = charts(analysis)["Learning against time"].rows
+    lines = charts(analysis)["Learning curves against time"].rows
     assert {(row["series"], row["repeats"]) for row in lines} == {
         ("ddp", 2),
         ("ddp (unfinished)", 1),
@@ -198,44 +221,32 @@ def test_a_run_that_was_cut_off_shows_its_curve_and_is_in_no_mean(add, tmp_path)
 
 
 def test_sweeps_memory_and_cost(add, tmp_path):
-    for batch, pieces in ((32, 2), (32, 4), (64, 2), (64, 4)):
-        results = {0: {"joules_to_target": 7200}}
-        add(
-            "gpipe-dist",
-            2,
-            [batch * pieces],
-            results,
-            batch_size=batch,
-            microbatches=pieces,
-            device="cuda",
-        )
+    energy = {0: {"joules_to_target": 7200}}
+    for batch, microbatches in ((32, 2), (32, 4), (64, 2), (64, 4)):
+        settings = {"batch_size": batch, "microbatches": microbatches, "device": "cuda"}
+        add("gpipe-dist", 2, [batch * microbatches], energy, **settings)
     add("ddp", 2, [100])  # on the CPU and timed, so its memory is not comparable
     prices = {"local": {"price": 1800, "currency": "EUR"}}
     records.write(tmp_path / "plan.json", records.read(tmp_path / "plan.json") | {"prices": prices})
-    found = charts(Analysis(tmp_path))
-    assert values(found["Throughput against batch size"], series="gpipe-dist (microbatches 4)") == [
-        128,
-        256,
-    ]
-    assert values(found["Throughput against micro-batches"], x=2) == [64, 128]
-    assert values(found["Peak memory a worker"]) == [1536] * 4
-    assert values(found["Cost to the target, in EUR"], series="ddp") == [256]
-    assert values(found["Cost to the target, in watt-hours of the GPUs"]) == [2] * 4
-    for chart in found.values():
-        drawn = chart.to_altair().to_dict(validate=True)
-        assert chart.title in vl_convert.vegalite_to_svg(drawn, vl_version="5.20")  # as JupyterLab
+    drawn = charts(Analysis(tmp_path))
+    by_batch = drawn["Throughput against batch size"]
+    assert values(by_batch, series="gpipe-dist (micro-batches 4)") == [128, 256]
+    assert values(drawn["Throughput against micro-batches"], x=2) == [64, 128]
+    assert values(drawn["Peak memory per worker"]) == [1536] * 4
+    assert values(drawn["Cost to the target, in EUR"], series="ddp") == [256]
+    assert values(drawn["Cost to the target, in watt-hours of the GPUs"]) == [2] * 4
+    for chart in drawn.values():
+        whole = chart.to_altair().to_dict(validate=True)
+        assert chart.title in vl_convert.vegalite_to_svg(whole, vl_version="5.20")  # as JupyterLab
 
 
 def test_twelve_implementations_look_different(add):
-    from ddlbench.analysis.figures import _PALETTE
-    from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-
     for name in [*IMPLEMENTATIONS, *(f"other{n}" for n in range(12))][:12]:
         analysis = add(name, 2, [100, 110])
     encoding = analysis.scaling()[0].to_dict()["spec"]["layer"][-1]["encoding"]
     colours, shapes = (encoding[channel]["scale"]["range"] for channel in ("color", "shape"))
     assert len(set(zip(colours, shapes, strict=True))) == 12
-    assert colours[:8] == _PALETTE[:8]
+    assert colours[:8] == PALETTE[:8]
 
 
 def test_slow_nodes_are_named_only_beyond_the_noise(add):
@@ -251,19 +262,19 @@ def test_two_studies_share_charts_but_no_pool_or_baseline(tmp_path):
         made_up.add(tmp_path / name, "ddp", 2, [300 + rate / 100, 301 + rate / 100])
     throughput, speed_up, _ = Analysis(tmp_path / "may", tmp_path / "june").scaling()
     assert len({row["panel"] for row in throughput.rows}) == 1
-    found = [values(speed_up, series=f"ddp ({name})")[0] for name in ("may", "june")]
-    assert found == pytest.approx([3, 1.51], abs=0.01)
+    speed_ups = [values(speed_up, series=f"ddp ({name})")[0] for name in ("may", "june")]
+    assert speed_ups == pytest.approx([3, 1.51], abs=0.01)
 
 
 def test_a_public_analysis_has_no_accounts_hosts_or_paths(tmp_path):
     study = tmp_path / "secret-folder"
     environment = made_up.ENVIRONMENT | {"LD_PRELOAD": "/secret/a.so", "NCCL_HOSTID": "secret1"}
-    results = {
+    changes = {
         0: {"environment": environment},
         1: {"status": "failed", "reason": "JOB 6 ON secret2, account secret3"},
         2: {"status": "unsupported", "reason": "it stopped at /home/my secret/net.py:3"},
     }
-    made_up.add(study, "ddp", 2, [1, 2, 3], results, node="secret4", dataset="secret6/mnist")
+    made_up.add(study, "ddp", 2, [1, 2, 3], changes, node="secret4", dataset="secret6/mnist")
     keys = {"site": "/secret/site.yaml", "data_dir": "/a/secret", "models": ["/secret/net.py:f"]}
     (study / "study.yaml").write_text(yaml.safe_dump(keys))
     records.write(
@@ -288,11 +299,8 @@ def test_tables_keep_text_as_text():
     assert "<i>" not in table._repr_html_()
 
 
-LOST = {"status": "failed", "reason": "it broke", "samples_per_second": None}
-
-
 @pytest.mark.parametrize(
-    ("rates", "results", "verdict", "why"),
+    ("rates", "changes", "verdict", "why"),
     [
         ([98, 99, 100], {}, "pass", None),
         ([79, 80, 81], {}, "regression", "20.0% slower"),
@@ -305,9 +313,9 @@ LOST = {"status": "failed", "reason": "it broke", "samples_per_second": None}
         ([], {}, "regression", "does not have this configuration"),
     ],
 )
-def test_the_verdicts_of_compare(tmp_path, rates, results, verdict, why):
+def test_the_verdicts_of_compare(tmp_path, rates, changes, verdict, why):
     made_up.add(tmp_path / "old", "ddp", 2, [99, 100, 101])
-    made_up.add(tmp_path / "new", "ddp", 2, rates, results)
+    made_up.add(tmp_path / "new", "ddp", 2, rates, changes)
     (row,) = compare(tmp_path / "old", tmp_path / "new", 0.05).table.rows
     assert row["verdict"] == verdict and (why or "None") in str(row["why"])
 
@@ -337,14 +345,16 @@ def test_variants_keep_their_own_lines_and_baselines(add):
         add("pytorch", 1, [rate], checkpoint=checkpoint)
     add("deepspeed", 2, [100], zero_stage=1, checkpoint="always")
     add("deepspeed", 4, [100], zero_stage=3, checkpoint="always")
-    for workers, layout, pieces in ((2, "straight", 2), (4, "straight", 4), (4, "2-2", 2)):
-        analysis = add("pipedream-2bw", workers, [100], layout=layout, microbatches=pieces)
-    found = [(pool.series(), pool.speed_up.value) for pool in analysis.workloads[0].pools[2:6]]
-    assert [name for name, _ in found] == [
-        *("deepspeed (zero stage 1)", "deepspeed (zero stage 3)"),
-        *["pipedream-2bw (layout straight)"] * 2,
+    for workers, layout, count in ((2, "straight", 2), (4, "straight", 4), (4, "2-2", 2)):
+        analysis = add("pipedream-2bw", workers, [100], layout=layout, microbatches=count)
+    speed_ups = analysis.tables.rows(SPEED_UP)[2:6]
+    assert [row.series for row in speed_ups] == [
+        "deepspeed (zero stage 1)",
+        "deepspeed (zero stage 3)",
+        "pipedream-2bw (layout straight)",
+        "pipedream-2bw (layout straight)",
     ]
-    assert [value for _, value in found] == pytest.approx([2, 2, 1, 1])
+    assert [row.value for row in speed_ups] == pytest.approx([2, 2, 1, 1])
 
 
 def test_compute_is_scaled_so_that_the_baseline_does_not_communicate(add, tmp_path):
@@ -365,8 +375,99 @@ def test_a_rival_with_one_repeat_is_no_tie(add):
 
 
 def test_the_bars_along_a_model_are_painted():
-    from ddlbench.analysis.charts import along_the_model
-
-    layers = [{"layer": 0, "name": "a", "flops": 1, "parameters": 1, "activation_bytes": 1}]
+    sizes = dict.fromkeys(["parameters", "flops", "activation_bytes", "output_bytes"], 1)
+    layers = [LayerSummary(layer=0, name="a", kind="Linear", output_shape="1", **sizes)]
     drawn = vl_convert.vegalite_to_svg(along_the_model(layers, "a").to_dict())
     assert all(f'fill="{colour}"' in drawn for colour in ("#332288", "#882255", "#44AA99"))
+
+
+def test_the_estimates_table_counts_planned_and_finished_repeats(add):
+    add("pytorch", 1, [100, 400, 1], {2: LOST})
+    estimates = add("ddp", 2, [1, 1], {0: LOST, 1: LOST}).tables.estimates
+    assert len(estimates) == 2 * len(MEASURES)
+    assert not estimates.duplicated(["config_id", "measure"]).any()
+    rates = estimates[estimates.measure == RATE].set_index("implementation")
+    assert rates.planned.to_dict() == {"pytorch": 3, "ddp": 2}
+    assert rates.finished.to_dict() == {"pytorch": 2, "ddp": 0}
+    assert rates.value["pytorch"] == pytest.approx(200) and math.isnan(rates.value["ddp"])
+    assert rates.low["pytorch"] < 100 and rates.high["pytorch"] > 400
+
+
+def test_a_blank_setting_makes_a_workload_of_its_own_and_integers_stay_integers(add):
+    add("ddp", 2, [100], model="z", sequence_length=70)
+    add("ddp", 2, [100], model="a")
+    analysis = add("ddp", 2, [100], model="z")
+    titles = [workload.label.title for workload in analysis.tables.workloads]
+    assert titles == ["z on mnist (sequence length 70)", "z on mnist", "a on mnist"]
+    assert [repr(length) for length in analysis.tables.runs.sequence_length] == [
+        "70",
+        "None",
+        "None",
+    ]
+
+
+def test_a_plug_ins_option_is_a_variant_and_a_result_column(add, tmp_path):
+    add("pytorch", 1, [100, 101])
+    add("mine", 2, [150, 151], extra={"bucket_mb": 5, "status": "x"})
+    analysis = add("mine", 2, [190, 191], extra={"bucket_mb": 25, "status": "x"})
+    (workload,) = analysis.tables.workloads
+    series = [row.series for row in workload.ranked]
+    assert series == ["mine (bucket mb 25)", "mine (bucket mb 5)", "pytorch"]
+    assert "mine on 2 (bucket mb 5)" in [row["name"] for row in analysis.grid()[0].rows]
+
+    table = load_results(tmp_path)
+    assert list(table.columns) == [*results.COLUMNS, "bucket_mb", "option_status"]
+    assert set(table.status) == {"ok"}
+    heading, first, *_, last = results.to_csv(results.rows(tmp_path)).splitlines()
+    assert heading.endswith(",bucket_mb,option_status")
+    assert first.endswith(",,") and last.endswith(",25,x")
+
+
+def test_a_new_chart_needs_only_the_tables(add):
+    add("pytorch", 1, [100, 101])
+    tables = add("ddp", 2, [150, 151]).tables
+    rows = [points.point(row, scale=100) for row in tables.rows(SCORE)]
+    (figure,) = points.draw(rows, title="Final accuracy", y="accuracy (%)")
+    assert values(figure) == pytest.approx([95.8, 95.8], abs=1)
+    assert "Final accuracy" in vl_convert.vegalite_to_svg(figure.to_dict())
+
+
+def test_the_methods_give_stored_tuning_steps_their_usual_names(add):
+    analysis = add("ddp", 2, [100], {0: {"tuning": "kept heap, fused step"}})
+    assert "allocator tuning, fused step." in repr(analysis.methods())
+
+
+def test_live_figures_follow_a_study_from_its_start(add, tmp_path):
+    assert live_figures([]) == []
+    running = add("ddp", 2, [100], {0: LOST | {"status": "running"}}).stored_runs
+    assert [figure.title for figure in live_figures(running)] == ["Learning curves against time"]
+    figures = live_figures(add("pytorch", 1, [100]).stored_runs)
+    assert [figure.title for figure in figures][1:] == ["Throughput against workers"]
+
+
+def test_the_brief_and_the_stored_runs_tell_the_same_problems(add, tmp_path):
+    stored = add("ddp", 2, [1, 1, 1], {0: LOST, 2: LOST}).stored_runs
+    for runs in (stored, outcomes.brief(tmp_path)):
+        assert outcomes.tally(runs) == "3 runs: 2 failed, 1 ok"
+        (row,) = outcomes.problems(runs).rows
+        assert list(row.values()) == ["ddp", "lenet", "mnist", 2, 2, "failed", "it broke"]
+
+
+def modules_loaded_by(code):
+    script = f"import json, sys\n{code}\nprint(json.dumps(list(sys.modules)))"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return set(json.loads(done.stdout.splitlines()[-1]))
+
+
+def test_text_output_imports_only_what_it_needs(add, tmp_path):
+    add("ddp", 2, [100, 101, 1], {2: LOST})
+    start = f"from pathlib import Path\nstudy = Path({str(tmp_path)!r})\n"
+    listing = """from ddlbench.analysis import outcomes, results
+outcomes.problems(outcomes.brief(study)), results.to_csv(results.rows(study))"""
+    assert not modules_loaded_by(start + listing) & {"pandas", "numpy", "altair"}
+    summary = """from ddlbench.analysis.sections import Analysis
+analysis = Analysis(study)
+print(analysis.figures(), analysis.findings(), analysis.problems())"""
+    unneeded = {"altair", "vl_convert", "torch", "scipy.stats", "ddlbench.advisor"}
+    assert not modules_loaded_by(start + summary) & unneeded

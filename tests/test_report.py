@@ -20,12 +20,12 @@ def built(tmp_path_factory):
     for model, rate in (("lenet", 100), (ODD, 7000)):
         made_up.add(folder / "study", "pytorch", 1, [rate, rate * 1.01], model=model)
         made_up.add(folder / "study", "ddp", 2, [rate * 1.5, rate * 1.5 * 1.01], model=model)
-    own = json.loads((ROOT / "notebooks" / "4_analysis.ipynb").read_text())
+    edited = json.loads((ROOT / "notebooks" / "4_analysis.ipynb").read_text())
     source = """import altair as alt, ddlbench
 print("<my own words>")
 alt.Chart(ddlbench.load_results(out)[["workers"]], title="Mine").mark_tick().encode(x="workers")"""
-    own["cells"].append(own["cells"][3] | {"source": source, "id": "mine"})
-    (folder / "mine.ipynb").write_text(json.dumps(own))
+    edited["cells"].append(edited["cells"][3] | {"source": source, "id": "mine"})
+    (folder / "mine.ipynb").write_text(json.dumps(edited))
     options = ["--notebook", folder / "mine.ipynb", "--export", folder / "files"]
     done = ddlbench(
         "report", folder / "study", *options, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}

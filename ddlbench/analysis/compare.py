@@ -1,119 +1,165 @@
-"""The acceptance test: is every configuration of an old study still as fast, and still right?"""
+"""The acceptance test: is every configuration of an old study still as fast, and still correct?"""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from ddlbench.analysis import outcomes, results, statistics
-from ddlbench.analysis.summary import SETTING_KEYS, VARIANT_KEYS, bracketed, spelt, varying
-from ddlbench.analysis.tables import Table, figure, group, with_interval
-from ddlbench.core.config import dataset_label
+import pandas as pd
+
+from ddlbench.analysis import outcomes, statistics
+from ddlbench.analysis.labels import bracketed, describe, differing
+from ddlbench.analysis.results import StoredRun, stored_runs
+from ddlbench.analysis.runs_table import runs_table, split_runs
+from ddlbench.analysis.tables import Cell, Table, figure, with_interval
 from ddlbench.core.errors import InputError
-from ddlbench.core.records import Record
+from ddlbench.core.options import Role
 
-_UNTRIED = ("pending", "running", "cancelled")
+PASS = "pass"
+REGRESSION = "regression"
+INCONCLUSIVE = "inconclusive"
+_NOT_TRIED = ("pending", "running", "cancelled")
 
 
 @dataclass
 class Comparison:
     table: Table
-    changes: list[str]  # in software and hardware
-    unmatched: int  # configurations that only the new study ran
+    #: The changes of software and hardware, in words.
+    changes: list[str]
+    #: The number of configurations that only the new study ran.
+    unmatched: int
 
     @property
     def verdicts(self) -> list[str]:
-        return [row["verdict"] for row in self.table.rows]
+        return [str(row["verdict"]) for row in self.table.rows]
+
+
+class _Judgement(NamedTuple):
+    verdict: str
+    why: str | None = None
 
 
 def compare(old: Path, new: Path, threshold: float) -> Comparison:
-    before, after = _by_config(old), _by_config(new)
-    before = {key: runs for key, runs in before.items() if _latest(runs)}
+    """`threshold` is the share of its rate that a configuration may lose."""
+    old_runs = runs_table(stored_runs(old))
+    after = _by_config_id(runs_table(stored_runs(new)))
+    before = {key: runs for key, runs in _by_config_id(old_runs).items() if _latest_ok(runs)}
     if not before:
         raise InputError(f"{old} has no run that is ok, so there is nothing to compare with")
-    names, rows, changes = _names([runs[0] for runs in before.values()]), [], []
-    for key, earlier in before.items():
-        later = after.get(key, [])
-        was, now = (
-            [r["samples_per_second"] for r in _latest(runs) if r["samples_per_second"]]
-            for runs in (earlier, later)
-        )
-        verdict, why = _fault(earlier, later) or _judge(was, now, 1 - threshold)
-        if was == now and {r["ended_at"] for r in earlier} == {r["ended_at"] for r in later}:
-            why = "these are the very same launches: nothing was run again"
-        rows.append(
-            names[key]
-            | {
-                "old samples/s": figure(statistics.geometric_mean(was).value) if was else None,
-                "new samples/s": figure(statistics.geometric_mean(now).value) if now else None,
-                "new / old": with_interval(statistics.ratio(now, was)) if was and now else None,
-                "verdict": verdict,
-                "why": why,
-            }
-        )
-        environment = _latest(earlier)[0]["outcome"]["environment"]
-        for run in (run for run in later if run["status"] == "ok"):
-            changes += outcomes.changes(environment, run["outcome"]["environment"])
-    unmatched = sum(key not in before and bool(_latest(runs)) for key, runs in after.items())
-    return Comparison(Table(rows, "comparison"), list(dict.fromkeys(changes)), unmatched)
+
+    names = _names(old_runs[old_runs["config_id"].isin(before)].drop_duplicates("config_id"))
+    rows = []
+    changes = []
+    for config_id, earlier in before.items():
+        later = after.get(config_id, [])
+        rows.append(names[config_id] | _figures_and_verdict(earlier, later, threshold))
+        old_environment = _latest_ok(earlier)[0].environment
+        for run in _ok(later):
+            changes += outcomes.changes(old_environment, run.environment)
+    unmatched = [key for key, runs in after.items() if key not in before and _ok(runs)]
+    return Comparison(Table(rows, "comparison"), list(dict.fromkeys(changes)), len(unmatched))
 
 
-def _by_config(study: Path) -> dict[str, list[Record]]:
-    repeats = group(results.launches(study), lambda run: run["config_id"])
-    return {same[0]["config_id"]: same for same in repeats}
+def _by_config_id(runs: pd.DataFrame) -> dict[str, list[StoredRun]]:
+    return {repeats[0].config.id: repeats for repeats in split_runs(runs, "config_id")}
 
 
-def _latest(runs: list[Record]) -> list[Record]:
-    """Those that are ok, in the last environment that there was: environments are never pooled."""
-    done = [run for run in runs if run["status"] == "ok"]
-    last = max(done, key=lambda run: run["ended_at"], default={})
-    return [run for run in done if run["environment_id"] == last["environment_id"]]
+def _ok(runs: list[StoredRun]) -> list[StoredRun]:
+    return [run for run in runs if run.status == "ok"]
 
 
-def _names(runs: list[Record]) -> dict[str, Record]:
-    names = {}
-    keys = ("implementation", "workers", "model", "dataset", "synthetic")
-    for same in group(runs, lambda run: tuple(run[key] for key in keys)):
-        differing = varying(same, [*SETTING_KEYS, *VARIANT_KEYS])
-        for run in same:
-            names[run["config_id"]] = {
-                "implementation": bracketed(
-                    run["implementation"], spelt({k: run[k] for k in differing})
-                ),
-                "workers": run["workers"],
-                "workload": f"{run['model']} on {dataset_label(run['dataset'], run['synthetic'])}",
+def _latest_ok(runs: list[StoredRun]) -> list[StoredRun]:
+    """The runs that are ok in the most recent environment. Environments are never pooled."""
+    if not (ok := _ok(runs)):
+        return []
+    latest = max(ok, key=lambda run: run.outcome["ended_at"]).outcome.get("environment_id")
+    return [run for run in ok if run.outcome.get("environment_id") == latest]
+
+
+def _rates(runs: list[StoredRun]) -> list[float]:
+    return [rate for run in _latest_ok(runs) if (rate := run.outcome.get("samples_per_second"))]
+
+
+def _names(firsts: pd.DataFrame) -> dict[str, dict[str, Cell]]:
+    """The cells that name each configuration, by its id. `firsts` has one run of each."""
+    names: dict[str, dict[str, Cell]] = {}
+    for alike in split_runs(firsts, "implementation", "workers", "model", "dataset", "synthetic"):
+        configs = [run.config for run in alike]
+        settings = differing(configs, Role.WORKLOAD, Role.VARIANT, Role.SIZED_VARIANT)
+        for run in alike:
+            config = run.config
+            names[config.id] = {
+                "implementation": bracketed(config.implementation, describe(config, settings)),
+                "workers": config.workers,
+                "workload": run.subject,
             }
     return names
 
 
-def _fault(earlier: list[Record], later: list[Record]) -> tuple[str, str] | None:
+def _figures_and_verdict(
+    earlier: list[StoredRun], later: list[StoredRun], threshold: float
+) -> dict[str, Cell]:
+    old_rates = _rates(earlier)
+    new_rates = _rates(later)
+    verdict, why = _fault(earlier, later) or _judge_rates(old_rates, new_rates, 1 - threshold)
+    if old_rates == new_rates and _end_times(earlier) == _end_times(later):
+        why = "these are the very same launches: nothing was run again"
+    ratio = statistics.ratio(new_rates, old_rates) if old_rates and new_rates else None
+    return {
+        "old samples/s": _mean_rate(old_rates),
+        "new samples/s": _mean_rate(new_rates),
+        "new / old": with_interval(ratio),
+        "verdict": verdict,
+        "why": why,
+    }
+
+
+def _end_times(runs: list[StoredRun]) -> set[float | None]:
+    return {run.outcome.get("ended_at") for run in runs}
+
+
+def _mean_rate(rates: list[float]) -> str | None:
+    return figure(statistics.geometric_mean(rates).value) if rates else None
+
+
+def _fault(earlier: list[StoredRun], later: list[StoredRun]) -> _Judgement | None:
+    """What settles the verdict whatever the rates are."""
     if not later:
-        return "regression", "the new study does not have this configuration"
-    if later[0]["verified"] is False:
-        return "regression", "it fails verification"
-    tried_before, tried = (
-        [r for r in runs if r["status"] not in _UNTRIED] for runs in (earlier, later)
-    )
-    lost_before, lost = ([r for r in runs if r["status"] != "ok"] for runs in (tried_before, tried))
-    if lost and len(lost) / len(tried) > len(lost_before) / len(tried_before):
-        return "regression", f"{len(lost)} of {len(tried)} {lost[0]['status']}: {lost[0]['reason']}"
+        return _Judgement(REGRESSION, "the new study does not have this configuration")
+    if later[0].verified is False:
+        return _Judgement(REGRESSION, "it fails verification")
+    tried = _tried(later)
+    lost = [run for run in tried if run.status != "ok"]
+    if lost and _lost_share(later) > _lost_share(earlier):
+        why = f"{len(lost)} of {len(tried)} {lost[0].status}: {lost[0].reason}"
+        return _Judgement(REGRESSION, why)
     if len(tried) < len(later):
-        return "inconclusive", "its runs have not finished"
-    if len({run["environment_id"] for run in later if run["status"] == "ok"}) > 1:
-        return "inconclusive", "its runs had different software or hardware"
-    if earlier[0]["verified"] and not later[0]["verified"]:
-        return "inconclusive", "it was verified before, and has not been now"
+        return _Judgement(INCONCLUSIVE, "its runs have not finished")
+    if len({run.outcome.get("environment_id") for run in _ok(later)}) > 1:
+        return _Judgement(INCONCLUSIVE, "its runs had different software or hardware")
+    if earlier[0].verified and not later[0].verified:
+        return _Judgement(INCONCLUSIVE, "it was verified before, and has not been now")
     return None
 
 
-def _judge(old: list[float], new: list[float], bound: float) -> tuple[str, str | None]:
+def _tried(runs: list[StoredRun]) -> list[StoredRun]:
+    return [run for run in runs if run.status not in _NOT_TRIED]
+
+
+def _lost_share(runs: list[StoredRun]) -> float:
+    tried = _tried(runs)
+    return (len(tried) - len(_ok(tried))) / len(tried)
+
+
+def _judge_rates(old: list[float], new: list[float], least_ratio: float) -> _Judgement:
     if not old:
-        return "pass", "it still runs; it has no rate of samples to judge"
+        return _Judgement(PASS, "it still runs; it has no rate of samples to judge")
     if min(len(old), len(new)) < 2:
-        return "inconclusive", "one repeat gives no interval; run 3 or more of each"
+        return _Judgement(INCONCLUSIVE, "one repeat gives no interval; run 3 or more of each")
     ratio = statistics.ratio(new, old)
-    if ratio.low >= bound:
-        return "pass", None
-    if ratio.high < bound:
-        return "regression", f"{1 - ratio.value:.1%} slower"
-    if repeats := statistics.repeats_to_settle(new, old, bound):
-        return "inconclusive", f"about {repeats} repeats of each would settle it"
-    return "inconclusive", "it lies on the threshold; over 1,000 repeats would be needed"
+    if ratio.low >= least_ratio:
+        return _Judgement(PASS)
+    if ratio.high < least_ratio:
+        return _Judgement(REGRESSION, f"{1 - ratio.value:.1%} slower")
+    if repeats := statistics.repeats_to_settle(new, old, least_ratio):
+        return _Judgement(INCONCLUSIVE, f"about {repeats} repeats of each would settle it")
+    return _Judgement(INCONCLUSIVE, "it lies on the threshold; over 1,000 repeats would be needed")

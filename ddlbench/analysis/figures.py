@@ -1,101 +1,168 @@
-"""What all charts share: colours, tooltips, panels and selectors.
-
-Rows name their `model` and `dataset`, which the selectors pick among, and their `panel`.
-"""
+"""What all charts share: colours, tooltips, panels and selectors."""
 
 import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import altair as alt
 
+from ddlbench.analysis.labels import Label, joined
 from ddlbench.analysis.report import bundle
-from ddlbench.core.records import Record, without_nan
+from ddlbench.core.records import without_nan
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
-# Okabe and Ito's colours, then Tol's, both made for colour-blind readers. Shapes differ too.
-_PALETTE = ["#333333", "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#999933"]
-_PALETTE += ["#882255", "#332288", "#44AA99", "#999999"]
-_SHAPES = ["circle", "square", "triangle-up", "cross", "diamond", "triangle-down"]
-_SHAPES += ["triangle-left", "triangle-right"]
-WIDTH, HEIGHT = 620, 240
-SELECTORS = ("model", "dataset")
+#: One row of a chart's data, as Vega-Lite reads it. Each has at least the fields of a `Panel`.
+ChartRow = dict[str, Any]
+
+# Both sets of colours are made for colour-blind readers. The shapes differ too.
+_OKABE_AND_ITO = ["#333333", "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"]
+_TOL = ["#999933", "#882255", "#332288", "#44AA99", "#999999"]
+PALETTE = [*_OKABE_AND_ITO, *_TOL]
+_SHAPES = [
+    "circle",
+    "square",
+    "triangle-up",
+    "cross",
+    "diamond",
+    "triangle-down",
+    "triangle-left",
+    "triangle-right",
+]
+WIDTH = 620
+HEIGHT = 240
+#: The width of a panel that has the names of configurations on its left.
+NARROW_WIDTH = WIDTH - 160
+_SELECTORS = ("model", "dataset")
 
 
 @dataclass
 class Figure:
-    """A chart and its rows, kept apart since Altair takes seconds to validate many rows."""
+    """A chart and its rows. They are kept apart, because Altair takes seconds to validate rows."""
 
     title: str
     chart: Any
-    rows: list[Record]
+    rows: list[ChartRow]
 
     def to_dict(self) -> dict[str, Any]:
         return self.chart.to_dict(validate=False) | {"datasets": {"rows": without_nan(self.rows)}}
 
     def to_altair(self) -> Any:
-        """To restyle it, or to `save` it as SVG, PNG or PDF."""
+        """The whole Altair chart, which you can restyle, or `save` as SVG, PNG or PDF."""
         return self.chart.properties(datasets={"rows": without_nan(self.rows)})
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         return bundle(self.to_dict())
 
 
-def _place(implementation: str) -> int:
-    """The same in every report, so an implementation has one colour everywhere."""
-    known = list(IMPLEMENTATIONS)
-    is_known = implementation in known[: len(_PALETTE)]
-    return known.index(implementation) if is_known else zlib.crc32(implementation.encode())
+class Panel(TypedDict):
+    """Where a row is drawn. The reader chooses among models and datasets with selectors."""
+
+    model: str
+    dataset: str
+    #: The heading of the panel. It may have several lines.
+    panel: str
 
 
-def by_series(rows: list[Record]) -> tuple[Any, Any, Any]:
-    """A colour and a shape for each series, and the selection that its legend makes."""
-    series = {row["series"]: row["implementation"] for row in rows if "series" in row}
-    names = list(series.values())
+def panel_of(label: Label, detail: str = "", without: Sequence[str] = ()) -> Panel:
+    """The panel of a workload. Workloads that differ only in the settings `without` share one."""
+    heading = joined(label.heading(without), detail, separator="\n")
+    return Panel(model=label.model, dataset=label.dataset, panel=heading)
+
+
+def rounded(value: float) -> float:
+    """Five significant digits are more than a chart can show, and they keep the report small."""
+    return float(f"{value:.5g}")
+
+
+def _place_in_palette(implementation: str) -> int:
+    """This is the same in every report, so an implementation has one colour everywhere."""
+    known = list(IMPLEMENTATIONS)[: len(PALETTE)]
+    if implementation in known:
+        return known.index(implementation)
+    return zlib.crc32(implementation.encode())
+
+
+def by_series(rows: Sequence[ChartRow]) -> tuple[alt.Color, alt.Shape, alt.Parameter]:
+    """A colour and a shape for each `series`, and the selection that its legend makes."""
+    implementation_of = {row["series"]: row["implementation"] for row in rows if "series" in row}
+    implementations = list(implementation_of.values())
+    colours = []
+    shapes = []
+    for index, implementation in enumerate(implementations):
+        place = _place_in_palette(implementation)
+        colours.append(PALETTE[place % len(PALETTE)])
+        # The variants of one implementation share its colour, so each takes the next shape.
+        earlier_variants = implementations[:index].count(implementation)
+        shapes.append(_SHAPES[(place + earlier_variants) % len(_SHAPES)])
+    series = list(implementation_of)
     legend = alt.Legend(title=None, labelLimit=260, symbolOpacity=1, symbolLimit=0)
-    # Variants of one implementation share its colour, so each takes the next shape.
-    places = [_place(name) + names[:i].count(name) for i, name in enumerate(names)]
-    colours = [_PALETTE[_place(name) % len(_PALETTE)] for name in names]
-    shapes = [_SHAPES[place % len(_SHAPES)] for place in places]
     return (
-        alt.Color("series:N", scale=alt.Scale(domain=list(series), range=colours), legend=legend),
-        alt.Shape("series:N", scale=alt.Scale(domain=list(series), range=shapes), legend=legend),
-        alt.selection_point(name="pick", fields=["series"], bind="legend"),
+        alt.Color("series:N", scale=alt.Scale(domain=series, range=colours), legend=legend),
+        alt.Shape("series:N", scale=alt.Scale(domain=series, range=shapes), legend=legend),
+        legend_selection("series"),
     )
 
 
-def named(field: str, colours: dict[str, str], rows: list[Record]) -> Any:
-    used = {name: colour for name, colour in colours.items() if any(r[field] == name for r in rows)}
+def legend_selection(field: str) -> alt.Parameter:
+    """Layers that filter by this show only the entries that the reader clicks in the legend."""
+    return alt.selection_point(name="pick", fields=[field], bind="legend")
+
+
+def fixed_colours(field: str, colours: Mapping[str, str], rows: Sequence[ChartRow]) -> alt.Color:
+    """The legend lists only the values that occur."""
+    present = {row[field] for row in rows}
+    used = {value: colour for value, colour in colours.items() if value in present}
     scale = alt.Scale(domain=list(used), range=list(used.values()))
     return alt.Color(f"{field}:N", scale=scale, legend=alt.Legend(title=None, labelLimit=260))
 
 
-def tooltip_of(title: str, interval: str = "95% interval from") -> list[Any]:
-    figures = {"value": title, "low": interval, "high": "to"}
-    numbers = [alt.Tooltip(f"{k}:Q", title=name, format=",.4~r") for k, name in figures.items()]
+def estimate_tooltip(title: str, low_title: str = "95% interval from") -> list[Any]:
+    """For rows that have a `name`, `value`, `low`, `high` and `repeats`."""
+    titles = {"value": title, "low": low_title, "high": "to"}
+    numbers = [
+        alt.Tooltip(f"{field}:Q", title=words, format=",.4~r") for field, words in titles.items()
+    ]
     return [alt.Tooltip("name:N", title="run"), *numbers, "repeats:Q"]
 
 
 def in_panels(
-    layers: list[Any], rows: list[Record], title: str, subtitle: str, height: Any = HEIGHT,
-    columns: int = 1, width: Any = None, own_scales: str = "x y",
-) -> Figure:  # fmt: skip
-    order = {panel: index for index, panel in enumerate(dict.fromkeys(r["panel"] for r in rows))}
-    # Numbered, since JupyterLab's Vega-Lite cannot sort panels of layers by another field.
-    rows = [row | {"panel": f"{order[row['panel']]:05}\n{row['panel']}"} for row in rows]
-    width = width or WIDTH // columns - 25 * (columns > 1)
+    layers: list[Any],
+    rows: Sequence[ChartRow],
+    title: str,
+    subtitle: str,
+    *,
+    height: int | alt.Step = HEIGHT,
+    width: int | None = None,
+    columns: int = 1,
+    shared_axis: Literal["x", "y"] | None = None,
+) -> Figure:
+    """Draws the layers once for each `panel`. Panels have their own scales unless told not to."""
+    # The panels are numbered, because JupyterLab's Vega-Lite cannot sort them by another field.
+    numbers = {panel: number for number, panel in enumerate(_distinct(rows, "panel"))}
+    numbered = [row | {"panel": f"{numbers[row['panel']]:05}\n{row['panel']}"} for row in rows]
     header = alt.Header(
-        title=None, labelExpr="slice(split(datum.value, '\\n'), 1)", labelFontSize=11,
-        labelPadding=4, labelLimit=WIDTH // columns + 20, labelColor="#333333",
-    )  # fmt: skip
-    panels = alt.Facet("panel:N", header=header)
-    layered = alt.layer(*layers, data=alt.NamedData("rows")).properties(width=width, height=height)
-    scales: Any = dict.fromkeys(own_scales.split(), "independent")
-    chart = layered.facet(panels, columns=columns).resolve_scale(**scales)
-    for key in SELECTORS:
-        if len(options := list(dict.fromkeys(row[key] for row in rows))) > 1:
-            menu = alt.binding_select(options=options, name=f"{key} ")
-            chart = chart.add_params(alt.param(name=key, value=rows[0][key], bind=menu))
-            chart = chart.transform_filter(f"datum.{key} == {key}")
+        title=None,
+        labelExpr="slice(split(datum.value, '\\n'), 1)",
+        labelFontSize=11,
+        labelPadding=4,
+        labelLimit=WIDTH // columns + 20,
+        labelColor="#333333",
+    )
+    gap = 25 if columns > 1 else 0
+    layered = alt.layer(*layers, data=alt.NamedData("rows"))
+    layered = layered.properties(width=width or WIDTH // columns - gap, height=height)
+    chart = layered.facet(alt.Facet("panel:N", header=header), columns=columns)
+    scales: Any = {axis: "independent" for axis in ("x", "y") if axis != shared_axis}
+    chart = chart.resolve_scale(**scales)
+    for field in _SELECTORS:
+        if len(options := _distinct(rows, field)) > 1:
+            menu = alt.binding_select(options=options, name=f"{field} ")
+            chart = chart.add_params(alt.param(name=field, value=options[0], bind=menu))
+            chart = chart.transform_filter(f"datum.{field} == {field}")
     heading = alt.Title(title, subtitle=subtitle.split("\n"), anchor="start", offset=10)
-    return Figure(title, chart.properties(title=heading), rows)
+    return Figure(title, chart.properties(title=heading), numbered)
+
+
+def _distinct(rows: Sequence[ChartRow], field: str) -> list[str]:
+    return list(dict.fromkeys(row[field] for row in rows))

@@ -1,177 +1,223 @@
-"""What the data says of each workload, in sentences and in one table."""
+"""What the results say about one workload, in sentences and in one table."""
 
-from collections.abc import Callable
 from itertools import pairwise
+from typing import NamedTuple
 
 from ddlbench.analysis import statistics
-from ddlbench.analysis.summary import Pool, Workload
-from ddlbench.analysis.tables import Table, figure, group, with_interval
+from ddlbench.analysis.estimates import (
+    LATENCIES,
+    SCORE,
+    SPEED_UP,
+    TIME_TO_TARGET,
+    TOKEN_RATE,
+    EstimateRow,
+)
+from ddlbench.analysis.labels import joined, listed
+from ddlbench.analysis.result_tables import ResultTables
+from ddlbench.analysis.statistics import Estimate
+from ddlbench.analysis.tables import Cell, Table, figure, with_interval
+from ddlbench.core.tasks import RunTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
-#: More workers pay if they bring at least this share of the gain that ideal scaling would.
+#: More workers pay off if they bring at least this share of the gain that ideal scaling would.
 PAYING_SHARE = 0.25
 
 
-def sentences(workload: Workload) -> list[str]:
+def sentences(workload: ResultTables) -> list[str]:
     if not workload.ranked:
-        caveats = sorted({pool.caveat or "no run has a rate" for pool in workload.pools})
-        return [f"No run can be ranked: {'; '.join(caveats)}."]
-    found = [
+        caveats = {row.caveat or "no run has a rate" for row in workload.configurations}
+        return [f"No run can be ranked: {'; '.join(sorted(caveats))}."]
+    candidates = [
         _fastest(workload),
-        _soonest(workload),
+        _first_to_target(workload),
         _scaling(workload),
-        _software(workload),
-        _head_start(workload),
+        _software_differences(workload),
+        _read_ahead_warning(workload),
     ]
-    return [sentence for sentence in found if sentence]
+    return [sentence for sentence in candidates if sentence]
 
 
-def table(workload: Workload) -> Table:
-    rows, metric = [], workload["metric"]
-    for pool in workload.pools:
-        diverged = sum(run["status"] == "diverged" for run in pool.runs)
-        notes = [pool.caveat, diverged and f"{diverged} diverged"]
-        to_target = (
-            with_interval(pool.across_all("seconds_to_target")) or f"{_reached(pool)} reached"
-        )
-        rows.append(
-            {
-                "implementation": pool.series(),
-                "workers": pool["workers"],
-                "runs": len(pool.runs),
-                "samples/s": with_interval(pool.rate),
-                "tokens/s": with_interval(pool.across_all("tokens_per_second")),
-                **{
-                    f"p{percent} ms": with_interval(latency and latency.times(1000))
-                    for percent in (50, 95, 99)
-                    for latency in [pool.across_all(f"latency_p{percent}_seconds")]
-                },
-                "speed-up": with_interval(pool.speed_up),
-                f"final {metric}": with_interval(pool.score, percent=metric == "accuracy"),
-                "seconds to target": None if pool["target"] is None else to_target,
-                "note": "; ".join(note for note in notes if note),
-            }
-        )
-    return Table(rows, f"figures {workload.title}")
+def table(workload: ResultTables) -> Table:
+    rows = [_table_row(workload, rate) for rate in workload.configurations]
+    return Table(rows, f"figures {workload.label.title}")
 
 
-def _reached(pool: Pool) -> str:
-    return f"{len(pool.values('seconds_to_target'))} of {len(pool.runs)}"
+def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
+    def estimate(measure: str) -> Estimate | None:
+        return workload.row(rate.configuration, measure).estimate
+
+    row: dict[str, Cell] = {
+        "implementation": rate.series,
+        "workers": rate.workers,
+        "runs": rate.finished,
+        "samples/s": with_interval(rate.estimate),
+        "tokens/s": with_interval(estimate(TOKEN_RATE)),
+    }
+    for percentile, measure in LATENCIES.items():
+        seconds = estimate(measure)
+        row[f"p{percentile} ms"] = with_interval(seconds.times(1000)) if seconds else None
+    row["speed-up"] = with_interval(estimate(SPEED_UP))
+
+    metric = workload.first_run.metric
+    row[f"final {metric}"] = with_interval(estimate(SCORE), percent=metric == "accuracy")
+    time = workload.row(rate.configuration, TIME_TO_TARGET)
+    has_target = rate.first_run.config.target is not None
+    time_or_count = with_interval(time.estimate) or _reached(time)
+    row["seconds to target"] = time_or_count if has_target else None
+
+    diverged = sum(run.status == "diverged" for run in workload.repeats(rate))
+    row["note"] = joined(rate.caveat, f"{diverged} diverged" if diverged else None, separator="; ")
+    return row
 
 
-def _listed(names: list[str], last: str = "and") -> str:
-    if len(names) > 5:
-        names = [*names[:4], f"{len(names) - 4} others"]
-    return f" {last} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+def _reached(time: EstimateRow) -> str:
+    return f"{len(time.observations)} of {time.finished} reached"
 
 
-def _doubt(ranked: list[Pool], values: Callable[[Pool], list[float]]) -> str | None:
-    """Why the first is not a winner, if it is not."""
-    best, *others = ranked
-    if len(values(best)) < 2:
+def _why_no_winner(best: EstimateRow, others: list[EstimateRow]) -> str | None:
+    if len(best.observations) < 2:
         return "one repeat cannot name a winner"
-    if single := [other.name for other in others if len(values(other)) < 2]:
-        return f"no winner can be named while {_listed(single)} has only one repeat"
-    is_tied = statistics.inseparable(values(best), [values(other) for other in others])
-    tied = [other.name for other, flag in zip(others, is_tied, strict=True) if flag]
+    if unrepeated := [other.label.name for other in others if len(other.observations) < 2]:
+        return f"no winner can be named while {listed(unrepeated)} has only one repeat"
+    ties = statistics.inseparable(best.observations, [other.observations for other in others])
+    tied = [other.label.name for other, is_tied in zip(others, ties, strict=True) if is_tied]
     if not tied:
         return None
-    names = "any of the others" if len(tied) == len(others) > 1 else _listed(tied, "or")
+    names = "any of the others" if len(tied) == len(others) > 1 else listed(tied, "or")
     return f"it is a tie: the repeats cannot separate it from {names}"
 
 
-def _fastest(workload: Workload) -> str:
+def _fastest(workload: ResultTables) -> str:
     best, *others = workload.ranked
-    rate = f"{figure(statistics.geometric_mean(best.rates).value)} samples a second"
+    name = best.label.name
+    rate = f"{figure(best.value)} samples/s"
     if not others:
-        return f"{best.name} runs at {rate}. There is nothing to rank it against."
+        return f"{name} runs at {rate}. There is nothing to rank it against."
+
     gain = ""
-    if workload.baselines and best.base is not best:
-        gain = f" That is {with_interval(best.speed_up)} times the rate of {workload.baseline}."
-    if doubt := _doubt(workload.ranked, lambda pool: pool.rates):
-        return f"The highest rate is {rate}, by {best.name}, but {doubt}.{gain}"
-    lead = with_interval(statistics.ratio(best.rates, others[0].rates))
-    if others[0] is best.base:  # the lead says it already
-        gain = ""
-    return f"Fastest is {best.name}, at {rate}: {lead} times the rate of {others[0].name}.{gain}"
+    if workload.baselines and not best.is_own_reference:
+        speed_up = with_interval(workload.row(best.configuration, SPEED_UP).estimate)
+        gain = f" That is {speed_up} times the rate of {workload.baseline_name}."
+    if doubt := _why_no_winner(best, others):
+        return f"The highest rate is {rate}, by {name}, but {doubt}.{gain}"
+
+    second = others[0]
+    lead = with_interval(statistics.ratio(best.observations, second.observations))
+    verdict = f"The fastest is {name}, at {rate}: {lead} times the rate of {second.label.name}."
+    # If the second is the baseline, the lead is the speed-up.
+    return verdict if second.configuration == best.reference else verdict + gain
 
 
-def _soonest(workload: Workload) -> str | None:
-    if (target := workload["target"]) is None:
+def _first_to_target(workload: ResultTables) -> str | None:
+    target = workload.first_run.config.target
+    if target is None:
         return None
-    goal = (
-        f"{100 * target:g}% accuracy"
-        if workload["metric"] == "accuracy"
-        else f"{workload['metric']} {target:g}"
-    )
-    missed = [
-        f"{pool.name} ({_reached(pool)} reached)" for pool in workload.pools if not pool.times
-    ]
-    misses = f" The target was missed by {_listed(missed)}." if missed else ""
-    ranked = [pool for pool in workload.ranked if pool.times]
-    ranked.sort(key=lambda pool: statistics.geometric_mean(pool.times).value)
+    metric = workload.first_run.metric
+    goal = f"{100 * target:g}% accuracy" if metric == "accuracy" else f"{metric} {target:g}"
+
+    times = [workload.row(row.configuration, TIME_TO_TARGET) for row in workload.configurations]
+    missed = [f"{time.label.name} ({_reached(time)})" for time in times if not time.estimate]
+    misses = f" The target was missed by {listed(missed)}." if missed else ""
+    ranked = [time for time in times if time.rank and time.estimate]
+    ranked.sort(key=lambda time: (time.value, time.rank))
     if not ranked:
         return f"Nothing that can be ranked reached {goal} in every repeat.{misses}"
+
     best, *others = ranked
-    time = f"{figure(statistics.geometric_mean(best.times).value)} s"
+    name = best.label.name
+    seconds = f"{figure(best.value)} s"
     if not others:
-        return f"{best.name} reaches {goal} in {time}.{misses}"
-    if doubt := _doubt(ranked, lambda pool: pool.times):
-        return f"The shortest time to {goal} is {time}, by {best.name}, but {doubt}.{misses}"
-    lead = with_interval(statistics.ratio(others[0].times, best.times))
-    second = f"{others[0].name} takes {lead} times as long"
-    return f"Soonest to {goal} is {best.name}, in {time}; {second}.{misses}"
+        return f"{name} reaches {goal} in {seconds}.{misses}"
+    if doubt := _why_no_winner(best, others):
+        return f"The shortest time to {goal} is {seconds}, by {name}, but {doubt}.{misses}"
+    lead = with_interval(statistics.ratio(others[0].observations, best.observations))
+    second = f"{others[0].label.name} takes {lead} times as long"
+    return f"The first to reach {goal} is {name}, in {seconds}; {second}.{misses}"
 
 
-def _scaling(workload: Workload) -> str:
-    stops, pays, unclear = [], [], []
-    for series in group(workload.ranked, Pool.series):
-        sizes, name = sorted(series, key=lambda pool: pool["workers"]), series[0].series()
-        if (base := sizes[0].base) and base["workers"] < sizes[0]["workers"]:
-            sizes.insert(0, base)
-        steps = [(a, b) for a, b in pairwise(sizes) if min(len(a.rates), len(b.rates)) > 1]
-        gains = [statistics.ratio(b.rates, a.rates) for a, b in steps]
-        needed = [1 + PAYING_SHARE * (b["workers"] / a["workers"] - 1) for a, b in steps]
-        # It has stopped paying only where no later step is shown to pay again.
-        start = max((i + 1 for i, gain in enumerate(gains) if gain.low > needed[i]), default=0)
-        short = [i for i in range(start, len(steps)) if gains[i].high < needed[i]]
-        if short:
-            fewer, more = (pool["workers"] for pool in steps[short[0]])
-            gain = f"{more} give {with_interval(gains[short[0]])} times the rate"
-            stops.append(f"beyond {fewer} for {name}, where {gain}")
-        elif start < len(steps):
-            unclear.append(f"{name} beyond {steps[start][0]['workers']}")
-        elif steps:
-            pays.append(f"{name} (up to {steps[-1][1]['workers']})")
-    found = [
-        stops and f"Adding workers stops paying {'; '.join(stops)}.",
-        pays and f"Adding workers still pays for {_listed(pays)}.",
-        unclear
-        and f"The repeats cannot tell whether more workers pay for {_listed(unclear, 'or')}.",
-    ]
-    return " ".join(sentence for sentence in found if sentence)
+class _Growth(NamedTuple):
+    """The change from one size of a series to the next."""
+
+    fewer: int
+    more: int
+    #: The ratio of the two rates.
+    gain: Estimate
+
+    @property
+    def needed_gain(self) -> float:
+        return 1 + PAYING_SHARE * (self.more / self.fewer - 1)
 
 
-def _head_start(workload: Workload) -> str | None:
-    ahead = workload["spec"].data.read_ahead(workload["threads"])
-    if workload["steps"] and workload["steps"] < 10 * ahead:
-        return (
-            f"Up to {ahead} of the {workload['steps']} timed batches may have been read during "
-            f"warm-up, which would flatter these rates; use {10 * ahead} steps or more."
+def _growths(workload: ResultTables, series: str) -> list[_Growth]:
+    """A series starts from its baseline. Sizes with only one repeat cannot be judged."""
+    sizes = [row for row in workload.ranked if row.series == series]
+    sizes.sort(key=lambda row: row.workers)
+    reference = workload.reference_of(sizes[0])
+    if reference and reference.workers < sizes[0].workers:
+        sizes.insert(0, reference)
+    return [
+        _Growth(
+            small.workers, large.workers, statistics.ratio(large.observations, small.observations)
         )
-    return None
+        for small, large in pairwise(sizes)
+        if min(len(small.observations), len(large.observations)) > 1
+    ]
 
 
-def _software(workload: Workload) -> str | None:
-    environments = [pool["outcome"]["environment"] for pool in workload.pools]
+def _scaling(workload: ResultTables) -> str:
+    stopping = []
+    paying = []
+    unclear = []
+    for series in dict.fromkeys(row.series for row in workload.ranked):
+        growths = _growths(workload, series)
+        # Workers have stopped paying off only if no larger size is shown to pay off again.
+        paid = [index for index, step in enumerate(growths) if step.gain.low > step.needed_gain]
+        later = growths[paid[-1] + 1 :] if paid else growths
+        short = next((step for step in later if step.gain.high < step.needed_gain), None)
+        if short:
+            gain = f"{short.more} give {with_interval(short.gain)} times the rate"
+            stopping.append(f"beyond {short.fewer} for {series}, where {gain}")
+        elif later:
+            unclear.append(f"{series} beyond {later[0].fewer}")
+        elif growths:
+            paying.append(f"{series} (up to {growths[-1].more})")
+
+    verdicts = []
+    if stopping:
+        verdicts.append(f"Adding workers stops paying off {'; '.join(stopping)}.")
+    if paying:
+        verdicts.append(f"Adding workers still pays off for {listed(paying)}.")
+    if unclear:
+        names = listed(unclear, "or")
+        verdicts.append(f"The repeats cannot tell whether more workers pay off for {names}.")
+    return " ".join(verdicts)
+
+
+def _software_differences(workload: ResultTables) -> str | None:
+    environments = [row.first_run.environment for row in workload.configurations]
     frameworks = {description.package for description in IMPLEMENTATIONS.values()}
+    differing = []
+    for key in sorted({key for environment in environments for key in environment}):
+        # Only the runs of a framework record its version, so its absence is no difference.
+        values = {
+            environment.get(key)
+            for environment in environments
+            if key in environment or key not in frameworks
+        }
+        if len(values) > 1:
+            differing.append(key)
+    if not differing:
+        return None
+    return f"These runs did not all have the same {listed(differing)}; see Methods."
 
-    def values(key: str) -> set[str | None]:
-        """Only the runs of a framework record its version."""
-        return {found.get(key) for found in environments if key in found or key not in frameworks}
 
-    if differing := sorted(
-        {key for found in environments for key in found if len(values(key)) > 1}
-    ):
-        return f"These runs did not all have the same {_listed(differing)}; see Methods."
-    return None
+def _read_ahead_warning(workload: ResultTables) -> str | None:
+    task = workload.first_run.task
+    steps = task.config.steps
+    ahead = task.data.read_ahead(task.config.threads) if isinstance(task, RunTask) else 0
+    if not steps or steps >= 10 * ahead:
+        return None
+    return (
+        f"Up to {ahead} of the {steps} timed batches may have been read during warm-up, which "
+        f"would make these rates too high. Use {10 * ahead} steps or more."
+    )

@@ -6,9 +6,10 @@ recomputes its activations and another does not, they are "ddp (checkpoint alway
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ddlbench.core.config import FIELDS, Config, Value, role_of
-from ddlbench.core.options import Role
+from ddlbench.core.options import COLLECTIVES, INFERENCE, Role
 
 #: A setting in a form that can be hashed and shown. A list has become "3 7".
 Setting = str | int | float | bool | None
@@ -79,3 +80,58 @@ def listed(names: Sequence[str], last: str = "and") -> str:
     if len(names) > 5:
         names = [*names[:4], f"{len(names) - 4} others"]
     return joined(", ".join(names[:-1]), names[-1], separator=f" {last} ")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Label:
+    """What one report calls a configuration and its workload. runs_table.py makes these."""
+
+    model: str
+    dataset: str
+    phase: str
+    implementation: str
+    workers: int
+    #: The settings that tell its workload from the others of this model and dataset.
+    workload_settings: Mapping[str, Setting] = field(default_factory=dict)
+    #: The settings that tell it from the other variants of this implementation.
+    variant_settings: Mapping[str, Setting] = field(default_factory=dict)
+    #: The id of its environment, if that is needed to tell it from another.
+    environment: str | None = None
+    #: What else a reader must know about its series, such as "unfinished".
+    remarks: tuple[str, ...] = ()
+    #: Its study, site or platform, if the report has several.
+    origin: str = ""
+
+    def heading(self, without: Iterable[str] = (), with_origin: bool = False) -> str:
+        """Its workload, as in "lenet on mnist (batch size 64)"."""
+        subject = f"{self.model} on {self.dataset}"
+        if self.phase == INFERENCE:
+            subject = f"{subject}, inference"
+        elif self.phase == COLLECTIVES:
+            subject = COLLECTIVES
+        origin = self.origin if with_origin else None
+        return bracketed(subject, in_words(self.workload_settings, without), origin)
+
+    def series(self, without: Iterable[str] = (), with_origin: bool = False) -> str:
+        """What it shares with its other sizes, as in "deepspeed (zero stage 3)"."""
+        return bracketed(
+            self.implementation,
+            in_words(self.variant_settings, without),
+            f"environment id {self.environment}" if self.environment else None,
+            *self.remarks,
+            self.origin if with_origin else None,
+        )
+
+    @property
+    def title(self) -> str:
+        """No other workload in the report has this title."""
+        return self.heading(with_origin=True)
+
+    @property
+    def name(self) -> str:
+        """As in "ddp on 2 workers". No other configuration of its workload has this name."""
+        return f"{self.series()} on {counted(self.workers, 'worker')}"
+
+    @property
+    def name_with_origin(self) -> str:
+        return joined(self.name, self.origin)

@@ -2,85 +2,121 @@
 
 import shlex
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from ddlbench.analysis.summary import Workload
-from ddlbench.analysis.tables import Table, Text, group
-from ddlbench.core.records import Record
+import pandas as pd
 
-_SETTINGS = """device threads precision tf32 tuned scaling batch_size steps epochs lr
-lr_batch optimizer clip sequence_length momentum weight_decay schedule parameters"""
+from ddlbench.analysis.labels import setting_names, setting_of
+from ddlbench.analysis.result_tables import ResultTables
+from ddlbench.analysis.results import StoredRun
+from ddlbench.analysis.runs_table import split_runs
+from ddlbench.analysis.tables import Cell, Table, Text
+from ddlbench.core.options import Role
+
+#: Every other setting of a workload is listed. These are left to the workloads' titles and to the
+#: study file at the end of the section.
+_UNLISTED_SETTINGS = (
+    "data_fingerprint",
+    "model_fingerprint",
+    "compile",
+    "evals_per_epoch",
+    "target",
+    "stop_at_target",
+    "stage_data",
+    "collectives",
+    "max_message",
+)
+_SETTING_WORDS = {"lr_batch": "lr given for a batch of"}
+#: Runs store the names of their tuning steps. These are shown under another name.
+_TUNING_WORDS = {"kept heap": "allocator tuning"}
+_LISTED_HOSTS = 8
 
 
-def section(runs: list[Record], workloads: list[Workload], studies: dict[str, str]) -> list[Any]:
-    """`studies` holds the text of each study file, by the name of its folder."""
-    measured = [run for run in runs if run["environment_id"] and run["ended_at"]]
-    parts: list[Any] = [Text(_summary(measured))] if measured else []
-    settings = [
-        {"workload": w.title}
-        | {
-            key.replace("lr_batch", "lr given for a batch of").replace("_", " "): w[key]
-            for key in _SETTINGS.split()
-        }
-        for w in workloads
-    ]
-    if settings:
-        shared = {k: v for k, v in settings[0].items() if all(row[k] == v for row in settings)}
-        said = "; ".join(f"{k} {v}" for k, v in shared.items() if v is not None)
-        parts.append(Text(f"Settings: {said}."))
-        if len(settings) > 1:
-            parts.append(
-                Table([{k: row[k] for k in row if k not in shared} for row in settings], "settings")
-            )
-    parts += map(
-        Text, sorted({f"{run['dataset']}: {note}." for run in runs for note in run["notes"]})
-    )
-    if measured:
-        parts += [Text("Hardware and software", "h3"), _environments(measured)]
-    for name, text in studies.items():
-        file, out = (shlex.quote(path) for path in (f"./{Path(name).name}.yaml", f"results/{name}"))
-        parts.append(Text("To reproduce it" if len(studies) == 1 else f"To reproduce {name}", "h3"))
-        parts.append(Text(f"$ cat {file}\n{text}$ ddlbench run {file} --out {out}", "pre"))
+def section(tables: ResultTables, study_files: Mapping[str, str]) -> list[Text | Table]:
+    """`study_files` holds the text of each study file, by the name of its folder."""
+    runs = tables.runs
+    ended = runs[runs["environment_id"].notna() & runs["ended_at"].notna()]
+    parts: list[Text | Table] = []
+    if not ended.empty:
+        parts.append(Text(_summary(list(ended["stored"]))))
+    parts += _settings(tables.workloads)
+    notes = {f"{run.dataset}: {note}." for run in runs["stored"] for note in run.data_notes}
+    parts += [Text(note) for note in sorted(notes)]
+    if not ended.empty:
+        parts += [Text("Hardware and software", "h3"), _environments(ended)]
+    for name, text in study_files.items():
+        heading = "To reproduce it" if len(study_files) == 1 else f"To reproduce {name}"
+        file = shlex.quote(f"./{Path(name).name}.yaml")
+        out = shlex.quote(f"results/{name}")
+        commands = f"$ cat {file}\n{text}$ ddlbench run {file} --out {out}"
+        parts += [Text(heading, "h3"), Text(commands, "pre")]
     return parts
 
 
-def _summary(runs: list[Record]) -> str:
-    days = sorted({time.strftime("%Y-%m-%d", time.gmtime(run["ended_at"])) for run in runs})
-    when = f"on {days[0]}" if len(days) == 1 else f"from {days[0]} to {days[-1]}"
-    warmups = sorted({run["warmup_steps"] for run in runs})
-    warmup = " to ".join(map(str, dict.fromkeys([warmups[0], warmups[-1]])))
-    tuning = dict.fromkeys(
-        step for run in runs for step in (run["tuning"] or "").split(", ") if step
-    )
-    commits = sorted({run["commit"] for run in runs if run["commit"]})
-    hosts = sorted({host for run in runs for host in (run["hosts"] or "").split()})
-    more = f" and {len(hosts) - 8} more" if len(hosts) > 8 else ""
-    sentences = [
-        f"The runs ended {when} (UTC), and each had {warmup} untimed warm-up steps.",
-        hosts and f"They ran on {', '.join(hosts[:8])}{more}.",
-        tuning and f"Tuning, wherever an implementation could take it: {', '.join(tuning)}.",
-        commits and f"ddlbench was at commit {', '.join(commits)}.",
-    ]
-    return " ".join(sentence for sentence in sentences if sentence)
+def _summary(runs: list[StoredRun]) -> str:
+    days = sorted(time.strftime("%Y-%m-%d", time.gmtime(run.outcome["ended_at"])) for run in runs)
+    when = f"on {days[0]}" if days[0] == days[-1] else f"from {days[0]} to {days[-1]}"
+    warmups = sorted({run.config.warmup_steps for run in runs})
+    warmup = str(warmups[0]) if len(warmups) == 1 else f"{warmups[0]} to {warmups[-1]}"
+    sentences = [f"The runs ended {when} (UTC), and each had {warmup} untimed warm-up steps."]
+
+    if hosts := sorted({host for run in runs for host in run.outcome.get("hosts") or []}):
+        unlisted = len(hosts) - _LISTED_HOSTS
+        more = f" and {unlisted} more" if unlisted > 0 else ""
+        sentences.append(f"They ran on {', '.join(hosts[:_LISTED_HOSTS])}{more}.")
+    steps = [step for run in runs for step in (run.outcome.get("tuning") or "").split(", ") if step]
+    if steps:
+        tuning = ", ".join(_TUNING_WORDS.get(step, step) for step in dict.fromkeys(steps))
+        sentences.append(f"This tuning was applied wherever an implementation allows it: {tuning}.")
+    if commits := sorted({commit for run in runs if (commit := run.outcome.get("commit"))}):
+        sentences.append(f"ddlbench was at commit {', '.join(commits)}.")
+    return " ".join(sentences)
 
 
-def _environments(runs: list[Record]) -> Table:
-    """A row for each value that anything had, saying which runs had it unless all did."""
-    environments = group(runs, lambda run: run["environment_id"])
-    facts: dict[tuple[str, Any], list[list[Record]]] = {}
-    for same in environments:
-        for key, value in same[0]["outcome"]["environment"].items():
+def _settings(workloads: list[ResultTables]) -> list[Text | Table]:
+    """A sentence with the settings that all workloads share, and a table of the others."""
+    rows = [_settings_row(workload) for workload in workloads]
+    if not rows:
+        return []
+    shared = {
+        name: value for name, value in rows[0].items() if all(row[name] == value for row in rows)
+    }
+    words = "; ".join(f"{name} {value}" for name, value in shared.items() if value is not None)
+    parts: list[Text | Table] = [Text(f"Settings: {words}.")]
+    if len(rows) > 1:
+        others = [{name: row[name] for name in row if name not in shared} for row in rows]
+        parts.append(Table(others, "settings"))
+    return parts
+
+
+def _settings_row(workload: ResultTables) -> dict[str, Cell]:
+    run = workload.first_run
+    row: dict[str, Cell] = {"workload": workload.label.title}
+    for name in setting_names([run.config], Role.WORKLOAD):
+        if name not in _UNLISTED_SETTINGS:
+            row[_SETTING_WORDS.get(name, name.replace("_", " "))] = setting_of(run.config, name)
+    row["parameters"] = run.outcome.get("parameters")
+    return row
+
+
+def _environments(runs: pd.DataFrame) -> Table:
+    """A row for each value that any run had. It says which runs had it, unless all did."""
+    environments = split_runs(runs, "environment_id")
+    users: dict[str, dict[Cell, list[str]]] = {}
+    for members in environments:
+        implementations = ", ".join(dict.fromkeys(run.config.implementation for run in members))
+        user = f"{implementations} (environment {members[0].outcome['environment_id']})"
+        for key, value in members[0].environment.items():
             if value is not None:
-                facts.setdefault((key, value), []).append(same)
-    keys = list(dict.fromkeys(key for key, _ in facts))
-    rows = []
-    for (key, value), having in sorted(facts.items(), key=lambda fact: keys.index(fact[0][0])):
-        users = [
-            ", ".join(dict.fromkeys(run["implementation"] for run in same))
-            + f" (environment {same[0]['environment_id']})"
-            for same in having
-        ]
-        only = None if len(having) == len(environments) else "; ".join(users)
-        rows.append({"what": key, "value": str(value), "only for": only})
+                users.setdefault(key, {}).setdefault(value, []).append(user)
+    rows: list[dict[str, Cell]] = [
+        {
+            "what": key,
+            "value": str(value),
+            "only for": "; ".join(names) if len(names) < len(environments) else None,
+        }
+        for key, by_value in users.items()
+        for value, names in by_value.items()
+    ]
     return Table(rows, "environment")

@@ -4,71 +4,113 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtr
+import pandas as pd
 
 from ddlbench.analysis import statistics
-from ddlbench.analysis.tables import group
-from ddlbench.core.records import Record
+from ddlbench.analysis.runs_table import split
+from ddlbench.analysis.tables import Cell, Table
 
 #: A node is named only if it is at least this much slower than the median node.
 TOLERANCE = 0.05
+SLOW = "slow"
+POSSIBLY_SLOW = "possibly slow"
+_FAILURES = ["failed", "timeout", "out_of_memory"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NodeRate:
     name: str
     runs: int
     failed: int
-    relative: float | None  # to the median node's rate
+    #: Its rate as a share of the median node's. It is None if none of its runs has a rate.
+    relative: float | None
     verdict: str = ""
 
 
-def node_rates(runs: list[Record]) -> list[NodeRate]:
-    """Slowest first. Noise is estimated from the repeats within all nodes together."""
-    placed = [run for run in runs if run["node"]]
-    logs: dict[str, list[float]] = {run["node"]: [] for run in placed}
-    for same in group((r for r in placed if r["samples_per_second"]), lambda r: r["config_id"]):
-        by_node = group(same, lambda run: run["node"])
-        own = [np.log([run["samples_per_second"] for run in members]) for members in by_node]
-        median = np.median([values.mean() for values in own])
-        for members, values in zip(by_node, own, strict=True):
-            logs[members[0]["node"]].extend(values - median)
-    measured = {name: np.array(values) for name, values in logs.items() if values}
-    total = sum(map(len, measured.values()))
-    freedom = total - len(measured)
-    squares = sum(((values - values.mean()) ** 2).sum() for values in measured.values())
+def rates_by_study(runs: pd.DataFrame) -> dict[str, list[NodeRate]]:
+    """The nodes of each study in a runs table, with the slowest first."""
+    placed = runs[runs["node"].notna()]
+    return {study["study"].iloc[0]: _node_rates(study) for study in split(placed, "study")}
 
-    def p_value(values: np.ndarray) -> float:
-        if not (freedom and squares):
-            return 1.0
-        # A median is pi / 2 times as variable as a mean.
-        error = math.sqrt(squares / freedom * (1 / len(values) + math.pi / 2 / total))
-        return 2 * float(stdtr(freedom, -abs(values.mean()) / error))
 
-    is_sure = dict(zip(measured, statistics.holm([*map(p_value, measured.values())]), strict=True))
+def _node_rates(runs: pd.DataFrame) -> list[NodeRate]:
+    offsets = _offsets(runs[runs["samples_per_second"] > 0])
+    is_significant = dict(zip(offsets, statistics.holm(_p_values(offsets)), strict=True))
     rates = []
-    for members in group(placed, lambda run: run["node"]):
-        name = members[0]["node"]
-        relative = math.exp(measured[name].mean()) if name in measured else None
-        failed = sum(run["status"] in ("failed", "timeout", "out_of_memory") for run in members)
-        is_behind = relative is not None and relative < 1 - TOLERANCE
-        verdict = ("slow" if is_sure[name] else "possibly slow") if is_behind else ""
-        rates.append(NodeRate(name, len(members), failed, relative, verdict))
+    for on_node in split(runs, "node"):
+        name = on_node["node"].iloc[0]
+        relative = math.exp(offsets[name].mean()) if name in offsets else None
+        verdict = ""
+        if relative is not None and relative < 1 - TOLERANCE:
+            verdict = SLOW if is_significant[name] else POSSIBLY_SLOW
+        failed = int(on_node["status"].isin(_FAILURES).sum())
+        rates.append(
+            NodeRate(
+                name=name, runs=len(on_node), failed=failed, relative=relative, verdict=verdict
+            )
+        )
     return sorted(rates, key=lambda rate: rate.relative or 0)
 
 
+def _offsets(runs: pd.DataFrame) -> dict[str, np.ndarray]:
+    """By node, the log of each run's rate over the median node's rate in that configuration."""
+    offsets: dict[str, list[float]] = {}
+    for configuration in split(runs, "config_id"):
+        by_node = configuration.groupby("node", sort=False)["samples_per_second"]
+        logs = {node: np.log(rates.to_numpy()) for node, rates in by_node}
+        median = np.median([values.mean() for values in logs.values()])
+        for node, values in logs.items():
+            offsets.setdefault(node, []).extend(values - median)
+    return {node: np.array(values) for node, values in offsets.items()}
+
+
+def _p_values(offsets: dict[str, np.ndarray]) -> list[float]:
+    """Tests each node against the median, with the variance of all nodes' repeats pooled."""
+    total = sum(len(values) for values in offsets.values())
+    freedom = total - len(offsets)
+    squares = sum(((values - values.mean()) ** 2).sum() for values in offsets.values())
+    if not freedom or not squares:
+        return [1.0] * len(offsets)
+    p_values = []
+    for values in offsets.values():
+        # The variance of a median is pi / 2 times that of a mean.
+        error = math.sqrt(squares / freedom * (1 / len(values) + math.pi / 2 / total))
+        p_values.append(statistics.two_sided(values.mean() / error, freedom))
+    return p_values
+
+
 def finding(rates: list[NodeRate]) -> str:
-    def named(verdict: str) -> str:
-        found = [rate for rate in rates if rate.verdict == verdict]
-        return ", ".join(f"{r.name} ({r.relative:.0%} of the median node's rate)" for r in found)
+    def with_verdict(verdict: str) -> str:
+        return ", ".join(
+            f"{rate.name} ({rate.relative:.0%} of the median node's rate)"
+            for rate in rates
+            if rate.verdict == verdict
+        )
 
     if sum(rate.relative is not None for rate in rates) < 2:
         return "Fewer than two nodes have a rate, so none can be called slow."
-    slow, doubtful = named("slow"), named("possibly slow")
-    failing = ", ".join(rate.name for rate in rates if rate.failed)
+    slow = with_verdict(SLOW)
     sentences = [
-        f"Slow: {slow}." if slow else f"None of the {len(rates)} nodes is shown to be slow.",
-        doubtful and f"Behind, but within the noise of the repeats: {doubtful}.",
-        failing and f"Runs failed on {failing}.",
+        f"Slow: {slow}." if slow else f"None of the {len(rates)} nodes is shown to be slow."
     ]
-    return " ".join(filter(None, sentences))
+    if doubtful := with_verdict(POSSIBLY_SLOW):
+        sentences.append(f"Behind, but within the variation of the repeats: {doubtful}.")
+    if failing := [rate.name for rate in rates if rate.failed]:
+        sentences.append(f"Runs failed on {', '.join(failing)}.")
+    return " ".join(sentences)
+
+
+def table(by_study: dict[str, list[NodeRate]], name_studies: bool) -> Table:
+    rows: list[dict[str, Cell]] = [
+        {
+            "study": study if name_studies else None,
+            "node": rate.name,
+            "runs": rate.runs,
+            "failed": rate.failed or None,
+            "share of the median node's rate": f"{rate.relative:.1%}" if rate.relative else None,
+            "verdict": rate.verdict,
+        }
+        for study, rates in by_study.items()
+        for rate in rates
+    ]
+    return Table(rows, "nodes")

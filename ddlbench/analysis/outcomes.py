@@ -3,48 +3,111 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Required, TypedDict
 
-from ddlbench.analysis.tables import Table, group
+from ddlbench.analysis.labels import counted
+from ddlbench.analysis.results import StoredRun
+from ddlbench.analysis.tables import Cell, Table
 from ddlbench.core import folder as folders
 from ddlbench.core import records
 from ddlbench.core.config import dataset_label
-from ddlbench.core.records import Record
+from ddlbench.core.outcomes import Environment
+from ddlbench.core.tasks import RunTask
 
 #: Past this many, jobs in one state share a line.
 LISTED_JOBS = 30
 
 
-def brief(study: Path) -> list[Record]:
-    """Each run's outcome. Only those that have something to explain get their settings too."""
-    runs = []
-    for path in folders.plan(study)["tasks"]:
-        if path.startswith("runs/"):
-            run = {"reason": None} | folders.outcome(task := study / path)
-            if run["status"] not in ("ok", "pending") and (
-                spec := records.read(task / "spec.json")
-            ):
-                run |= spec["config"] | {"config_id": spec["config_id"]}
-            runs.append(run)
-    return runs
+class RunBrief(TypedDict, total=False):
+    """A run's state. Only a run that has something to explain has the fields after `reason`."""
+
+    status: Required[str]
+    reason: Required[str | None]
+    config_id: str
+    implementation: str
+    model: str
+    dataset: str
+    synthetic: str | None
+    workers: int
 
 
-def tally(runs: list[Record]) -> str:
-    counts = Counter(run["status"] for run in runs)
+def brief(study: Path) -> list[RunBrief]:
+    """The state of each run. This is quicker than `stored_runs`, which loads every task."""
+    paths = [path for path in folders.plan(study)["tasks"] if path.startswith(f"{RunTask.folder}/")]
+    return [_read_brief(study / path) for path in paths]
+
+
+def _read_brief(task_folder: Path) -> RunBrief:
+    outcome = folders.outcome(task_folder)
+    run = RunBrief(status=outcome["status"], reason=outcome.get("reason"))
+    if run["status"] in ("ok", "pending"):
+        return run
+    if stored := records.read(task_folder / "spec.json"):
+        config = stored["config"]
+        run["config_id"] = stored["config_id"]
+        run["implementation"] = config["implementation"]
+        run["model"] = config["model"]
+        run["dataset"] = config["dataset"]
+        run["synthetic"] = config["synthetic"]
+        run["workers"] = config["workers"]
+    return run
+
+
+def _as_brief(run: RunBrief | StoredRun) -> RunBrief:
+    if not isinstance(run, StoredRun):
+        return run
+    return RunBrief(
+        status=run.status,
+        reason=run.reason,
+        config_id=run.config.id,
+        implementation=run.config.implementation,
+        model=run.model,
+        dataset=run.dataset,
+        synthetic=run.config.synthetic,
+        workers=run.config.workers,
+    )
+
+
+def tally(runs: Sequence[RunBrief | StoredRun]) -> str:
+    """As in "6 runs: 5 ok, 1 failed"."""
+    counts = Counter(_as_brief(run)["status"] for run in runs)
     parts = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
-    return f"{len(runs):,} run{'s' * (len(runs) != 1)}" + (f": {parts}" if runs else "")
+    total = counted(len(runs), "run")
+    return f"{total}: {parts}" if runs else total
 
 
-def problems(runs: list[Record]) -> Table:
-    """The runs that are not ok, with the repeats that ended alike on one line."""
-    others = [run for run in runs if run["status"] != "ok"]
-    rows = []
-    for same in group(others, lambda run: (run["config_id"], run["status"], run["reason"])):
-        dataset = dataset_label(same[0]["dataset"], same[0]["synthetic"])
-        row = {key: same[0][key] for key in ("implementation", "model")}
-        row |= {"dataset": dataset, "runs": len(same)}
-        rows.append(row | {key: same[0][key] for key in ("workers", "status", "reason")})
-    return Table(rows, "problems")
+def problems(runs: Sequence[RunBrief | StoredRun]) -> Table:
+    """The runs that are not ok, with the repeats that ended alike on one line.
+
+    `brief` does not describe pending runs, so they are listed only if they are `StoredRun`s.
+    """
+    alike: dict[tuple[str, str, str | None], list[RunBrief]] = {}
+    for run in map(_as_brief, runs):
+        if run["status"] != "ok" and "config_id" in run:
+            alike.setdefault((run["config_id"], run["status"], run["reason"]), []).append(run)
+    return Table([_problem_row(repeats) for repeats in alike.values()], "problems")
+
+
+def _problem_row(repeats: list[RunBrief]) -> dict[str, Cell]:
+    first = repeats[0]
+    return {
+        "implementation": first["implementation"],
+        "model": first["model"],
+        "dataset": dataset_label(first["dataset"], first["synthetic"]),
+        "runs": len(repeats),
+        "workers": first["workers"],
+        "status": first["status"],
+        "reason": first["reason"],
+    }
+
+
+def changes(before: Environment, after: Environment) -> list[str]:
+    """How two environments differ, as in "torch 2.9 to 3.0"."""
+    return [
+        f"{key} {before.get(key) or 'unset'} to {after.get(key) or 'unset'}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]
 
 
 class ListedJob(Protocol):
@@ -60,9 +123,3 @@ def jobs(queued: Sequence[ListedJob]) -> Table:
         return Table([{"job": j.name, "id": j.job_id, "state": j.detail} for j in queued])
     counts = Counter(job.detail for job in queued)
     return Table([{"jobs": count, "state": state} for state, count in counts.most_common()])
-
-
-def changes(before: Record, after: Record) -> list[str]:
-    """How two environments differ, in words."""
-    keys = [key for key in before | after if before.get(key) != after.get(key)]
-    return [f"{k} {before.get(k) or 'unset'} to {after.get(k) or 'unset'}" for k in keys]

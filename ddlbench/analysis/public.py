@@ -1,70 +1,90 @@
 """Records without accounts, hosts and paths, for a report that is to be published.
 
-Messages from Slurm or from a failed rank can hold any of those in any form, so they go whole.
+A message from Slurm or from a failed rank can hold any of those in any form, so all of it is
+left out.
 """
 
 import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePath
+from typing import cast
 
-import yaml
+from ddlbench.analysis.results import COLUMNS, StoredRun
+from ddlbench.core.outcomes import Environment, Outcome, Verdict
 
-from ddlbench.core.records import Record
-
-_FROM_A_PATH_ON = re.compile(r"""(?:^|(?<=[\s"'(=]))[~/]\S.*""", re.DOTALL)
-_OURS = ("unsupported", "diverged")  # the statuses whose reasons ddlbench words itself
 LEFT_OUT = "(left out of a public report)"
+#: A path may contain spaces, so nothing tells where it ends.
+_FROM_A_PATH_ON = re.compile(r"""(?:^|(?<=[\s"'(=]))[~/]\S.*""", re.DOTALL)
+#: ddlbench writes the reasons for these statuses itself.
+_STATUSES_WITH_SAFE_REASONS = ("unsupported", "diverged")
+#: Only these fields of an outcome are kept, so that a new one cannot leak by being overlooked.
+_PUBLIC_FIELDS = {*COLUMNS, "stages", "measurements"} - {"hosts", "job_id"}
 
 
-def runs(found: list[Record], studies: dict[str, str]) -> list[Record]:
-    """`studies` gives each folder's public name."""
-    nodes = {
-        name: f"node {n}" for n, name in enumerate(sorted({r["node"] for r in found} - {None}), 1)
-    }
-    # A dataset or model is named by more of its path where its last part would be ambiguous.
-    paths = sorted({run[key] for run in found for key in ("dataset", "model") if "/" in run[key]})
+def public_runs(runs: Sequence[StoredRun], study_names: Mapping[str, str]) -> list[StoredRun]:
+    """`study_names` gives the public name of each study."""
+    nodes = sorted({run.node for run in runs if run.node})
+    node_names = {node: f"node {number}" for number, node in enumerate(nodes, 1)}
+    # A dataset or model has more of its path in its name if the last part alone is ambiguous.
+    paths = sorted({name for run in runs for name in (run.dataset, run.model) if "/" in name})
     aliases = {path: f"{PurePath(path).name} (own {n})" for n, path in enumerate(paths, 1)}
-    cleaned = []
-    for run in found:
-        reason = run["reason"] and (_cut(run["reason"]) if run["status"] in _OURS else LEFT_OUT)
-        outcome = {
-            k: run["outcome"][k]
-            for k in ("layout", "cuts", "stages", "measurements")
-            if k in run["outcome"]
-        }
-        outcome["environment"] = {
-            key: LEFT_OUT if re.search("HOST|ADDR|URL", key) or "/" in str(value) else value
-            for key, value in run["outcome"].get("environment", {}).items()
-        }
-        own: Record = {"reason": reason, "outcome": outcome, "notes": [*map(_cut, run["notes"])]}
-        names = {
-            "hosts": None,
-            "job_id": None,
-            "node": nodes.get(run["node"]),
-            "study": studies[run["study"]],
-        }
-        names |= {key: aliases.get(run[key], run[key]) for key in ("dataset", "model")}
-        for path in paths if reason else ():
-            own["reason"] = own["reason"].replace(path, aliases[path])
-        cleaned.append(run | own | names)
-    return cleaned
+    return [
+        replace(
+            run,
+            outcome=_public_outcome(run, aliases),
+            study=study_names[run.study],
+            model=aliases.get(run.model, run.model),
+            dataset=aliases.get(run.dataset, run.dataset),
+            node=node_names[run.node] if run.node else None,
+            data_notes=[_cut_at_path(note) for note in run.data_notes],
+        )
+        for run in runs
+    ]
 
 
-def verdict(found: Record) -> Record:
-    is_ours = "error" in found  # otherwise the check itself crashed
-    return found if is_ours or not found.get("reason") else found | {"reason": LEFT_OUT}
+def _public_outcome(run: StoredRun, aliases: Mapping[str, str]) -> Outcome:
+    kept = {name: value for name, value in run.outcome.items() if name in _PUBLIC_FIELDS}
+    outcome = cast(Outcome, kept)
+    outcome["environment"] = _public_environment(run.environment)
+    if run.reason:
+        is_safe = run.status in _STATUSES_WITH_SAFE_REASONS
+        reason = _cut_at_path(run.reason) if is_safe else LEFT_OUT
+        for path, alias in aliases.items():
+            reason = reason.replace(path, alias)
+        outcome["reason"] = reason
+    return outcome
+
+
+def _public_environment(environment: Environment) -> Environment:
+    return {
+        key: LEFT_OUT if re.search("HOST|ADDR|URL", key) or "/" in str(value) else value
+        for key, value in environment.items()
+    }
+
+
+def public_verdict(verdict: Verdict) -> Verdict:
+    """A verdict without an `error` is from a check that crashed, so its reason may be anything."""
+    if "error" in verdict or not verdict.get("reason"):
+        return verdict
+    return {**verdict, "reason": LEFT_OUT}
 
 
 def study_text(text: str) -> str:
-    def plain(value: object) -> object:
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items() if key != "data_dir"}
-        if isinstance(value, list):
-            return [*map(plain, value)]
-        return f"./{PurePath(value).name}" if isinstance(value, str) and "/" in value else value
+    """A study file without its data folder, and with every path cut down to its last part."""
+    import yaml  # Only public reports need it, and `run` should start quickly.
 
-    values = plain(yaml.safe_load(text))
-    return yaml.safe_dump(values, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    study = _without_paths(yaml.safe_load(text))
+    return yaml.safe_dump(study, sort_keys=False, default_flow_style=None, allow_unicode=True)
 
 
-def _cut(text: str) -> str:
+def _without_paths(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items() if key != "data_dir"}
+    if isinstance(value, list):
+        return [_without_paths(item) for item in value]
+    return f"./{PurePath(value).name}" if isinstance(value, str) and "/" in value else value
+
+
+def _cut_at_path(text: str) -> str:
     return _FROM_A_PATH_ON.sub("...", text)

@@ -14,9 +14,9 @@ from ddlbench.core import folder as folders
 from ddlbench.core import records
 from ddlbench.core.config import FIELDS, Config, dataset_label
 from ddlbench.core.errors import InputError
+from ddlbench.core.mesh import Mesh
 from ddlbench.core.options import TRAINING
 from ddlbench.core.outcomes import CurvePoint, Environment, Outcome, Verdict
-from ddlbench.core.records import Record
 from ddlbench.core.tasks import CollectivesTask, MemoryTask, RunTask, Task, load_task
 
 if TYPE_CHECKING:
@@ -41,8 +41,9 @@ _FLOAT_COLUMNS = """
     loss_scale tokens_per_second perplexity latency_p50_seconds latency_p95_seconds
     latency_p99_seconds
 """
+FLOAT_COLUMNS = _FLOAT_COLUMNS.split()
 #: The columns that every table of results has. Those of plug-ins' own options follow them.
-COLUMNS = list(dict.fromkeys([*_LEADING_COLUMNS.split(), *_FLOAT_COLUMNS.split(), *FIELDS]))
+COLUMNS = list(dict.fromkeys([*_LEADING_COLUMNS.split(), *FLOAT_COLUMNS, *FIELDS]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +90,22 @@ class StoredRun:
     @property
     def environment(self) -> Environment:
         return self.outcome.get("environment", {})
+
+    @property
+    def metric(self) -> str | None:
+        """What its `score` is, if it is evaluated at all."""
+        is_evaluated = self.config.evals_per_epoch
+        return self.task.data.metric if isinstance(self.task, RunTask) and is_evaluated else None
+
+    @property
+    def layout(self) -> str | None:
+        """The layout that it ran in, or else asks for. None if it does not use that key."""
+        return self.outcome.get("layout", self.config.layout) if self.config.layout else None
+
+    @property
+    def mesh(self) -> Mesh:
+        """The stages of a finished run. Without a pipeline, one stage has all the workers."""
+        return Mesh.from_layout(self.outcome["layout"], self.outcome["cuts"])
 
     @property
     def dataset_label(self) -> str:
@@ -204,9 +221,12 @@ def _verified_implementations(checks: list[Verdict]) -> dict[str, bool | None]:
     return verified
 
 
-def option_column(name: str) -> str:
-    """The result column of a plug-in's own option, which must not hide one of ddlbench's."""
-    return f"option_{name}" if name in COLUMNS else name
+def column_of(setting: str) -> str:
+    """The result column that holds what the study asked for."""
+    if setting in FIELDS:
+        return f"asked_{setting}" if f"asked_{setting}" in COLUMNS else setting
+    # A plug-in's own option must not hide one of ddlbench's columns.
+    return f"option_{setting}" if setting in COLUMNS else setting
 
 
 def rows(*studies: str | Path, earlier: bool = False) -> list[Row]:
@@ -218,8 +238,7 @@ def rows_of(runs: Sequence[StoredRun]) -> list[Row]:
     """All the rows have the same columns, so a plug-in's option is blank in others' runs."""
     options = sorted({name for run in runs for name in run.config.extra})
     return [
-        _row(run)
-        | {option_column(name): as_setting(run.config.extra.get(name)) for name in options}
+        _row(run) | {column_of(name): as_setting(run.config.extra.get(name)) for name in options}
         for run in runs
     ]
 
@@ -242,10 +261,10 @@ def _row(run: StoredRun) -> Row:
         site=run.site,
         node=run.node,
         hosts=_spaced(outcome.get("hosts")),
-        metric=task.data.metric if isinstance(task, RunTask) and config.evals_per_epoch else None,
+        metric=run.metric,
         verified=run.verified,
         memory_run_bytes=run.memory_run_bytes,
-        layout=values["layout"] if config.layout else None,
+        layout=run.layout,
         cuts=_spaced(values["cuts"]),
         asked_layout=config.layout,
         asked_cuts=_spaced(config.cuts),
@@ -277,7 +296,7 @@ def load_results(*studies: str | Path) -> "pd.DataFrame":
 
     table = rows(*studies)
     frame = pd.DataFrame(table, columns=columns_of(table))
-    return frame.astype(dict.fromkeys(_FLOAT_COLUMNS.split(), float))
+    return frame.astype(dict.fromkeys(FLOAT_COLUMNS, float))
 
 
 def load_curves(*studies: str | Path) -> "pd.DataFrame":
@@ -313,8 +332,6 @@ def _frame_of_points(
 
 # The untyped forms, for the callers that have not yet moved to those above.
 
-names = study_names
-
 
 def tasks(
     study: str | Path, kind: str = "runs", earlier: bool = False
@@ -322,8 +339,14 @@ def tasks(
     return _read_tasks(Path(study).expanduser(), kind, earlier)
 
 
-def launches(*studies: str | Path, earlier: bool = False) -> list[Record]:
+def launches(*studies: str | Path, earlier: bool = False) -> list[Any]:
     return [
-        {**_row(run), "folder": run.task_folder, "spec": run.task, "outcome": run.outcome}
+        {
+            **_row(run),
+            "folder": run.task_folder,
+            "spec": run.task,
+            "outcome": run.outcome,
+            "stored": run,
+        }
         for run in stored_runs(*studies, earlier=earlier)
     ]

@@ -1,248 +1,191 @@
-"""The parts of the analysis. Each is a list of things to show, and is empty if it has nothing.
+"""The sections of the report. Each is a list of things to show, and is empty if it has none.
 
-The modules that draw are imported late: Altair takes seconds, and `run` prints only text.
+Charts and predictions are imported only where they are used. Altair takes seconds to import, and
+the summary that `ddlbench run` prints needs neither.
 """
 
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ddlbench.analysis import (
-    advice,
-    findings,
-    methods,
-    network,
-    nodes,
-    outcomes,
-    predicted,
-    results,
-)
-from ddlbench.analysis import public as publicly
-from ddlbench.analysis.nodes import NodeRate
-from ddlbench.analysis.summary import (
-    SETTING_KEYS,
-    VARIANT_KEYS,
-    Pool,
-    Workload,
-    bracketed,
-    spelt,
-    varying,
-    workloads,
-)
-from ddlbench.analysis.tables import Table, Text, group, mebibytes
-from ddlbench.core import folder as folders
+from ddlbench.analysis import collectives, findings, methods, nodes, outcomes, results, stages
+from ddlbench.analysis.public import public_runs, public_verdict, study_text
+from ddlbench.analysis.result_tables import ResultTables
+from ddlbench.analysis.results import StoredRun
+from ddlbench.analysis.tables import Table, Text
+from ddlbench.analysis.verification import verdicts_of, verification_table
 from ddlbench.core import records
-from ddlbench.core.config import dataset_label
-from ddlbench.core.records import Record
 
+if TYPE_CHECKING:
+    from ddlbench.analysis.figures import Figure
+    from ddlbench.analysis.released import WorkloadView
+
+#: Texts, tables and figures, in the order in which they are shown.
 Section = list[Any]
 
 
 class Analysis:
+    """The results of one or more study folders. `public` leaves out accounts, hosts and paths."""
+
     def __init__(self, *studies: str | Path, public: bool = False) -> None:
-        self.studies, self.public = results.names(*studies), public
-        self.runs = [run | {"notes": run["spec"].data.notes} for run in results.launches(*studies)]
+        self.public = public
+        #: The name of each study folder.
+        self.studies = results.study_names(*studies)
         self.stored_runs = results.stored_runs(*studies)
-        specs = [run["spec"] for run in self.runs]
-        self.verdicts: list[Any] = [
-            verdict for study in self.studies for verdict in results.verdicts(study, specs)
+        tasks = [run.task for run in self.stored_runs]
+        self.verdicts = [
+            verdict for study in self.studies for verdict in results.verdicts(study, tasks)
         ]
         if public:
             names = {name: f"study-{n}" for n, name in enumerate(self.studies.values(), 1)}
             self.studies = {study: names[name] for study, name in self.studies.items()}
-            self.runs = publicly.runs(self.runs, names)
-            self.verdicts = [*map(publicly.verdict, self.verdicts)]
-        everything = workloads(self.runs)
-        self.workloads = [w for w in everything if w["phase"] != "collectives"]
-        self._networks = [w for w in everything if w["phase"] == "collectives" and w.pools]
-        self._finished = [workload for workload in self.workloads if workload.pools]
+            self.stored_runs = public_runs(self.stored_runs, names)
+            self.verdicts = [public_verdict(verdict) for verdict in self.verdicts]
+
+    @cached_property
+    def tables(self) -> ResultTables:
+        """`tables.runs` and `tables.estimates` are the DataFrames that everything is made from."""
+        return ResultTables.of(self.stored_runs)
 
     def findings(self) -> Section:
-        parts: Section = [Text(outcomes.tally(self.runs) + ".")]
-        if not (self._finished or self._networks):
+        parts = [Text(f"{outcomes.tally(self.stored_runs)}.")]
+        if not self.tables.configurations:
             parts.append(Text("No run has finished with a result, so there is nothing to compare."))
-        for name, rates in self._node_rates().items():
-            parts.append(Text(f"{name}: " * bool(name) + nodes.finding(rates)))
-        for workload in self._finished:
-            parts += [Text(workload.title, "h3"), *map(Text, findings.sentences(workload))]
-        for workload in self._networks:
-            parts += [Text(workload.title, "h3"), *map(Text, network.sentences(workload))]
+        for study, rates in nodes.rates_by_study(self.tables.runs).items():
+            prefix = f"{study}: " if len(self.studies) > 1 else ""
+            parts.append(Text(prefix + nodes.finding(rates)))
+        for workload in self.tables.workloads:
+            parts += [_heading(workload), *map(Text, findings.sentences(workload))]
+        for workload in self.tables.collectives:
+            parts += [_heading(workload), *map(Text, collectives.sentences(workload))]
         return parts
 
     def figures(self) -> Section:
-        tables = [(w, findings.table(w)) for w in self._finished]
-        tables += [(w, network.table(w)) for w in self._networks]
-        return [part for w, table in tables for part in (Text(w.title, "h3"), table)]
-
-    def collectives(self) -> Section:
-        return [*network.figures(self._networks)]
+        """A table of each workload's numbers."""
+        parts: Section = []
+        for workload in self.tables.workloads:
+            parts += [_heading(workload), findings.table(workload)]
+        for workload in self.tables.collectives:
+            parts += [_heading(workload), collectives.table(workload)]
+        return parts
 
     def scaling(self) -> Section:
-        from ddlbench.analysis import scaling
+        from ddlbench.analysis.charts import scaling
 
-        return [*scaling.throughput(self.workloads), *scaling.speed_up(self.workloads)]
+        return scaling.figures(self.tables)
 
     def learning(self) -> Section:
-        from ddlbench.analysis import courses, scaling
+        from ddlbench.analysis.charts import curves, target
 
-        return [*courses.learning(self.workloads), *scaling.to_target(self.workloads)]
+        return curves.figures(self.tables) + target.figures(self.tables)
 
     def batches(self) -> Section:
-        from ddlbench.analysis import scaling
+        from ddlbench.analysis.charts import latency, sweeps
 
-        return [*scaling.sweeps(self.workloads), *scaling.latency(self.workloads)]
+        return sweeps.figures(self.tables) + latency.figures(self.tables)
 
     def memory(self) -> Section:
-        from ddlbench.analysis import scaling
+        from ddlbench.analysis.charts import memory
 
-        return [*scaling.memory(self.workloads)]
+        return memory.figures(self.tables)
 
     def steps(self) -> Section:
-        from ddlbench.analysis import courses
+        from ddlbench.analysis.charts import breakdown, step_times
 
-        return [*courses.breakdown(self.workloads), *courses.step_times(self.workloads)]
+        return breakdown.figures(self.tables) + step_times.figures(self.tables)
 
     def pipelines(self) -> Section:
-        from ddlbench.analysis import courses
+        from ddlbench.analysis.charts import timelines
 
-        several = len(self._finished) > 1
-        rows = [
-            row
-            for w in self._finished
-            for pool in w.pools
-            for row in _stages(pool, w.title * several)
-        ]
-        tables = [Table(rows, "stages")] if rows else []
-        return [*courses.timelines(self.workloads, list(self.studies)), *tables]
-
-    def advice(self, workers: Any = None, bandwidth: Any = None, scaling: Any = None) -> Section:
-        """For the study's own sizes and links, or for others: `advice([64, 256], "25Gbit")`."""
-        return advice.sections(self.stored_runs, workers, bandwidth, scaling)
-
-    def predictions(self) -> Section:
-        return predicted.section(self._finished)
+        return [*timelines.figures(self.tables), *_unless_empty(stages.table(self.tables))]
 
     def cost(self) -> Section:
-        from ddlbench.analysis import scaling
+        from ddlbench.analysis.charts import cost
 
-        known = {
-            name: folders.plan(study).get("prices", {}) for study, name in self.studies.items()
-        }
+        return cost.figures(self.tables)
 
-        def prices(workload: Workload) -> Record:
-            return known[workload["study"]].get(workload["site"], {})
+    def predictions(self) -> Section:
+        from ddlbench.analysis.charts import predictions
 
-        return [*scaling.cost(self.workloads, prices)]
+        return predictions.section(self.tables.workloads)
+
+    def advice(
+        self, workers: object = None, bandwidth: object = None, scaling: object = None
+    ) -> Section:
+        """For the study's own sizes and links, or for others: `advice([64, 256], "25Gbit")`."""
+        from ddlbench.analysis import advice
+
+        return advice.sections(self.stored_runs, workers, bandwidth, scaling)
+
+    def collectives(self) -> Section:
+        from ddlbench.analysis.charts import messages
+
+        return messages.figures(self.tables)
 
     def nodes(self) -> Section:
-        rows = [
-            {"study": name, "node": rate.name, "runs": rate.runs, "failed": rate.failed or None}
-            | {
-                "of the median node's rate": rate.relative and f"{rate.relative:.1%}",
-                "verdict": rate.verdict,
-            }
-            for name, rates in self._node_rates().items()
-            for rate in rates
-        ]
-        return [Table(rows, "nodes")] if rows else []
-
-    def _node_rates(self) -> dict[str, list[NodeRate]]:
-        """For each study apart, by its name if there are several."""
-        placed = group((run for run in self.runs if run["node"]), lambda run: run["study"])
-        return {
-            runs[0]["study"] * (len(self.studies) > 1): nodes.node_rates(runs) for runs in placed
-        }
+        rates = nodes.rates_by_study(self.tables.runs)
+        return _unless_empty(nodes.table(rates, name_studies=len(self.studies) > 1))
 
     def grid(self) -> Section:
-        from ddlbench.analysis import charts
+        from ddlbench.analysis.charts import grid
 
-        rows = []
-        for same in group(self.runs, lambda run: (run["model"], run["dataset"], run["synthetic"])):
-            model = same[0]["model"]
-            dataset = dataset_label(same[0]["dataset"], same[0]["synthetic"])
-            sizes = group(same, lambda run: (run["implementation"], run["workers"]))
-            for size in sizes:
-                keys = varying(size, ["study", "node", *SETTING_KEYS, *VARIANT_KEYS])
-                for run in size:
-                    name = f"{run['implementation']} on {run['workers']}"
-                    row = {"model": model, "dataset": dataset, "panel": f"{model} on {dataset}"}
-                    row |= {
-                        "name": bracketed(name, spelt({key: run[key] for key in keys})),
-                        "x": run["repeat"],
-                    }
-                    rows.append(
-                        row | {key: run[key] or "" for key in ("status", "reason", "run_id")}
-                    )
-        return (
-            [charts.grid(rows, "Every planned run", "Point at a cell for its reason.")]
-            if rows
-            else []
-        )
+        return grid.figures(self.tables)
 
     def problems(self) -> Section:
-        table = outcomes.problems(self.runs)
-        return [table] if table.rows else []
+        return _unless_empty(outcomes.problems(self.stored_runs))
 
     def verification(self) -> Section:
-        rows = []
-        for name in dict.fromkeys(
-            r["implementation"] for r in self.runs if r["phase"] == "training"
-        ):
-            own = [verdict for verdict in self.verdicts if verdict["implementation"] == name]
-            rows += [verdict_row(verdict) for verdict in own or [{"implementation": name}]]
-        return [Table(rows, "verification")] if rows else []
+        return _unless_empty(verification_table(verdicts_of(self.stored_runs, self.verdicts)))
 
     def methods(self) -> Section:
-        files = {name: study / "study.yaml" for study, name in self.studies.items()}
-        texts = {
-            name: file.read_text(encoding="utf-8") for name, file in files.items() if file.exists()
-        }
-        if self.public:
-            texts = {name: publicly.study_text(text) for name, text in texts.items()}
-        return methods.section(self.runs, self._finished, texts)
+        study_files = {}
+        for study, name in self.studies.items():
+            if (file := study / "study.yaml").exists():
+                text = file.read_text(encoding="utf-8")
+                study_files[name] = study_text(text) if self.public else text
+        return methods.section(self.tables, study_files)
 
     def save(self) -> None:
-        """Write results.csv, if this is the analysis of one study and its folder can be written."""
-        if len(self.studies) == 1 and not self.public:
-            try:
-                records.write_text(
-                    next(iter(self.studies)) / "results.csv",
-                    results.to_csv(results.rows_of(self.stored_runs)),
-                )
-            except OSError as error:
-                print(f"results.csv was not written: {error.strerror}")
+        """Writes results.csv, if this is the analysis of one study and its folder is writable."""
+        if len(self.studies) != 1 or self.public:
+            return
+        (study,) = self.studies
+        text = results.to_csv(results.rows_of(self.stored_runs))
+        try:
+            records.write_text(study / "results.csv", text)
+        except OSError as error:
+            print(f"results.csv was not written: {error.strerror}")
+
+    @property
+    def runs(self) -> list[Any]:
+        """For the callers that have not yet moved to `stored_runs`."""
+        return results.rows_of(self.stored_runs)
+
+    @property
+    def workloads(self) -> list["WorkloadView"]:
+        """Only for copies of the released reference notebook. Use `tables` instead."""
+        from ddlbench.analysis.released import WorkloadView
+
+        return [WorkloadView(workload) for workload in self.tables.workloads]
 
 
-def verdict_row(verdict: Record) -> Record:
-    words = {True: "verified", False: "failed", None: "not verified"}
-    error = verdict.get("error")
-    return {
-        **{key: verdict.get(key) for key in ("implementation", "model", "workers", "layout")},
-        "with": verdict.get("settings"),
-        "verdict": words[verdict.get("verified")],
-        "steps": verdict.get("steps"),
-        "largest error": None if error is None else f"{error:.0e}",
-        "limit": verdict.get("limit") and f"{verdict['limit']:.0e}",
-        "reason": verdict.get("reason"),
-    }
+def live_figures(runs: Sequence[StoredRun]) -> list["Figure"]:
+    """The two charts to watch while a study runs: the learning curves, and the throughput."""
+    from ddlbench.analysis.charts import curves, scaling
+
+    tables = ResultTables.of(runs)
+    return curves.figures(tables)[:1] + scaling.throughput(tables)
 
 
-def _stages(pool: Pool, workload: str) -> list[Record]:
-    runs = [r for r in pool.runs if "stages" in r["outcome"] and r["layout"] == pool["layout"]]
-    seconds = sum(run["timed_seconds"] for run in runs)
-    steps = sum(run["samples"] for run in runs) / pool["global_batch"]
-    rows = []
-    for same in zip(*(run["outcome"]["stages"] for run in runs), strict=True):
-        stage, peaks = same[0]["stage"], [s["peak_memory_bytes"] for s in same]
-        heading = {"workload": workload, "pipeline": pool.name, "layout": pool["layout"]}
-        rows.append(
-            {key: None if stage else value for key, value in heading.items()}
-            | {
-                "stage": stage,
-                "from layer": [0, *runs[0]["outcome"]["cuts"]][stage],
-                "busy": f"{sum(s['busy_seconds'] for s in same) / seconds:.0%}",
-                "idle": f"{sum(s['idle_seconds'] for s in same) / seconds:.0%}",
-                "MiB sent a step": mebibytes(sum(s["sent_bytes"] for s in same) / steps),
-                f"peak {pool['memory_kind']} MiB": None if None in peaks else mebibytes(max(peaks)),
-            }
-        )
-    return rows if pool["workers"] > 1 else []
+def _heading(workload: ResultTables) -> Text:
+    return Text(workload.label.title, "h3")
+
+
+def _unless_empty(table: Table) -> Section:
+    return [table] if table.rows else []
+
+
+def verdict_row(verdict: Any) -> Any:
+    """For the callers that have not yet moved to `verification_table`."""
+    return verification_table([verdict]).rows[0]

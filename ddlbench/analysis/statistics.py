@@ -1,27 +1,31 @@
-"""Intervals and tests. A launch is one observation, so all of them are across repeats."""
+"""Intervals and tests. A launch is one observation, so all of them are taken across repeats."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtr, stdtrit  # Student's t; scipy.stats takes a second to import
+
+# These are Student's t distribution and its inverse. scipy.stats takes a second to import.
+from scipy.special import stdtr, stdtrit
 
 LEVEL = 0.95
+#: The exponential of anything much larger overflows a float.
+_LARGEST_EXPONENT = 700
 
 
 class Estimate(NamedTuple):
-    """One repeat gives no interval, so its bounds are NaN."""
+    """A value and its interval. One repeat gives no interval, so the bounds are then NaN."""
 
     value: float
     low: float = math.nan
     high: float = math.nan
 
     def exp(self) -> "Estimate":
-        return Estimate(*map(math.exp, (min(x, 700) for x in self)))
+        return Estimate(*(math.exp(min(number, _LARGEST_EXPONENT)) for number in self))
 
     def times(self, factor: float) -> "Estimate":
-        return Estimate(*(x * factor for x in self))
+        return Estimate(*(number * factor for number in self))
 
 
 def mean(values: Sequence[float]) -> Estimate:
@@ -31,19 +35,32 @@ def mean(values: Sequence[float]) -> Estimate:
     return _around(float(np.mean(values)), error, len(values) - 1)
 
 
+def mean_score(scores: Sequence[float], metric: str | None) -> Estimate:
+    """The interval of an accuracy is clipped, because it cannot leave the range from 0 to 1."""
+    estimate = mean(scores)
+    if metric == "accuracy":
+        return Estimate(*(min(max(number, 0), 1) for number in estimate))
+    return estimate
+
+
 def geometric_mean(values: Sequence[float]) -> Estimate:
     return mean(np.log(values).tolist()).exp()
 
 
 def ratio(values: Sequence[float], baseline: Sequence[float]) -> Estimate:
-    """Of geometric means, with Welch's interval."""
+    """The ratio of the geometric means, with Welch's interval."""
     return _around(*_welch(values, baseline)).exp()
 
 
 def p_value(values: Sequence[float], others: Sequence[float]) -> float:
-    """Of Welch's two-sided test on the logs. It is 1 where there are too few repeats to tell."""
+    """Welch's two-sided test on the logs. It gives 1 if there are too few repeats to tell."""
     difference, error, freedom = _welch(values, others)
-    return 2 * float(stdtr(freedom, -abs(difference) / error)) if error > 0 else 1.0
+    return two_sided(difference / error, freedom) if error > 0 else 1.0
+
+
+def two_sided(t: float, freedom: float) -> float:
+    """The p-value of a t statistic."""
+    return 2 * float(stdtr(freedom, -abs(t)))
 
 
 def holm(p_values: Sequence[float]) -> list[bool]:
@@ -57,31 +74,38 @@ def holm(p_values: Sequence[float]) -> list[bool]:
 
 
 def inseparable(best: Sequence[float], others: Sequence[Sequence[float]]) -> list[bool]:
-    """Which of the others the repeats cannot tell from the best. With none, it is the winner."""
+    """Which of the others the repeats cannot tell from the best. If none, it is the winner."""
     return [not differs for differs in holm([p_value(best, other) for other in others])]
 
 
 def repeats_to_settle(values: Sequence[float], others: Sequence[float], bound: float) -> int | None:
-    """How many of each would put the interval of their ratio on one side of `bound`, were the
-    ratio and the noise to stay as they are. None if over a thousand."""
-    gap = abs(_welch(values, others)[0] - math.log(bound))
-    variance = sum(float(np.log(x).var(ddof=1)) for x in (values, others))
+    """How many repeats of each would put the interval of their ratio on one side of `bound`.
+
+    This assumes that the ratio and the variation stay as they are. None means over a thousand.
+    """
+    difference, _, _ = _welch(values, others)
+    gap = abs(difference - math.log(bound))
+    variance = sum(float(np.log(sample).var(ddof=1)) for sample in (values, others))
     counts = np.arange(min(len(values), len(others)) + 1, 1001)
     is_enough = np.sqrt(variance / counts) * stdtrit(2 * counts - 2, (1 + LEVEL) / 2) < gap
     return int(counts[is_enough][0]) if is_enough.any() else None
 
 
 def _around(centre: float, error: float, freedom: float) -> Estimate:
-    half = error * float(stdtrit(freedom, (1 + LEVEL) / 2))
-    return Estimate(centre, centre - half, centre + half)
+    half_width = error * float(stdtrit(freedom, (1 + LEVEL) / 2))
+    return Estimate(centre, centre - half_width, centre + half_width)
 
 
-def _welch(a: Sequence[float], b: Sequence[float]) -> tuple[float, float, float]:
+def _welch(values: Sequence[float], others: Sequence[float]) -> tuple[float, float, float]:
     """The difference of the mean logs, its standard error, and the degrees of freedom."""
-    logs = np.log(a), np.log(b)
-    difference = float(logs[0].mean() - logs[1].mean())
-    if min(len(a), len(b)) < 2:
+    logs = np.log(values)
+    other_logs = np.log(others)
+    difference = float(logs.mean() - other_logs.mean())
+    if min(len(logs), len(other_logs)) < 2:
         return difference, math.nan, math.nan
-    parts = [float(x.var(ddof=1)) / len(x) for x in logs]
-    spread = sum(part**2 / (len(x) - 1) for part, x in zip(parts, logs, strict=True))
-    return difference, math.sqrt(sum(parts)), sum(parts) ** 2 / spread if spread else 1.0
+    # These are the variances of the two means. The Welch-Satterthwaite equation combines them.
+    first = float(logs.var(ddof=1)) / len(logs)
+    second = float(other_logs.var(ddof=1)) / len(other_logs)
+    spread = first**2 / (len(logs) - 1) + second**2 / (len(other_logs) - 1)
+    freedom = (first + second) ** 2 / spread if spread else 1.0
+    return difference, math.sqrt(first + second), freedom

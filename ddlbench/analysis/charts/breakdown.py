@@ -1,0 +1,124 @@
+"""A step's time, split into waiting for data, compute, and communication and idling."""
+
+from statistics import mean
+
+import altair as alt
+
+from ddlbench.analysis.estimates import EstimateRow
+from ddlbench.analysis.figures import (
+    NARROW_WIDTH,
+    ChartRow,
+    Figure,
+    fixed_colours,
+    in_panels,
+    legend_selection,
+    panel_of,
+    rounded,
+)
+from ddlbench.analysis.result_tables import ResultTables
+from ddlbench.analysis.results import StoredRun
+from ddlbench.core import records
+from ddlbench.core.tasks import RunTask
+
+_WAIT = "waiting for data"
+_COMPUTE = "compute"
+_COMMUNICATION = "communication and idle"
+_UNSPLIT = "the rest, not split"
+_COLOURS = {_WAIT: "#DDCC77", _COMPUTE: "#332288", _COMMUNICATION: "#88CCEE", _UNSPLIT: "#BBBBBB"}
+_SUBTITLE = (
+    "The mean of the workers. Compute comes from the layer profile, scaled to fit any baseline.\n"
+    "The wait for data is timed. The remainder is communication, idling and the profile's error."
+)
+
+
+def figures(tables: ResultTables) -> list[Figure]:
+    rows: list[ChartRow] = []
+    for workload in tables.workloads:
+        scale = _profile_scale(workload)
+        for row in workload.configurations:
+            parts = _seconds_by_part(row, workload.repeats(row), scale)
+            rows += [
+                {
+                    **panel_of(row.label),
+                    "name": row.label.name_with_origin,
+                    "part": part,
+                    "place": place,
+                    "value": rounded(1000 * seconds),
+                }
+                for place, (part, seconds) in enumerate(parts.items())
+            ]
+    return [_draw(rows)] if rows else []
+
+
+def _profile_scale(workload: ResultTables) -> float:
+    """Layers that are timed alone run faster than they do in a whole step.
+
+    The baseline only waits for data and computes, so it shows by how much.
+    """
+    if not workload.baselines:
+        return 1.0
+    baseline = workload.baselines[0]
+    profiled = _profiled_seconds(baseline)
+    measured = _work_and_wait(workload.repeats(baseline))
+    if not profiled or not measured:
+        return 1.0
+    work, _ = measured
+    return work / profiled
+
+
+def _seconds_by_part(row: EstimateRow, repeats: list[StoredRun], scale: float) -> dict[str, float]:
+    if not (measured := _work_and_wait(repeats)):
+        return {}
+    work, wait = measured
+    if not (profiled := _profiled_seconds(row)):
+        return {_WAIT: wait, _UNSPLIT: work}
+    compute = min(profiled * scale, work)
+    return {_WAIT: wait, _COMPUTE: compute, _COMMUNICATION: work - compute}
+
+
+def _work_and_wait(repeats: list[StoredRun]) -> tuple[float, float] | None:
+    """The seconds of a step without its wait for data, and the seconds of that wait."""
+    timed = [run.outcome for run in repeats if run.outcome.get("data_wait_seconds") is not None]
+    if not timed:
+        return None
+    wait = mean(
+        outcome["data_wait_seconds"] * outcome["step_seconds"] / outcome["timed_seconds"]
+        for outcome in timed
+    )
+    return mean(outcome["step_seconds"] for outcome in timed) - wait, wait
+
+
+def _profiled_seconds(row: EstimateRow) -> float | None:
+    """The mean worker's share of a step's passes and updates, according to the layer profile."""
+    run = row.first_run
+    task = run.task
+    if not isinstance(task, RunTask) or not task.layers or row.caveat or task.config.compile:
+        return None
+    if not (record := records.read(run.study_folder / task.layers)):
+        return None
+    layers = record["layers"]
+    profiled_batch = record["rows"]
+    total = 0.0
+    for stage, replicas in enumerate(run.mesh.replicas):
+        for index in run.mesh.layers(stage, len(layers)):
+            layer = layers[index]
+            passes = layer["forward_seconds"] + layer["backward_seconds"]
+            # The replicas share the samples, but each one makes the whole update.
+            updates = layer["update_seconds"] * replicas
+            total += passes * task.config.global_batch / profiled_batch + updates
+    return total / row.workers
+
+
+def _draw(rows: list[ChartRow]) -> Figure:
+    x = "time per step (ms)"
+    pick = legend_selection("part")
+    bars = alt.Chart().transform_filter(pick).mark_bar().add_params(pick)
+    bars = bars.encode(
+        x=alt.X("value:Q", title=x),
+        y=alt.Y("name:N", title=None, sort=None, axis=alt.Axis(labelLimit=260)),
+        color=fixed_colours("part", _COLOURS, rows),
+        order="place:Q",
+        tooltip=["name:N", "part:N", alt.Tooltip("value:Q", title=x, format=",.3~r")],
+    )
+    title = "Where a step's time goes"
+    return in_panels([bars], rows, title, _SUBTITLE, height=alt.Step(18), width=NARROW_WIDTH)

@@ -1,0 +1,140 @@
+"""Draws one estimate for each configuration, with its interval, usually against the workers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import altair as alt
+
+from ddlbench.analysis.estimates import EstimateRow
+from ddlbench.analysis.figures import (
+    ChartRow,
+    Figure,
+    by_series,
+    estimate_tooltip,
+    in_panels,
+    panel_of,
+    rounded,
+)
+from ddlbench.analysis.labels import joined
+from ddlbench.analysis.result_tables import ResultTables
+
+GEOMETRIC_MEANS = "Geometric means of the repeats, with 95% intervals."
+
+
+def point(row: EstimateRow, scale: float = 1, detail: str = "", **changes: object) -> ChartRow:
+    """A row of the estimates table as a point at its number of workers, in its workload's panel.
+
+    `scale` converts its unit, `detail` is a second line for the panel's heading, and `changes`
+    replace any of the fields.
+    """
+    return {
+        **panel_of(row.label, detail),
+        "implementation": row.implementation,
+        "series": row.label.series(with_origin=True),
+        "name": row.label.name_with_origin,
+        "repeats": row.finished,
+        "x": row.workers,
+        "value": rounded(row.value * scale),
+        "low": rounded(row.low * scale),
+        "high": rounded(row.high * scale),
+        # A point that has a note is not joined to the others of its series.
+        "note": row.caveat or "",
+        **changes,
+    }
+
+
+def ideal_line(
+    workload: ResultTables,
+    rows: Sequence[EstimateRow],
+    detail: str,
+    ideal: Callable[[EstimateRow, float], float],
+) -> list[ChartRow]:
+    """Ideal scaling beside these rows. `ideal` is given a reference's rate and the ideal speed-up.
+
+    There is one such line only if all the rows are measured from the same number of workers.
+    """
+    values = {}
+    starts = set()
+    for row in rows:
+        if reference := workload.reference_of(row):
+            starts.add(reference.workers)
+            values[row.workers] = ideal(reference, row.workers / reference.workers)
+    if len(starts) != 1 or len(values) < 2:
+        return []
+    label = workload.label
+    return [
+        {**panel_of(label, detail), "origin": label.origin, "x": workers, "value": value}
+        for workers, value in values.items()
+    ]
+
+
+def draw(
+    rows: Sequence[ChartRow],
+    *,
+    title: str,
+    y: str,
+    x: str = "workers",
+    subtitle: str = GEOMETRIC_MEANS,
+    columns: int = 1,
+    x_is_bytes: bool = False,
+    y_scale: Literal["linear", "log"] = "linear",
+) -> list[Figure]:
+    """One figure, or none if there are no rows. They come from `point` and `ideal_line`."""
+    if not rows:
+        return []
+    rows = _spread_out(rows, pixels=(15 if x_is_bytes else 70) / columns)
+    colour, shape, pick = by_series(rows)
+    across = _x_axis(rows, x, x_is_bytes)
+    up = alt.Y("value:Q", title=y, scale=alt.Scale(type=y_scale))
+    shifted: Any = {"xOffset": alt.ExprRef("datum.shift")}
+
+    base = alt.Chart().transform_filter("datum.series").transform_filter(pick)
+    base = base.encode(x=across, color=colour)
+    joins = base.transform_filter("!datum.note").mark_line(strokeWidth=1, **shifted)
+    intervals = base.transform_filter("isValid(datum.low)").mark_rule(strokeWidth=1.5, **shifted)
+    dots = base.mark_point(filled=True, size=30 if x_is_bytes else 70, opacity=1, **shifted)
+    layers = [
+        joins.encode(y=up),
+        intervals.encode(y=alt.Y("low:Q", title=y), y2="high:Q"),
+        dots.add_params(pick).encode(y=up, shape=shape, tooltip=[*estimate_tooltip(y), "note:N"]),
+    ]
+
+    remarks = []
+    if any("series" not in row for row in rows):
+        ideal = alt.Chart().transform_filter("!datum.series")
+        ideal = ideal.encode(x=across, y=up, detail="origin:N")
+        layers.insert(0, ideal.mark_line(color="#999999", strokeDash=[4, 4], strokeWidth=1))
+        remarks.append("The dashed line is ideal scaling.")
+    if any(row.get("note") for row in rows):
+        remarks.append("Points that no line joins get no scaling verdict.")
+    subtitle = joined(subtitle, " ".join(remarks), separator="\n")
+    # Panels that stand side by side are there to be compared, so they share their y axis.
+    shared_axis: Literal["y"] | None = "y" if columns > 1 else None
+    return [in_panels(layers, rows, title, subtitle, columns=columns, shared_axis=shared_axis)]
+
+
+def _spread_out(rows: Sequence[ChartRow], pixels: float) -> list[ChartRow]:
+    """Gives points at the same x a `shift` within so many pixels, so that none hides another."""
+    copies = [dict(row) for row in rows]
+    by_place: dict[tuple[str, float], list[ChartRow]] = {}
+    for row in copies:
+        if "series" in row:
+            by_place.setdefault((row["panel"], row["x"]), []).append(row)
+    for neighbours in by_place.values():
+        gap = min(9, pixels / len(neighbours))
+        middle = (len(neighbours) - 1) / 2
+        for index, row in enumerate(neighbours):
+            row["shift"] = round(gap * (index - middle), 1)
+    return copies
+
+
+def _x_axis(rows: Sequence[ChartRow], title: str, is_bytes: bool) -> alt.X:
+    if is_bytes:
+        power = "floor(log(datum.value) / log(1024) + 1e-9)"
+        unit = f"[' B', ' KiB', ' MiB', ' GiB'][{power}]"
+        label = f"datum.value / pow(1024, {power}) + {unit}"
+        axis = alt.Axis(values=[4**n for n in range(1, 17, 3)], labelExpr=label, grid=False)
+    else:
+        axis = alt.Axis(values=sorted({row["x"] for row in rows}), format=",d", grid=False)
+    scale = alt.Scale(type="log", padding=12 if is_bytes else 45, nice=False)
+    return alt.X("x:Q", title=title, axis=axis, scale=scale)
