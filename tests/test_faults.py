@@ -272,7 +272,9 @@ def test_accounting_remembers_a_job_that_the_queue_has_purged(cluster, tmp_path,
     (folder := tmp_path / 'it\'s "50%" | more').mkdir()
     job_id = ask("sbatch", "--parsable", "--hold", f"--chdir={folder}", "--wrap=true")
     ask("scancel", job_id)
-    wait_for(lambda: "CANCELLED by" in ask("sacct", "-P", "-j", job_id))
+    # The folder reaches the accounts a few seconds after the state.
+    query = ["sacct", "-P", "-j", job_id, "--format=State,WorkDir"]
+    wait_for(lambda: re.search("CANCELLED by .*more", ask(*query)))
     (tmp_path / "squeue").symlink_to("/bin/true")
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     fields = {"name": "gone", "job_id": job_id, "scheduler": "slurm", "host": "", "tasks": []}

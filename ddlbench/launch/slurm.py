@@ -280,7 +280,7 @@ def _in_accounting(jobs: Sequence[OpenJob]) -> dict[str, Listing]:
 
     Few sites store comments, so here a job is recognised by its id and its working folder.
     """
-    tokens = {(job.job_id, job.folder): job.token for job in jobs if job.job_id}
+    tokens = {(job.job_id, _as_accounted(job.folder)): job.token for job in jobs if job.job_id}
     if not tokens:
         return {}
     job_ids = ",".join(job_id for job_id, _ in tokens)
@@ -292,6 +292,11 @@ def _in_accounting(jobs: Sequence[OpenJob]) -> dict[str, Listing]:
         if line.count("|") < 2:
             continue
         job_id, state, folder = line.split("|", 2)
-        if token := tokens.get((job_id, folder)):
+        if token := tokens.get((job_id, _as_accounted(folder))):
             listings[token] = Listing(job_id, state)
     return {token: listing for token, listing in listings.items() if listing.ending}
+
+
+def _as_accounted(path: str) -> str:
+    """Slurm's accounting may store a double quote as a backtick."""
+    return path.replace('"', "`")
