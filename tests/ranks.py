@@ -1,105 +1,231 @@
-"""One rank of test_verification.py, which checks many cases in a single group of processes."""
+"""Runs many cases of test_verification.py in one group of ranks.
 
+    python ranks.py FOLDER
+
+It reads FOLDER/cases.json, and writes each case's result to FOLDER/resultsN.json, where N is the
+number of ranks. The ranks are forked, so torch and the frameworks are imported only once.
+"""
+
+import copy
 import json
+import multiprocessing
 import os
 import sys
+import time
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import count
+from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+import toy_trainers
 from torch import nn
 
 from ddlbench.core.config import Config
-from ddlbench.core.data import Model
-from ddlbench.core.mesh import Mesh
+from ddlbench.core.data import Data, Model
 from ddlbench.implementations import pipedream
-from ddlbench.implementations.base import Setup
+from ddlbench.implementations.base import Setup, trainer_class
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.pipelining import Pipelining
 from ddlbench.implementations.world import World
-from ddlbench.worker import verification
-from ddlbench.worker.training import Training, trainer_class
-from ddlbench.workloads import language, models
+from ddlbench.worker import runs, stages, usage, verification, weights
+from ddlbench.worker.training import Training
+from ddlbench.workloads import language
 from ddlbench.workloads.catalog import TEXT
-from ddlbench.workloads.samples import criterion
+from ddlbench.workloads.workload import Workload
+
+VECTORS = Data("noise", [6], 3, train=53, held_out=37, fingerprint="", recipe="plain")
+#: How long each of two stages sleeps for a sample, in `sleep_in_stages`.
+SLEEP_SECONDS = (0.004, 0.03)
+
+
+# Patches, which a case names. All but the last plant a fault.
 
 
 def summed():
     """The loss is scaled as if the framework averaged twice, which equals summing."""
     loss = Setup.loss
-    return mock.patch.object(Setup, "loss", lambda s, *a: loss(s, *a) * s.world.size)
+
+    def scaled_loss(setup, *arguments):
+        return loss(setup, *arguments) * setup.world.size
+
+    return mock.patch.object(Setup, "loss", scaled_loss)
 
 
 def dropped_microbatch():
-    loss, calls = Setup.loss, iter(range(10**6))
-    return mock.patch.object(Setup, "loss", lambda *a: loss(*a) * (next(calls) % 4 != 3))
+    loss = Setup.loss
+    calls = count(1)
+
+    def loss_without_every_fourth(*arguments):
+        return loss(*arguments) * (0 if next(calls) % 4 == 0 else 1)
+
+    return mock.patch.object(Setup, "loss", loss_without_every_fourth)
 
 
 def no_stashing():
-    """One copy of the weights: a backward pass meets newer ones than its forward pass did."""
-    start = pipedream.Stash.__init__
-    return mock.patch.object(pipedream.Stash, "__init__", lambda s, p, delay: start(s, p, 0))
+    """There is one copy of the weights, so a backward pass meets newer ones than its forward."""
+    stash = pipedream.Stash
+    return mock.patch.object(pipedream, "Stash", lambda parameters, delay: stash(parameters, 0))
 
 
 def local_norm():
     """Each stage clips by the norm of its own gradients."""
-    clip = torch.nn.utils.clip_grad_norm_
-    return mock.patch.object(Pipelining, "_clip", lambda s, most: clip(s.module.parameters(), most))
+
+    def clip(trainer, max_norm):
+        nn.utils.clip_grad_norm_(trainer.module.parameters(), max_norm)
+
+    return mock.patch.object(Pipelining, "_clip", clip)
 
 
 def nccl_order():
+    """The schedule is the strict one, which is otherwise used only on GPUs."""
     schedule = pipedream.one_f_one_b
-    return mock.patch.object(pipedream, "one_f_one_b", lambda *a: schedule(*a[:-1], True))
+    return mock.patch.object(pipedream, "one_f_one_b", lambda *a: schedule(*a[:-1], strict=True))
 
 
-def check(world, implementation, layout, patch=None, model=None, drains=None, **options):
-    replicas = [int(r) for r in layout.split("-")]
-    per_node = options.pop("workers_per_node", world.size)
-    config = Config(
-        implementation=implementation,
-        workers=world.size,
-        workers_per_node=per_node,
-        batch_size=1,
-        lr=0.1,
-        momentum=0.9,
-        layout=layout if "-" in layout else None,
-        **options,
-    )
-    setup = verification.tiny(Setup(config, None, None, Mesh(replicas, []), world, None))
-    if model == "bare stages":  # the first and third have nothing to train
-        blocks = nn.Tanh(), nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(36, 5)
-        setup = replace(setup, model=nn.Sequential(*blocks), layout=Mesh(replicas, [1, 2, 3]))
+# What a case can do. Each function returns what the test looks at.
+
+
+def verify(world, implementation, layout, patch=None, model=None, **settings):
+    setup = verification.tiny(setup_of(world, implementation, layout, **settings))
+    if model == "bare stages":  # The first and the third stage have nothing to train.
+        layers = nn.Sequential(nn.Tanh(), nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(36, 5))
+        setup = replace(setup, model=layers, mesh=replace(setup.mesh, cuts=[1, 2, 3]))
     if model == "gpt-tiny":
-        data = replace(TEXT, shape=[5], classes=11, train=1000)
-        with mock.patch.dict(language.DECODERS, {model: (4, 8, 2, 8)}):  # narrower, for speed
-            decoder = models.build(Model(model), data, 0)
-        setup = replace(
-            setup, data=data, model=decoder, criterion=criterion(data),
-            layout=Mesh(replicas, [1, 4, 8][: len(replicas) - 1]), channels_last=False,
-        )  # fmt: skip
-    if drains:  # evaluate one or two samples, so fewer than there are replicas, every few steps
-        data = replace(setup.data, train=setup.config.batch_size * drains, held_out=drains % 2 + 1)
-        setup = replace(setup, data=data, config=replace(setup.config, epochs=3))
-        training = Training(trainer_class(implementation)(setup), Path(), seed=0)
-        training.run()
-        return training.figures()
+        workload = Workload(Model(model), replace(TEXT, shape=[5], classes=11, train=1000))
+        narrow = language.DecoderSize(blocks=4, width=8, heads=2, max_length=8)
+        with mock.patch.dict(language.DECODERS, {model: narrow}):
+            decoder = workload.build(seed=0)
+        mesh = replace(setup.mesh, cuts=[1, 4, 8][: setup.mesh.stages - 1])
+        setup = replace(setup, workload=workload, model=decoder, mesh=mesh, channels_last=False)
     with globals()[patch]() if patch else nullcontext():
         return verification.verify(setup, Path())
 
 
-if __name__ == "__main__":
-    rank, size, folder = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), CUDA_VISIBLE_DEVICES=""
+def drain_often(world, implementation, layout, steps, **settings):
+    """Evaluate every few steps, on one or two samples, which may be fewer than the replicas."""
+    setup = verification.tiny(setup_of(world, implementation, layout, **settings))
+    data = replace(setup.data, train=setup.config.batch_size * steps, held_out=steps % 2 + 1)
+    setup = replace(
+        setup, workload=replace(setup.workload, data=data), config=replace(setup.config, epochs=3)
     )
-    torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), size)
+    return trained(setup).figures()
+
+
+def train_beside_one_device(world, implementation, layout):
+    """The figures of a run, those of one device, and how far apart their saved weights are."""
+    setup = setup_of(world, implementation, layout, batch_size=9, epochs=2)
+    alone = setup_of(world.alone(), "pytorch", "1", batch_size=9, epochs=2)
+    alone = replace(alone, model=copy.deepcopy(setup.model))
+    training = trained(setup)
+    result = {
+        "figures": training.figures(),
+        "one_device": trained(alone).figures(),
+        "dropout_seeds": world.gather(runs.dropout_seed(5, setup)),
+    }
+    weights.save(training.trainer, Path())
+    if world.rank == 0:
+        saved = torch.load("weights.pt")
+        expected = alone.model.state_dict()
+        gaps = [float((saved[name] - expected[name]).abs().max()) for name in expected]
+        result["weight_error"] = max(gaps)
+    return result
+
+
+def infer(world, implementation, layout, steps):
+    setup = setup_of(world, implementation, layout, batch_size=4, phase="inference", steps=steps)
+    training = trained(setup)
+    return usage.figures(training, training.figures())
+
+
+class Sleep(nn.Module):
+    def __init__(self, seconds_per_sample):
+        super().__init__()
+        self.seconds_per_sample = seconds_per_sample
+
+    def forward(self, x):
+        samples = len(x)  # This cannot be traced, so the layer stays whole.
+        if not x.is_meta:
+            time.sleep(self.seconds_per_sample * samples)
+        return x + 0
+
+
+def sleep_in_stages(world, implementation, layout, **settings):
+    setup = setup_of(world, implementation, layout, cuts=[2], warmup_steps=2, **settings)
+    first, second = SLEEP_SECONDS
+    model = nn.Sequential(nn.Linear(6, 6), Sleep(first), nn.Linear(6, 3), Sleep(second))
+    training = trained(replace(setup, model=model))
+    return stages.figures(training.trainer, training.figures()["timed_seconds"])
+
+
+def setup_of(world, implementation, layout, **settings):
+    """A small MLP on random vectors."""
+    defaults = {"workers_per_node": world.size, "batch_size": 1, "lr": 0.1, "momentum": 0.9}
+    config = Config(
+        implementation=implementation,
+        workers=world.size,
+        layout=layout if "-" in layout else None,
+        **defaults | settings,
+    )
+    torch.manual_seed(0)
+    return Setup(
+        config=config,
+        workload=Workload(Model("mlp"), VECTORS),
+        model=nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3)),
+        mesh=IMPLEMENTATIONS[implementation].mesh(config),
+        world=world,
+    )
+
+
+def trained(setup):
+    training = Training(trainer_class(setup.config.implementation)(setup), Path(), seed=0)
+    training.run()
+    return training
+
+
+def run_rank(rank, size, cases):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    store = dist.FileStore(f"store{size}", size)
     world = World(rank, size, 0, "127.0.0.1", "lo", [torch.device("cpu")], store)
-    cases = json.loads((folder / "cases.json").read_text())
-    found = {name: check(world, **case) for name, case in cases.items()}
-    (folder / f"rank{rank}.json").write_text(json.dumps(found))
+    results = {
+        name: globals()[case["function"]](world, **case["arguments"])
+        for name, case in cases.items()
+    }
+    if rank == 0:
+        Path(f"results{size}.json").write_text(json.dumps(results))
     world.leave()
-    os._exit(0)
+
+
+def run_group(size, cases):
+    """If a rank fails, the others are stopped, as they would wait for it for ever."""
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=run_rank, args=(rank, size, cases)) for rank in range(size)]
+    for rank in ranks:
+        rank.start()
+    running = {rank.sentinel: rank for rank in ranks}
+    while running:
+        ended = running.pop(wait(running)[0])
+        ended.join()
+        if ended.exitcode != 0:
+            for rank in running.values():
+                rank.kill()
+            sys.exit(f"{ended.name} exited with {ended.exitcode}")
+
+
+def main(folder):
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    IMPLEMENTATIONS.update({toy.name: toy for toy in toy_trainers.DESCRIPTIONS})
+    cases = json.loads(Path("cases.json").read_text())
+    for case in cases.values():
+        trainer_class(case["arguments"]["implementation"])
+    torch.optim.SGD([torch.zeros(1)])  # The first optimiser imports much more of torch.
+    for size in sorted({case["ranks"] for case in cases.values()}):
+        run_group(size, {name: case for name, case in cases.items() if case["ranks"] == size})
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -50,10 +50,10 @@ def data(request, tmp_path):
 def test_batches_are_the_same_at_any_worker_count(data, tmp_path):
     whole = stream(data, tmp_path)
     for share in (Share(0, 2), Share(1, 2), Share(2, 3), Share(1, 2, microbatches=3)):
-        rows = [row for piece in share.pieces(7) for row in piece]
+        places = [place for microbatch in share.samples(7) for place in microbatch]
         for part, batch in zip(stream(data, tmp_path, share), whole, strict=True):
-            assert torch.equal(part.inputs, batch.inputs[rows])
-            assert torch.equal(part.labels, batch.labels[rows])
+            assert torch.equal(part.inputs, batch.inputs[places])
+            assert torch.equal(part.labels, batch.labels[places])
     assert len({batch.inputs.numpy().tobytes() for batch in whole}) == len(whole)
     assert not torch.equal(stream(data, tmp_path, seed=1)[0].inputs, whole[0].inputs)
 
@@ -84,15 +84,11 @@ def test_a_rank_that_needs_no_pixels_opens_no_file(data, tmp_path):
 
 
 def test_cropping_a_batch_equals_cropping_each_image():
-    x, dice = (
-        torch.randint(256, (40, 3, 9, 11), dtype=torch.uint8),
-        np.random.default_rng(0).random((40, 5)),
-    )
-    for image, throw, found in zip(x, dice, crop_and_flip(x, dice), strict=True):
-        crop = transforms.crop(
-            transforms.pad(image, 4), int(throw[0] * 9), int(throw[1] * 9), 9, 11
-        )
-        assert torch.equal(found, transforms.hflip(crop) if throw[4] < 0.5 else crop)
+    batch = torch.randint(256, (40, 3, 9, 11), dtype=torch.uint8)
+    draws = np.random.default_rng(0).random((40, 5))
+    for image, draw, augmented in zip(batch, draws, crop_and_flip(batch, draws), strict=True):
+        crop = transforms.crop(transforms.pad(image, 4), int(draw[0] * 9), int(draw[1] * 9), 9, 11)
+        assert torch.equal(augmented, transforms.hflip(crop) if draw[4] < 0.5 else crop)
 
 
 def test_evaluation_is_torchvisions_resize_and_centre_crop(tmp_path):
@@ -100,9 +96,9 @@ def test_evaluation_is_torchvisions_resize_and_centre_crop(tmp_path):
         Image.effect_noise((12, 9), 90).resize((512, 384), Image.Resampling.BICUBIC).convert("RGB")
     )
     image.save(tmp_path / "a.png")
-    found = images.pixels((tmp_path / "a.png").read_bytes(), "a", [3, 224, 224], "resized_crop")
+    pixels = images.pixels((tmp_path / "a.png").read_bytes(), "a", [3, 224, 224], "resized_crop")
     expected = transforms.pil_to_tensor(transforms.center_crop(transforms.resize(image, 256), 224))
-    assert np.abs(found - expected.numpy().astype(int)).mean() < 2
+    assert np.abs(pixels - expected.numpy().astype(int)).mean() < 2
 
 
 def test_the_large_batch_schedule():

@@ -1,15 +1,14 @@
 """The rules of timing, against a clock that only moves when the test says so."""
 
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
-from made_up import BASE
 from torch import nn
 
-from ddlbench.core.data import Data
+from ddlbench.core.config import Config
+from ddlbench.core.data import Data, Model
 from ddlbench.core.mesh import Mesh
 from ddlbench.implementations import meter
 from ddlbench.implementations.base import Setup
@@ -17,7 +16,8 @@ from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import World
 from ddlbench.worker import clock
 from ddlbench.worker.training import Training
-from ddlbench.workloads.samples import Noise
+from ddlbench.workloads.samples import SyntheticSamples
+from ddlbench.workloads.workload import Workload
 
 CPU = [torch.device("cpu")]
 
@@ -29,14 +29,20 @@ def test_data_counts_evaluation_does_not_and_warm_up_counts_only_towards_the_tar
     def spend(seconds):
         now[0] += seconds
 
-    read = Noise.read
-    monkeypatch.setattr(Noise, "read", lambda *arguments: spend(1) or read(*arguments))
+    read = SyntheticSamples.read
+
+    def read_in_a_second(*arguments):
+        spend(1)
+        return read(*arguments)
+
+    monkeypatch.setattr(SyntheticSamples, "read", read_in_a_second)
     model = nn.Linear(2, 2)
     model.register_forward_hook(lambda module, *_: spend(10 if module.training else 1000))
-    config = replace(BASE, batch_size=8, epochs=3, warmup_steps=2, target=0.01)
+    config = Config(implementation="pytorch", workers=1, workers_per_node=1, batch_size=8, lr=0.01, epochs=3, warmup_steps=2, target=0.01)
     world = World(0, 1, 0, "127.0.0.1", "lo", CPU, dist.HashStore())
     data = Data("noise", [2], 2, 43, 29, "", "plain")
-    setup = Setup(config, data, model, Mesh([1], []), world, nn.functional.cross_entropy)
+    workload = Workload(Model("linear"), data)
+    setup = Setup(config=config, workload=workload, model=model, mesh=Mesh([1]), world=world)
     training = Training(PyTorch(setup), Path(), seed=0)
     training.run()
     figures = training.figures()
@@ -47,7 +53,11 @@ def test_data_counts_evaluation_does_not_and_warm_up_counts_only_towards_the_tar
 def test_the_longest_window_of_any_rank_is_the_one_that_counts(monkeypatch):
     times = iter([0, 0, 1, 5])
     monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=lambda: next(times)))
-    watch = clock.Clock(SimpleNamespace(devices=CPU, gather=lambda own: [own, [4.5, 4.25]]))
+    other_rank = [4.5, 4.25]
+    world = SimpleNamespace(
+        devices=CPU, barrier=lambda: None, gather=lambda this_rank: [this_rank, other_rank]
+    )
+    watch = clock.Clock(world)
     watch.start()
     watch.end_warmup()
     watch.stop()

@@ -13,11 +13,11 @@ from ddlbench.app.workflow import plan_study
 from ddlbench.core.data import Model
 from ddlbench.core.mesh import Share
 from ddlbench.core.tasks import load_task
-from ddlbench.workloads import models
 from ddlbench.workloads.batches import Batches
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.sources import text
 from ddlbench.workloads.sources.prepare import prepare
+from ddlbench.workloads.workload import Workload
 
 LINES = "the cat sat\nthe dog sat on the café\n\nthe cat ran\n" * 20
 
@@ -30,13 +30,13 @@ LINES = "the cat sat\nthe dog sat on the café\n\nthe cat ran\n" * 20
     ],
 )
 def test_parameter_counts(name, dataset, count):
-    model = models.skeleton(Model(name), DATASETS[dataset].in_sequences(70))
+    model = Workload(Model(name), DATASETS[dataset].in_sequences(70)).skeleton()
     assert sum(parameter.numel() for parameter in model.parameters()) == count
 
 
 @pytest.mark.parametrize("name", ["gpt-tiny", "lstm"])
 def test_no_token_sees_a_later_one_or_an_earlier_batch(name):
-    model = models.build(Model(name), DATASETS["wikitext2"].in_sequences(6), 0)
+    model = Workload(Model(name), DATASETS["wikitext2"].in_sequences(6)).build(seed=0)
     x = torch.arange(6)[None]
     first, changed, again = model(x), model(x.where(x != 3, 9)), model(x)
     assert torch.equal(first[:, :3], changed[:, :3]) and torch.equal(first, again)
@@ -91,8 +91,8 @@ def test_what_cannot_work_is_unsupported_at_planning(keys, reason):
     study = Study(
         **{"models": "gpt-tiny", "datasets": "tokens", "workers": 2, "sequence_length": 8} | keys
     )
-    (found,) = plan_study(study).unsupported.values()
-    assert reason in found
+    (refusal,) = plan_study(study).unsupported.values()
+    assert reason in refusal
 
 
 @pytest.mark.slow
@@ -109,10 +109,11 @@ def test_a_pipeline_learns_a_text_and_reports_its_true_perplexity(tmp_path):
     assert (run["status"], run["accuracy"], run["verified"]) == ("ok", None, True), run["reason"]
     assert run["tokens_per_second"] == pytest.approx(10 * run["samples_per_second"])
     assert run["perplexity"] < 2 and run["seconds_to_target"]
-    spec = load_task(task := out / "runs" / run["run_id"])
-    model = models.build(spec.model, spec.data, 0)
-    model.load_state_dict(torch.load(task / "weights.pt"))
-    words = torch.from_numpy(np.load(out / spec.data.location / "x_test.npy")).long()
+    task_folder = out / "runs" / run["run_id"]
+    task = load_task(task_folder)
+    model = Workload(task.model, task.data).build(seed=0)
+    model.load_state_dict(torch.load(task_folder / "weights.pt"))
+    words = torch.from_numpy(np.load(out / task.data.location / "x_test.npy")).long()
     count = (len(words) - 1) // 10 * 10
     loss = torch.nn.functional.cross_entropy(
         model(words[:count].view(-1, 10)).flatten(0, 1), words[1 : count + 1]

@@ -1,6 +1,8 @@
 """The models, and cutting them into layers."""
 
 import copy
+import subprocess
+import sys
 from collections import namedtuple
 from dataclasses import replace
 
@@ -11,10 +13,11 @@ from torch import nn
 from ddlbench.core.data import Data, Model
 from ddlbench.core.errors import Unsupported
 from ddlbench.core.mesh import split
-from ddlbench.workloads import models, usercode
+from ddlbench.workloads import flops, models, usercode
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.inspection import inspect
 from ddlbench.workloads.layers import Layers
+from ddlbench.workloads.workload import Workload
 
 #: Published counts on MNIST, on CIFAR-10, and at 224 pixels and above.
 PARAMETERS = {
@@ -27,44 +30,52 @@ PARAMETERS = {
 }
 COLUMN = {"mnist": 0, "cifar10": 1, "imagenet": 2, "highres": 2}
 VECTORS = Data("arrays", [4], 4, 10, 10, "", "plain")
+ON_VECTORS = Workload(Model("net"), VECTORS)
 
 
 def count(module):
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def through(layers, stages, x, training):
-    for span in split(range(len(layers)), stages):
-        x = layers.stage(span).train(training)(x)
-    return x
+def skeleton(name, dataset):
+    return Workload(Model(name), DATASETS[dataset]).skeleton()
+
+
+def cut_into(layers, stages):
+    return nn.Sequential(*(layers.stage(part) for part in split(range(len(layers)), stages)))
 
 
 @pytest.mark.parametrize("dataset", COLUMN)
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_parameter_counts(name, dataset):
-    assert (
-        count(models.skeleton(Model(name), DATASETS[dataset])) == PARAMETERS[name][COLUMN[dataset]]
-    )
+    assert count(skeleton(name, dataset)) == PARAMETERS[name][COLUMN[dataset]]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dataset", COLUMN)
+@pytest.mark.parametrize("datasets", ["mnist", "cifar10", "imagenet highres"])
 @pytest.mark.parametrize("name", PARAMETERS)
-def test_stages_compose_to_the_uncut_model(name, dataset):
-    data = DATASETS[dataset]
-    model = models.build(Model(name), data, seed=0)
-    layers = Layers(model, data)
-    # Cut at the real size, but run small: these models take any size, and the weights are the same.
-    x = torch.randn(2, data.shape[0], *[min(data.shape[1], 64)] * 2)
-    for training in (True, False):
+def test_stages_compose_to_the_uncut_model(name, datasets):
+    """ImageNet and highres have the same model, so it is built once and cut for each."""
+    workloads = [Workload(Model(name), DATASETS[dataset]) for dataset in datasets.split()]
+    model = workloads[0].build(seed=0)
+    # It is cut at the real size, but run on small images. These models take any size.
+    channels, side, _ = workloads[0].data.shape
+    x = torch.randn(2, channels, min(side, 64), min(side, 64))
+
+    def output(module, training):
+        torch.manual_seed(0)
         with torch.no_grad():
-            torch.manual_seed(0)
-            expected = model.train(training)(x)
-            for stages in (2, 4):
-                torch.manual_seed(0)
-                assert torch.equal(through(layers, stages, x, training), expected)
-    held = [name for span in split(range(len(layers)), 4) for name in layers.stage(span).state()]
-    assert sorted(held) == sorted(model.state_dict())
+            return module.train(training)(x)
+
+    for workload in workloads:
+        layers = Layers(model, workload)
+        halves, quarters = cut_into(layers, 2), cut_into(layers, 4)
+        for training in (True, False):
+            expected = output(model, training)
+            assert torch.equal(output(halves, training), expected)
+            assert torch.equal(output(quarters, training), expected)
+        held = [entry for stage in quarters for entry in stage.state()]
+        assert sorted(held) == sorted(model.state_dict())
 
 
 @pytest.mark.slow
@@ -73,16 +84,15 @@ def test_stages_compose_to_the_uncut_model(name, dataset):
     ["alexnet", "googlenet", "inception_v3", "vit_b_16", "efficientnet_b0", "resnet34", "vgg13_bn"],
 )
 def test_any_torchvision_classifier_can_be_cut(name):
-    found = inspect(Model(name), DATASETS["imagenet"])
-    assert len(found.layers) > 8, found.layers
-    assert through(found.layers, 4, torch.empty(2, 3, 224, 224, device="meta"), True).shape == (
-        2,
-        1000,
-    )
+    layers = inspect(Model(name), DATASETS["imagenet"]).layers
+    assert isinstance(layers, Layers), layers
+    assert len(layers) > 8
+    output = cut_into(layers, 4).train()(torch.empty(2, 3, 224, 224, device="meta"))
+    assert output.shape == (2, 1000)
 
 
 def test_resnet20_has_about_the_published_size():
-    assert round(count(models.skeleton(Model("resnet20"), DATASETS["cifar10"])), -4) == 270_000
+    assert round(count(skeleton("resnet20", "cifar10")), -4) == 270_000
 
 
 @pytest.mark.parametrize(
@@ -96,14 +106,45 @@ def test_a_model_that_cannot_take_the_input_is_refused(name, data):
 
 def test_the_summary_counts_flops_and_bytes():
     first, *_, last = layers = inspect(Model("lenet"), DATASETS["mnist"]).summary()
-    assert first["flops"] == 2 * 16 * 24 * 24 * 5 * 5
-    assert (first["kind"], first["output_shape"], first["parameters"]) == (
-        "Conv2d",
-        "16x24x24",
-        416,
-    )
-    assert (last["flops"], last["activation_bytes"]) == (2 * 128 * 10, 128 * 4)
-    assert sum(layer["parameters"] for layer in layers) == 80_202
+    assert first.flops == 2 * 16 * 24 * 24 * 5 * 5
+    assert (first.kind, first.output_shape, first.parameters) == ("Conv2d", "16x24x24", 416)
+    assert (last.flops, last.activation_bytes) == (2 * 128 * 10, 128 * 4)
+    assert sum(layer.parameters for layer in layers) == 80_202
+
+
+def test_the_summary_names_each_class_of_module_in_a_layer_once():
+    layers = inspect(Model("gpt-tiny"), DATASETS["wikitext2"].in_sequences(4)).summary()
+    assert [layer.kind for layer in layers[:2]] == ["Embedding", "LayerNorm Linear"]
+
+
+@pytest.mark.parametrize("dataset", ["mnist", "cifar10"])
+def test_a_tiny_model_is_inspected_as_it_would_be_on_meta_tensors(monkeypatch, dataset):
+    on_cpu = inspect(Model("lenet"), DATASETS[dataset])
+    monkeypatch.setattr(flops, "is_small_and_simple", lambda *_: False)
+    on_meta = inspect(Model("lenet"), DATASETS[dataset])
+    assert (on_cpu.is_tiny, on_meta.is_tiny) == (True, False)
+    assert on_cpu.model == on_meta.model
+    assert on_cpu.summary() == on_meta.summary()
+
+
+def test_a_large_model_is_never_allocated():
+    module = inspect(Model("lenet"), DATASETS["highres"]).module
+    assert all(parameter.is_meta for parameter in module.parameters())
+
+
+INSPECT_LENET = """
+import sys
+from ddlbench.core.data import Model
+from ddlbench.workloads.catalog import DATASETS
+from ddlbench.workloads.inspection import inspect
+inspect(Model("lenet"), DATASETS["mnist"]).summary()
+sys.exit("torch._dynamo" in sys.modules)
+"""
+
+
+@pytest.mark.slow
+def test_inspecting_a_tiny_model_does_not_import_torchs_compiler():
+    subprocess.run([sys.executable, "-c", INSPECT_LENET], check=True)
 
 
 class Net(nn.Module):
@@ -161,7 +202,7 @@ CUTTABLE = {
 @pytest.mark.parametrize(("forward", "expected"), CUTTABLE.values(), ids=CUTTABLE)
 def test_cutting_changes_neither_outputs_nor_gradients(forward, expected):
     model, x = Net(forward), torch.randn(5, 4)
-    uncut, layers = copy.deepcopy(model), Layers(model, VECTORS)
+    uncut, layers = copy.deepcopy(model), Layers(model, ON_VECTORS)
     assert len(layers) == expected
     for training in (True, False):
         torch.manual_seed(0)
@@ -193,8 +234,8 @@ def test_cutting_changes_neither_outputs_nor_gradients(forward, expected):
 )
 def test_a_trace_that_would_change_the_model_is_refused(forward, reason):
     with pytest.raises(Unsupported, match=reason):
-        Layers(Net(forward), VECTORS)
-    assert len(Layers(nn.Sequential(Net(forward), nn.ReLU(), nn.Linear(4, 4)), VECTORS)) == 3
+        Layers(Net(forward), ON_VECTORS)
+    assert len(Layers(nn.Sequential(Net(forward), nn.ReLU(), nn.Linear(4, 4)), ON_VECTORS)) == 3
 
 
 def own_model(folder, body):
@@ -225,12 +266,12 @@ def test_a_users_model_that_does_not_fit_the_data_is_refused(tmp_path):
 
 
 def test_editing_an_imported_neighbour_changes_the_model(tmp_path):
-    found = []
+    fingerprints = []
     for width in (5, 6):
         (tmp_path / "sizes.py").write_text(f"WIDTH = {width}")
         model = own_model(
             tmp_path, "from sizes import WIDTH\nmake = lambda s, c: nn.Linear(4, WIDTH)"
         )
-        found.append(model.code.fingerprint)
+        fingerprints.append(model.code.fingerprint)
         assert models.build(model, VECTORS, 0).out_features == width
-    assert found[0] != found[1]
+    assert fingerprints[0] != fingerprints[1]

@@ -1,4 +1,4 @@
-"""The 1F1B schedule and the routing of rows, with no tensors."""
+"""The 1F1B schedule and the routing of samples, with no tensors."""
 
 from collections import defaultdict
 
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ddlbench.core.mesh import Mesh, Share, split
 from ddlbench.core.schedules import Op, one_f_one_b
 
-layouts = st.lists(st.integers(1, 3), min_size=1, max_size=5).map(lambda r: Mesh(r, []))
+meshes = st.lists(st.integers(1, 3), min_size=1, max_size=5).map(lambda r: Mesh(r, []))
 TOWARDS = {
     Op.RECEIVE_ACTIVATION: (-1, "activation"),
     Op.SEND_ACTIVATION: (1, "activation"),
@@ -18,23 +18,23 @@ TOWARDS = {
 }
 
 
-def programs(layout, batches, microbatches, rows, strict):
+def programs(mesh, batches, microbatches, samples, strict):
     """For each rank, its steps: (op, the ranks that take part, what is carried)."""
-    found = []
-    for rank in range(sum(layout.replicas)):
-        stage, steps = layout.place(rank)[0], []
-        for op, index in one_f_one_b(stage, layout.stages, batches, microbatches, strict):
+    by_rank = []
+    for rank in range(sum(mesh.replicas)):
+        stage, steps = mesh.position(rank).stage, []
+        for op, index in one_f_one_b(stage, mesh.stages, batches, microbatches, strict):
             if op in TOWARDS:
                 direction, kind = TOWARDS[op]
-                for peer, part in layout.routes(rank, stage + direction, rows):
+                for peer, part in mesh.routes(rank, stage + direction, samples):
                     steps.append(
                         (op, frozenset([rank, peer]), (kind, index, part.stop - part.start))
                     )
             else:
-                together = layout.ranks(stage) if op is Op.UPDATE else [rank]
+                together = mesh.ranks(stage) if op is Op.UPDATE else [rank]
                 steps.append((op, frozenset(together), (op.name, index)))
-        found.append(steps)
-    return found
+        by_rank.append(steps)
+    return by_rank
 
 
 def finishes_when_every_transfer_blocks(steps):
@@ -47,28 +47,28 @@ def finishes_when_every_transfer_blocks(steps):
     return not any(steps)
 
 
-@given(layouts, st.integers(1, 7), st.integers(1, 3), st.integers(3, 10))
-def test_the_strict_order_is_safe_under_nccl(layout, batches, microbatches, rows):
-    assert finishes_when_every_transfer_blocks(programs(layout, batches, microbatches, rows, True))
+@given(meshes, st.integers(1, 7), st.integers(1, 3), st.integers(3, 10))
+def test_the_strict_order_is_safe_under_nccl(mesh, batches, microbatches, samples):
+    assert finishes_when_every_transfer_blocks(programs(mesh, batches, microbatches, samples, True))
 
 
 def test_that_simulation_can_find_a_deadlock():
     assert not finishes_when_every_transfer_blocks(programs(Mesh([1, 1], []), 4, 1, 4, False))
 
 
-@given(layouts, st.integers(1, 7), st.integers(1, 3), st.integers(3, 10), st.booleans())
+@given(meshes, st.integers(1, 7), st.integers(1, 3), st.integers(3, 10), st.booleans())
 def test_either_order_is_safe_with_a_queue_for_each_direction(
-    layout, batches, pieces, rows, strict
+    mesh, batches, microbatches, samples, strict
 ):
-    steps = programs(layout, batches, pieces, rows, strict)
+    steps = programs(mesh, batches, microbatches, samples, strict)
     posted, awaited = defaultdict(list), defaultdict(list)
     moved = True
     while moved:
         moved = False
-        for rank, own in enumerate(steps):
-            if not own:
+        for rank, pending in enumerate(steps):
+            if not pending:
                 continue
-            op, ranks, what = own[0]
+            op, ranks, what = pending[0]
             kind = {Op.FORWARD: "activation", Op.BACKWARD: "gradient"}.get(op)
             if op in TOWARDS:
                 posted[rank, ranks, what[0]].append(what)
@@ -80,17 +80,16 @@ def test_either_order_is_safe_with_a_queue_for_each_direction(
             ):
                 continue
             elif op is Op.UPDATE:
-                if not all(steps[other] and steps[other][0] == own[0] for other in ranks):
+                if not all(steps[other] and steps[other][0] == pending[0] for other in ranks):
                     continue
                 for other in ranks - {rank}:
                     steps[other].pop(0)
-            own.pop(0)
+            pending.pop(0)
             moved = True
     assert not any(steps)
     for (rank, ranks, kind), messages in list(posted.items()):
-        assert (
-            messages == posted[next(iter(ranks - {rank})), ranks, kind]
-        )  # order alone matches them
+        (peer,) = ranks - {rank}
+        assert messages == posted[peer, ranks, kind]  # Their order alone matches them up.
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -121,8 +120,8 @@ def test_receives_are_posted_a_pass_before_they_are_needed():
 @given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 5))
 def test_shares_cover_a_batch_exactly_once(batch, replicas, microbatches):
     shares = [Share(replica, replicas, microbatches) for replica in range(replicas)]
-    assert sorted(row for s in shares for piece in s.pieces(batch) for row in piece) == [
+    assert sorted(place for s in shares for part in s.samples(batch) for place in part) == [
         *range(batch)
     ]
-    sizes = [len(piece) for piece in split(range(batch), replicas)]
+    sizes = [len(part) for part in split(range(batch), replicas)]
     assert max(sizes) - min(sizes) <= 1

@@ -1,1 +1,1 @@
-"""The ways of parallelising: for each, a torch-free description and a trainer."""
+"""The ways of parallelising. Each has a description, which needs no torch, and a trainer."""

@@ -8,10 +8,13 @@ from ddlbench.implementations.distributed import Distributed
 
 class AllReduce(Distributed):
     def update(self, lr: float) -> None:
-        for parameter in (p for p in self.module.parameters() if p.requires_grad):
+        for parameter in self.module.parameters():
+            if not parameter.requires_grad:
+                continue
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            # In memory order, so that a channels-last gradient is not copied.
-            dist.all_reduce(parameter.grad.as_strided([parameter.numel()], [1]))
+            # This view is in memory order, so that a channels-last gradient is not copied.
+            flat = parameter.grad.as_strided([parameter.numel()], [1])
+            dist.all_reduce(flat, group=self.replica_group)
             parameter.grad /= self.share.replicas
         super().update(lr)

@@ -1,103 +1,208 @@
-"""What the worker hands an implementation, and what it asks of one."""
+"""What the worker hands to an implementation (`Setup`), and what it asks of one (`Trainer`)."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pkgutil import resolve_name
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ddlbench.core.config import Config
-from ddlbench.core.data import Data, Model
-from ddlbench.core.mesh import Mesh, Share
+from ddlbench.core.data import Data
+from ddlbench.core.errors import Unavailable, one_line
+from ddlbench.core.mesh import Mesh, Position, Share
 from ddlbench.implementations import tuning
-from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS, Description
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.world import World
-from ddlbench.workloads.batches import Batch
-from ddlbench.workloads.workload import Workload
+from ddlbench.workloads.batches import Batch, Labels
+from ddlbench.workloads.workload import Output, Workload
 
-#: Called after each update with this rank's part of the batch's mean loss, if it has one. Where the
-#: batch was the last before a drain, the worker evaluates before it answers. False means stop.
+#: A trainer calls this after each update, with this rank's part of the batch's mean loss, or with
+#: None if the rank computes no loss. If the batch was the last one before a drain, the worker
+#: evaluates the model before the call returns. The trainer must stop when it returns False.
 OnUpdate = Callable[[Tensor | None], bool]
+#: Weights and buffers, by their names in the uncut model.
+State = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Setup:
+    """Everything that a trainer is given."""
+
     config: Config
-    data: Data
-    model: nn.Module  # whole, on the CPU, and the same on every rank
-    layout: Mesh
+    workload: Workload
+    #: The whole model, on the CPU. It is the same on every rank.
+    model: nn.Module
+    mesh: Mesh
     world: World
-    criterion: Callable[[Tensor, Tensor], Tensor]
-    dynamic: bool = False  # a step may leave some parameters without a gradient
-    dtype: torch.dtype = torch.float32
     meter: Meter = field(default_factory=Meter)
+    #: Whether the weights and the inputs are in the channels-last memory format.
     channels_last: bool = False
-    epsilon: float = 1e-8  # AdamW's
+    #: AdamW's epsilon.
+    epsilon: float = 1e-8
+
+    def __post_init__(self) -> None:
+        # A user's loss is imported now, so that this does not happen while the clock is running.
+        self.workload.objective.load()
 
     @classmethod
     def on_one_device(cls, config: Config, workload: Workload, world: World) -> Self:
         """A newly built and tuned model, which this rank trains as if it were the only one."""
         model = workload.build(seed=0)
-        channels_last = tuning.tune_model(config, model, workload)
-        criterion = workload.objective.criterion
         return cls(
-            config,
-            workload.data,
-            model,
-            Mesh([1]),
-            world.alone(),
-            criterion,
-            channels_last=channels_last,
+            config=config,
+            workload=workload,
+            model=model,
+            mesh=Mesh([1]),
+            world=world.alone(),
+            channels_last=tuning.tune_model(config, model, workload),
         )
 
     @property
-    def workload(self) -> Workload:
-        return Workload(Model(self.config.model), self.data, self.dtype)
+    def description(self) -> Description:
+        return IMPLEMENTATIONS[self.config.implementation]
 
     @property
-    def mesh(self) -> Mesh:
-        return self.layout
+    def position(self) -> Position:
+        """Where this rank stands in the mesh."""
+        return self.mesh.position(self.world.rank)
+
+    @property
+    def speaks_for_replica(self) -> bool:
+        """The tensor slices of a replica see the same samples, so only the first one reports them.
+
+        That goes for its losses, held-out samples, latencies and weights.
+        """
+        return self.position.tensor_slice == 0
+
+    @property
+    def data(self) -> Data:
+        return self.workload.data
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.workload.dtype
+
+    @property
+    def dynamic(self) -> bool:
+        """Whether a step may leave some parameters without a gradient."""
+        return self.workload.model.dynamic
 
     @property
     def is_fused(self) -> bool:
-        """Whether the optimiser's step is one pass over the weights."""
-        is_sparse = any(getattr(module, "sparse", False) is True for module in self.model.modules())
+        """Whether the optimiser's step is a single pass over the weights."""
         config = self.config
-        is_able = config.optimizer in IMPLEMENTATIONS[config.implementation].fused and not is_sparse
-        return config.tuned and config.phase == "training" and is_able
+        if not config.tuned or config.phase != "training":
+            return False
+        is_sparse = any(getattr(module, "sparse", False) is True for module in self.model.modules())
+        return config.optimizer in self.description.fused and not is_sparse
 
     def optimizer(self, parameters: Iterable[Tensor], prime: bool = True) -> torch.optim.Optimizer:
-        trained = [p for p in parameters if p.requires_grad]
-        found = optimizer(self.config, trained, self.is_fused, self.epsilon)
-        # The fused step would leave these unset if loss scaling skipped the first update.
-        if prime and self.is_fused and self.config.optimizer == "sgd" and self.config.momentum:
-            for parameter in trained:
-                found.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        return found
+        """The study's optimiser, for those of these parameters that are trained.
 
-    def loss(self, output: Tensor, labels: Tensor | None, batch_size: int) -> Tensor:
-        """These rows' part of the mean over the global batch, so uneven slices weigh rightly."""
-        assert labels is not None
-        return self.criterion(output.to(self.dtype), labels).mean() * (len(labels) / batch_size)
+        `prime` creates SGD's momentum buffers at once. Turn it off if the parameters are sharded.
+        """
+        config, is_fused = self.config, self.is_fused
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        new_optimizer = optimizer(config, trained, is_fused, self.epsilon)
+        # The fused step would leave the buffers unset if loss scaling skipped the first update.
+        if prime and is_fused and config.optimizer == "sgd" and config.momentum:
+            for parameter in trained:
+                new_optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return new_optimizer
+
+    def loss(self, output: Output, labels: Labels | None, batch_size: float) -> Tensor:
+        """These samples' part of the mean loss of the global batch. Pass `Batch.weight` as its
+        size. The parts of all replicas and micro-batches add up to the serial program's loss.
+        """
+        assert labels is not None, "only a rank whose Share has labels can compute the loss"
+        return self.workload.loss(output, labels).part_of(batch_size)
+
+    # Plug-ins may use these two under their released names.
+
+    @property
+    def layout(self) -> Mesh:
+        return self.mesh
+
+    @property
+    def criterion(self) -> Callable[[Output, Labels], Tensor]:
+        return self.workload.objective.criterion
+
+
+class Trainer(ABC):
+    """One way of parallelising. The worker looks after the clock, the data and the records."""
+
+    setup: Setup
+    #: What this rank needs of each batch.
+    share: Share
+    #: What this rank holds of the model.
+    module: nn.Module
+    #: The loss scaler, if it trains in fp16.
+    scaler: torch.amp.GradScaler | None = None
+    #: The seconds that each batch took, if it runs inference.
+    latencies: Sequence[float] = ()
+
+    @abstractmethod
+    def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
+        """Make one update for each batch, and call `on_update` after each."""
+
+    @abstractmethod
+    def predict(self, batch: Batch) -> Output | None:
+        """The output for this rank's samples of a held-out batch, or None if it has none."""
+
+    @abstractmethod
+    def share_buffers(self) -> None:
+        """Give every replica the first replica's BatchNorm statistics."""
+
+    def states(self) -> dict[int, State]:
+        """The state of each stage on this rank, in whole tensors rather than shards or slices.
+
+        All ranks call this together, so it may communicate. Only the first tensor slice's answer
+        is used.
+        """
+        return {0: self.module.state_dict()}
+
+
+def trainer_class(implementation: str) -> Any:
+    """Import an implementation's trainer. Raises `Unavailable` if its package is missing."""
+    description = IMPLEMENTATIONS.get(implementation)
+    if description is None:
+        raise Unavailable(f"the package that adds {implementation} is not installed there")
+    try:
+        return resolve_name(description.trainer)
+    except ImportError as error:
+        package = description.package or implementation
+        raise Unavailable(f"{package} is not installed there ({one_line(error)})") from None
 
 
 def optimizer(
     config: Config, parameters: list[Any], fused: bool, epsilon: float = 1e-8
 ) -> torch.optim.Optimizer:
-    groups = [{"params": parameters}]  # as a group, since a stage may have none
-    common: Any = {"lr": config.lr, "weight_decay": config.weight_decay, "fused": fused or None}
+    # A stage may have no parameters. torch refuses an empty list, but accepts an empty group.
+    groups = [{"params": parameters}]
+    common: dict[str, Any] = {
+        "lr": config.lr,
+        "weight_decay": config.weight_decay,
+        # False would also rule out the multi-tensor step, which is torch's default on a GPU.
+        "fused": True if fused else None,
+    }
     if config.optimizer == "adamw":
         return torch.optim.AdamW(groups, betas=(config.momentum, 0.999), eps=epsilon, **common)
     return torch.optim.SGD(groups, momentum=config.momentum, **common)
 
 
 def autocast(config: Config) -> torch.autocast:
-    # A cached 16-bit copy of a weight would outlive the version that it was made from.
-    dtype = torch.float16 if config.precision == "fp16" else torch.bfloat16
-    return torch.autocast(config.device, dtype, config.precision != "fp32", cache_enabled=False)
+    """The context of a forward pass. It does nothing in fp32."""
+    return torch.autocast(
+        config.device,
+        dtype=torch.float16 if config.precision == "fp16" else torch.bfloat16,
+        enabled=config.precision != "fp32",
+        # A cached 16-bit copy of a weight would outlive the version that it was made from.
+        cache_enabled=False,
+    )
 
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
@@ -108,6 +213,7 @@ def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
 def step(
     optimizer: torch.optim.Optimizer, lr: float, scaler: torch.amp.GradScaler | None = None
 ) -> None:
+    """Update the weights at this learning rate, and clear their gradients."""
     set_lr(optimizer, lr)
     if scaler:
         scaler.step(optimizer)
@@ -115,29 +221,3 @@ def step(
     else:
         optimizer.step()
     optimizer.zero_grad()
-
-
-class Trainer(ABC):
-    """One way of parallelising. The clock, the data and the records are the worker's."""
-
-    setup: Setup
-    share: Share  # what this rank needs of each batch
-    module: nn.Module  # what this rank holds of the model
-    scaler: torch.amp.GradScaler | None = None  # with fp16
-    latencies: Sequence[float] = ()  # of each batch, in inference
-
-    @abstractmethod
-    def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
-        """Make one update for each batch."""
-
-    @abstractmethod
-    def predict(self, batch: Batch) -> Tensor | None:
-        """The logits of this rank's rows of a held-out batch, or None if it has none."""
-
-    @abstractmethod
-    def share_buffers(self) -> None:
-        """Give every replica the first one's BatchNorm statistics."""
-
-    def states(self) -> dict[int, dict[str, Tensor]]:
-        """For each stage on this rank, its weights and buffers under the uncut model's names."""
-        return {0: self.module.state_dict()}

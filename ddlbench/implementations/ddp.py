@@ -5,29 +5,35 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ddlbench.implementations.base import Setup
 from ddlbench.implementations.distributed import Distributed
 
-# As for every implementation, buffers are shared only before an evaluation. torch renamed the flag.
-_IS_RENAMED = (
-    "forward_sync_buffers" in inspect.signature(nn.parallel.DistributedDataParallel).parameters
-)
+# As in every implementation, buffers are shared only before an evaluation. torch renamed the flag.
+_IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
 UNSHARED_BUFFERS: dict[str, Any] = {
     "forward_sync_buffers" if _IS_RENAMED else "broadcast_buffers": False
 }
 
 
 def options(setup: Setup) -> dict[str, Any]:
-    tuned = {"gradient_as_bucket_view": setup.config.tuned}
-    return {"find_unused_parameters": setup.dynamic, **tuned, **UNSHARED_BUFFERS}
+    """The keyword arguments of DistributedDataParallel. Lightning passes on the same ones."""
+    return {
+        "find_unused_parameters": setup.dynamic,
+        "gradient_as_bucket_view": setup.config.tuned,
+        **UNSHARED_BUFFERS,
+    }
 
 
 class DDP(Distributed):
     def wrap(self) -> nn.Module:
         device = self.setup.world.device
-        self.parallel = nn.parallel.DistributedDataParallel(
-            super().wrap(), [device] if device.type == "cuda" else None, **options(self.setup)
+        self.parallel = DistributedDataParallel(
+            super().wrap(),
+            device_ids=[device] if device.type == "cuda" else None,
+            process_group=self.replica_group,
+            **options(self.setup),
         )
         return self.parallel
 

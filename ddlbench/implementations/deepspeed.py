@@ -1,4 +1,4 @@
-"""DeepSpeed's engine, around the same torch optimiser as everyone else's."""
+"""DeepSpeed's engine, around the same torch optimiser that every other implementation uses."""
 
 import os
 from typing import Any
@@ -6,72 +6,83 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddlbench.core.config import Config
-from ddlbench.implementations.base import autocast, set_lr
+from ddlbench.implementations.base import Setup, State, autocast, set_lr
 from ddlbench.implementations.distributed import Distributed
-from ddlbench.workloads.models import logits
+from ddlbench.workloads.batches import Inputs
+from ddlbench.workloads.workload import Output
 
 if not torch.cuda.is_available():
-    os.environ["DS_ACCELERATOR"] = "cpu"  # read on import
+    os.environ["DS_ACCELERATOR"] = "cpu"  # DeepSpeed reads this when it is imported.
 
 import deepspeed
 
-#: Elements. DeepSpeed's own buckets are larger than most models here, and would save no memory.
-BUCKET = 5_000_000
-_SIZES = (
-    *("reduce_bucket_size", "allgather_bucket_size", "sub_group_size"),
-    *("stage3_prefetch_bucket_size", "stage3_max_reuse_distance", "stage3_max_live_parameters"),
+#: DeepSpeed's default buckets are larger than most models here, and so would save no memory.
+BUCKET_ELEMENTS = 5_000_000
+_BUCKET_SETTINGS = (
+    "reduce_bucket_size",
+    "allgather_bucket_size",
+    "sub_group_size",
+    "stage3_prefetch_bucket_size",
+    "stage3_max_reuse_distance",
+    "stage3_max_live_parameters",
 )
-
-
-class _Forward(nn.Module):
-    """The engine switches off an autocast that was entered outside it."""
-
-    def __init__(self, module: nn.Module, config: Config) -> None:
-        super().__init__()
-        self.module, self.settings = module, config
-
-    def forward(self, x: Tensor) -> Tensor:
-        with autocast(self.settings):
-            return logits(self.module(x))
 
 
 class DeepSpeed(Distributed):
     predict = Distributed.predict_together
 
     def wrap(self) -> nn.Module:
-        config = self.setup.config
-        # Its shared-memory shortcut compiles on first use, and would bypass the backend asked for.
+        # Its shared-memory shortcut compiles on first use, and would bypass the chosen backend.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        sizes = dict.fromkeys(_SIZES, BUCKET) if config.tuned else {}
         self.module.to(self.setup.world.device)
-        self.engine: Any = deepspeed.initialize(
-            model=_Forward(self.module, config),
+        self.engine, *_ = deepspeed.initialize(
+            model=_UnderAutocast(self.setup),
             optimizer=self.setup.optimizer(self.module.parameters(), prime=False),
             dist_init_required=False,
-            config={
-                "train_micro_batch_size_per_gpu": self.rows[0],
-                "gradient_accumulation_steps": len(self.rows),
-                "gradient_clipping": config.clip or 0.0,
-                "zero_optimization": {"stage": config.zero_stage, **sizes},
-                "zero_allow_untested_optimizer": True,
-                "timers": {"throughput": {"enabled": False}},  # it would wait for the device
-            },
-        )[0]
+            config=self._engine_settings(),
+        )
         return self.engine
 
-    def forward(self, network: nn.Module, x: Tensor) -> Tensor:
+    def _engine_settings(self) -> dict[str, Any]:
+        config = self.setup.config
+        buckets = dict.fromkeys(_BUCKET_SETTINGS, BUCKET_ELEMENTS) if config.tuned else {}
+        return {
+            "train_micro_batch_size_per_gpu": self.microbatch_sizes[0],
+            "gradient_accumulation_steps": self.share.microbatches,
+            "gradient_clipping": config.clip or 0.0,
+            "zero_optimization": {"stage": config.zero_stage, **buckets},
+            "zero_allow_untested_optimizer": True,
+            # Its own timer would wait for the device in every step.
+            "timers": {"throughput": {"enabled": False}},
+        }
+
+    def forward(self, network: nn.Module, x: Inputs) -> Output:
         return network(x)
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
-        self.engine.backward(loss * len(self.rows))  # it takes the mean of the passes
+        # The passes' gradients have to be added up, but the engine averages them.
+        self.engine.backward(loss * self.share.microbatches)
         if not is_last:
-            self.engine.step()  # which only counts the pass
+            self.engine.step()  # Before the last pass, this only counts the pass.
 
     def update(self, lr: float) -> None:
         set_lr(self.engine.optimizer, lr)
         self.engine.step()
 
-    def states(self) -> dict[int, dict[str, Tensor]]:
+    def states(self) -> dict[int, State]:
         with deepspeed.zero.GatheredParameters(list(self.module.parameters())):
             return {0: {name: tensor.clone() for name, tensor in self.module.state_dict().items()}}
+
+
+class _UnderAutocast(nn.Module):
+    """The engine switches off an autocast that was entered outside it, so this enters it inside."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.module = setup.model
+        self.run_config = setup.config
+        self.workload = setup.workload
+
+    def forward(self, x: Inputs) -> Output:
+        with autocast(self.run_config):
+            return self.workload.forward(self.module, x)

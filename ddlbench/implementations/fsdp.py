@@ -1,11 +1,12 @@
 """PyTorch's fully_shard: weights, gradients and optimiser state are split among the workers."""
 
-from typing import Any
-
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
+from ddlbench.core.mesh import Mesh
+from ddlbench.implementations.base import State
 from ddlbench.implementations.distributed import Distributed
 from ddlbench.workloads import blocks
 
@@ -14,20 +15,28 @@ class FSDP(Distributed):
     predict = Distributed.predict_together
 
     def wrap(self) -> nn.Module:
-        config = self.setup.config
-        if config.sharding == "node" and config.nodes > 1:  # and replicated from node to node
-            shape = config.nodes, config.workers_per_node
-            mesh = init_device_mesh(config.device, shape, mesh_dim_names=("replica", "shard"))
-        else:
-            mesh = init_device_mesh(config.device, (config.workers,))
+        device_mesh = _device_mesh(self.setup.mesh, self.setup.config.device)
         blocks.keep_weights_in_place(self.module)
         for unit in [*blocks.shards(self.module), self.module]:
-            fully_shard(unit, mesh=mesh)
+            fully_shard(unit, mesh=device_mesh)
         self.optimizer = self.setup.optimizer(self.module.parameters(), prime=False)
         return self.module
 
-    def states(self) -> dict[int, dict[str, Tensor]]:
-        state: dict[str, Any] = self.module.state_dict()
-        return {
-            0: {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in state.items()}
-        }
+    def states(self) -> dict[int, State]:
+        return {0: {name: _gathered(tensor) for name, tensor in self.module.state_dict().items()}}
+
+
+def _device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
+    """The weights are sharded over `mesh.shards` replicas, and copied from each such group to the
+    next. The dimensions are in the order of the ranks, so the last one varies fastest."""
+    copies = mesh.replicas[0] // mesh.shards
+    sizes = {"replica": copies, "shard": mesh.shards} if copies > 1 else {"shard": mesh.shards}
+    data_parallel = tuple(sizes)
+    if mesh.tensor > 1:
+        sizes["tensor"] = mesh.tensor
+    whole = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return whole[data_parallel]
+
+
+def _gathered(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

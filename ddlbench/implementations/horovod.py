@@ -1,4 +1,4 @@
-"""Horovod. The ranks exist already, so it needs no horovodrun or ssh."""
+"""Horovod. The ranks exist already, so it needs neither horovodrun nor ssh."""
 
 import os
 import threading
@@ -14,34 +14,28 @@ from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import PATIENCE, World
 
 
-class InMemoryOrder(hvd.Compression.none):
-    """Horovod takes only contiguous tensors. A channels-last one is that, with its axes turned."""
-
-    @staticmethod
-    def compress(tensor: Tensor) -> tuple[Tensor, bool]:
-        is_turned = tensor.dim() == 4 and not tensor.is_contiguous()
-        return tensor.permute(0, 2, 3, 1) if is_turned else tensor, is_turned
-
-    @staticmethod
-    def decompress(tensor: Tensor, is_turned: bool) -> Tensor:
-        return tensor.permute(0, 3, 1, 2) if is_turned else tensor
-
-
 class Horovod(PyTorch):
     optimizer: Any
 
     def wrap(self) -> nn.Module:
         if not hvd.is_initialized():
             _start(self.setup.world)
-        named, plain = super().wrap().named_parameters(), self.optimizer
-        self.optimizer = hvd.DistributedOptimizer(plain, named, InMemoryOrder, len(self.rows))
-        # Horovod builds a new optimiser from the groups alone.
-        self.optimizer.state = plain.state
+        network = super().wrap()
+        plain_optimizer = self.optimizer
+        self.optimizer = hvd.DistributedOptimizer(
+            plain_optimizer,
+            named_parameters=network.named_parameters(),
+            compression=InMemoryOrder,
+            backward_passes_per_step=self.share.microbatches,
+        )
+        # Horovod builds a new optimiser from the parameter groups alone, and so loses these two.
+        self.optimizer.state = plain_optimizer.state
         self.optimizer._step_supports_amp_scaling = self.setup.is_fused
-        return self.module
+        return network
 
     def update(self, lr: float) -> None:
-        self.optimizer.synchronize()  # first, or each rank would judge an overflow alone
+        # The gradients are summed first. Otherwise each rank would judge an overflow by itself.
+        self.optimizer.synchronize()
         with self.optimizer.skip_synchronize():
             super().update(lr)
 
@@ -50,14 +44,28 @@ class Horovod(PyTorch):
 
     @staticmethod
     def collectives(world: World) -> Collectives:
-        """Horovod has no point-to-point."""
+        """Horovod has no point-to-point operation, and it allocates its own results."""
         _start(world)
         return {
-            "all-reduce": lambda x, _: hvd.allreduce_(x, op=hvd.Sum),
-            "all-gather": lambda x, _: hvd.allgather(x),
-            "reduce-scatter": lambda x, _: hvd.reducescatter(x, op=hvd.Sum),
-            "broadcast": lambda x, _: hvd.broadcast_(x, 0),
+            "all-reduce": lambda tensor, _: hvd.allreduce_(tensor, op=hvd.Sum),
+            "all-gather": lambda tensor, _: hvd.allgather(tensor),
+            "reduce-scatter": lambda tensor, _: hvd.reducescatter(tensor, op=hvd.Sum),
+            "broadcast": lambda tensor, _: hvd.broadcast_(tensor, root_rank=0),
         }
+
+
+class InMemoryOrder(hvd.Compression.none):
+    """Horovod takes only contiguous tensors. A channels-last one is, once its axes are permuted."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, bool]:
+        if tensor.dim() == 4 and not tensor.is_contiguous():
+            return tensor.permute(0, 2, 3, 1), True
+        return tensor, False
+
+    @staticmethod
+    def decompress(tensor: Tensor, is_channels_last: bool) -> Tensor:
+        return tensor.permute(0, 3, 1, 2) if is_channels_last else tensor
 
 
 def require_nccl() -> None:
@@ -79,29 +87,36 @@ def _start(world: World) -> None:
 
 
 def _meet_over_gloo(world: World) -> None:
-    port = None
-    if world.rank == 0:
-        # Horovod's own RendezvousServer would listen on every address.
-        server = RendezvousHTTPServer((world.address, 0), RendezvousHandler, verbose=False)
-        server.socket.listen(max(world.size, 128))
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        port = server.server_port
-    nodes, addresses, ports = zip(*world.gather([world.node, world.address, port]), strict=True)
-    local_rank = nodes[: world.rank].count(world.node)
-    cross = [node for node in sorted(set(nodes)) if nodes.count(node) > local_rank]
+    """Start the rendezvous server and set the variables, as horovodrun would have done."""
+    port = _serve_rendezvous(world) if world.rank == 0 else None
+    server_address, server_port = world.gather([world.address, port])[0]
+    node_of_rank = world.gather(world.node)
+    local_rank = node_of_rank[: world.rank].count(world.node)
+    # Horovod's "cross" group holds the ranks that have this local rank, one from each such node.
+    cross_nodes = [
+        node for node in sorted(set(node_of_rank)) if node_of_rank.count(node) > local_rank
+    ]
     settings = {
         "RANK": world.rank,
         "SIZE": world.size,
         "LOCAL_RANK": local_rank,
-        "LOCAL_SIZE": nodes.count(world.node),
-        "CROSS_RANK": cross.index(world.node),
-        "CROSS_SIZE": len(cross),
+        "LOCAL_SIZE": node_of_rank.count(world.node),
+        "CROSS_RANK": cross_nodes.index(world.node),
+        "CROSS_SIZE": len(cross_nodes),
         "HOSTNAME": f"node{world.node}",
         "CONTROLLER": "gloo",
         "CPU_OPERATIONS": "gloo",
-        "GLOO_RENDEZVOUS_ADDR": addresses[0],
-        "GLOO_RENDEZVOUS_PORT": ports[0],
+        "GLOO_RENDEZVOUS_ADDR": server_address,
+        "GLOO_RENDEZVOUS_PORT": server_port,
         "GLOO_IFACE": world.interface,
         "GLOO_TIMEOUT_SECONDS": round(PATIENCE.total_seconds()),
     }
     os.environ.update({f"HOROVOD_{name}": str(value) for name, value in settings.items()})
+
+
+def _serve_rendezvous(world: World) -> int:
+    """Returns the port. Horovod's own RendezvousServer would listen on every address."""
+    server = RendezvousHTTPServer((world.address, 0), RendezvousHandler, verbose=False)
+    server.socket.listen(max(world.size, 128))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server.server_port

@@ -1,7 +1,7 @@
-"""Lightning's Trainer with its DDP strategy. The loop is Lightning's, and reports each update."""
+"""Lightning's Trainer with its DDP strategy. Lightning runs the loop, and reports each update."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning
 from lightning.fabric.plugins.environments import LightningEnvironment
@@ -12,11 +12,78 @@ from ddlbench.implementations import ddp
 from ddlbench.implementations.base import OnUpdate, set_lr
 from ddlbench.implementations.distributed import Distributed
 from ddlbench.implementations.world import World
-from ddlbench.workloads.batches import Batch
+from ddlbench.workloads.batches import Batch, Inputs, Labels
 
 
-class _Cluster(LightningEnvironment):
-    """The ranks exist already. Lightning's own detection would look at Slurm's variables."""
+class _Pass(NamedTuple):
+    """One micro-batch, which Lightning calls a batch."""
+
+    inputs: Inputs
+    labels: Labels
+    is_last: bool
+    lr: float
+    batch_weight: float
+
+
+class Lightning(Distributed):
+    def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
+        config, world = self.setup.config, self.setup.world
+        strategy = DDPStrategy(
+            cluster_environment=_ExistingRanks(world),
+            process_group_backend=world.backend,
+            **ddp.options(self.setup),
+        )
+        trainer = lightning.Trainer(
+            accelerator=config.device,
+            devices=config.workers_per_node,
+            num_nodes=config.nodes,
+            strategy=strategy,
+            accumulate_grad_batches=self.share.microbatches,
+            gradient_clip_val=config.clip,
+            max_epochs=1,
+            use_distributed_sampler=False,
+            # Like every other implementation, it has no logger, progress bar or checkpoints.
+            barebones=True,
+        )
+        world.expect("Lightning", trainer.global_rank, trainer.world_size)
+        trainer.fit(_TrainingModule(self, on_update), self._passes(batches))
+        self.module.to(world.device)  # Lightning has moved it to the CPU.
+
+    def _passes(self, batches: Iterator[Batch]) -> Iterator[_Pass]:
+        for batch in batches:
+            for inputs, labels, is_last in self.microbatches(batch):
+                yield _Pass(inputs, labels, is_last, batch.lr, batch.weight)
+
+
+class _TrainingModule(lightning.LightningModule):
+    def __init__(self, owner: Lightning, on_update: OnUpdate) -> None:
+        super().__init__()
+        self.owner = owner
+        self.network = owner.network
+        self.on_update = on_update
+        self.losses: list[Tensor] = []
+
+    def configure_optimizers(self) -> Any:
+        return self.owner.optimizer
+
+    def training_step(self, microbatch: _Pass, index: int) -> Tensor:
+        owner = self.owner
+        set_lr(owner.optimizer, microbatch.lr)
+        output = owner.forward(self.network, microbatch.inputs)
+        loss = owner.setup.loss(output, microbatch.labels, microbatch.batch_weight)
+        self.losses.append(loss.detach())
+        # The gradients have to be added up, but Lightning averages over replicas and passes.
+        return loss * (owner.share.replicas * owner.share.microbatches)
+
+    def on_train_batch_end(self, outputs: Any, microbatch: _Pass, index: int) -> None:
+        if microbatch.is_last:
+            loss = sum(self.losses[1:], start=self.losses[0])
+            self.losses.clear()
+            self.trainer.should_stop = not self.on_update(loss)
+
+
+class _ExistingRanks(LightningEnvironment):
+    """The ranks exist already. Left to itself, Lightning would look at Slurm's variables."""
 
     def __init__(self, world: World) -> None:
         super().__init__()
@@ -26,53 +93,4 @@ class _Cluster(LightningEnvironment):
         return self.world.node
 
     def teardown(self) -> None:
-        """WORLD_SIZE is not Lightning's to remove."""
-
-
-class _Module(lightning.LightningModule):
-    def __init__(self, owner: "Lightning", on_update: OnUpdate) -> None:
-        super().__init__()
-        self.network, self.owner, self.on_update = owner.network, owner, on_update
-        self.losses: list[Tensor] = []
-
-    def configure_optimizers(self) -> Any:
-        return self.owner.optimizer
-
-    def training_step(self, piece: tuple[Tensor, Tensor, bool, float], index: int) -> Tensor:
-        (x, labels, _, lr), owner = piece, self.owner
-        set_lr(owner.optimizer, lr)
-        loss = owner.setup.loss(
-            owner.forward(self.network, x), labels, owner.setup.config.global_batch
-        )
-        self.losses.append(loss.detach())
-        return loss * (owner.share.replicas * len(owner.rows))  # it takes the mean over both
-
-    def on_train_batch_end(self, outputs: Any, piece: Any, index: int) -> None:
-        if piece[2]:
-            self.trainer.should_stop = not self.on_update(sum(self.losses[1:], self.losses[0]))
-            self.losses.clear()
-
-
-class Lightning(Distributed):
-    def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
-        config, world = self.setup.config, self.setup.world
-        strategy = DDPStrategy(
-            cluster_environment=_Cluster(world),
-            process_group_backend=world.backend,
-            **ddp.options(self.setup),
-        )
-        trainer = lightning.Trainer(
-            accelerator=config.device,
-            devices=config.workers_per_node,
-            num_nodes=config.nodes,
-            strategy=strategy,
-            accumulate_grad_batches=len(self.rows),
-            gradient_clip_val=config.clip,
-            max_epochs=1,
-            use_distributed_sampler=False,
-            barebones=True,  # no logger, progress bar or checkpoints, as for everyone else
-        )
-        world.expect("Lightning", trainer.global_rank, trainer.world_size)
-        pieces = ((*piece, batch.lr) for batch in batches for piece in self.pieces(batch))
-        trainer.fit(_Module(self, on_update), pieces)
-        self.module.to(world.device)  # it has been moved to the CPU
+        """Lightning would remove WORLD_SIZE here, though it did not set it."""

@@ -1,18 +1,22 @@
-"""What a pipeline's stages do with their time, measured without making a GPU wait."""
+"""Reading the time on a device, and adding up what a pipeline's stages do with theirs."""
 
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import torch
+
+#: A moment in a device's work: a reading of the clock on the CPU, and an event on a GPU.
+Mark = float | torch.cuda.Event
 
 
 def now(*devices: torch.device) -> float:
     """The time, once these devices have done the work that they were given.
 
-    Only the compute stream is waited for: the whole device would wait for receives posted ahead.
+    It waits only for the compute stream. Waiting for the whole device would include the receives
+    that a pipeline has posted ahead.
     """
     for device in devices:
         if device.type == "cuda":
@@ -20,50 +24,81 @@ def now(*devices: torch.device) -> float:
     return time.perf_counter()
 
 
-def mark(device: torch.device) -> Any:
-    """A moment in the device's own work: on a GPU an event, which is read only later."""
+def mark(device: torch.device) -> Mark:
+    """Note this point in the device's work. Unlike `now`, it does not wait for the device."""
     if device.type == "cpu":
         return time.perf_counter()
-    return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+    event = torch.cuda.Event(enable_timing=True)
+    torch.cuda.current_stream(device).record_event(event)
+    return event
 
 
-def between(start: Any, end: Any) -> float:
-    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
+def between(start: Mark, end: Mark) -> float:
+    """The seconds between two marks of one device, which must have passed both."""
+    if isinstance(start, float):
+        assert isinstance(end, float)
+        return end - start
+    return start.elapsed_time(end) / 1000
+
+
+def _has_passed(moment: Mark) -> bool:
+    return isinstance(moment, float) or moment.query()
+
+
+class Span(NamedTuple):
+    """One uninterrupted stretch of a stage's work."""
+
+    stage: int
+    #: forward, backward, recompute or update.
+    kind: str
+    #: Micro-batches are numbered from the start of the run.
+    microbatch: int
+    device: torch.device
+    start: Mark
+    end: Mark
 
 
 class Meter:
+    """Each stage's busy time and traffic, measured without ever making the host wait for a GPU."""
+
     def __init__(self, keep_spans: bool = False) -> None:
-        self.busy_seconds: dict[int, float] = defaultdict(float)  # by stage
+        #: These two are by stage.
+        self.busy_seconds: dict[int, float] = defaultdict(float)
         self.sent_bytes: dict[int, int] = defaultdict(int)
-        self.peak_bytes: dict[torch.device, int] = defaultdict(int)  # of each GPU
-        #: For a traced run: stage, kind, micro-batch, device, and the marks of its start and end.
-        self.spans: list[tuple[int, str, int, torch.device, Any, Any]] = []
+        #: The most memory that was allocated on each GPU.
+        self.peak_bytes: dict[torch.device, int] = defaultdict(int)
+        #: Every span of the run, if `keep_spans` is set.
+        self.spans: list[Span] = []
         self._keep_spans = keep_spans
-        self._unread: deque[tuple[int, Any, Any]] = deque()
+        self._uncounted: deque[Span] = deque()
 
     @contextmanager
     def span(self, stage: int, kind: str, index: int, device: torch.device) -> Iterator[None]:
+        """Count the enclosed work, which is on micro-batch number `index`."""
         start = mark(device)
         yield
         self.add(stage, kind, index, device, start)
 
-    def add(self, stage: int, kind: str, index: int, device: torch.device, start: Any) -> None:
-        """Work that began at `start` has just ended. Any thread may say so."""
-        end = mark(device)
-        self._unread.append((stage, start, end))
+    def add(self, stage: int, kind: str, index: int, device: torch.device, start: Mark) -> None:
+        """Count work that began at `start` and has just ended. Any thread may call this."""
+        span = Span(stage, kind, index, device, start, mark(device))
+        self._uncounted.append(span)
         if self._keep_spans:
-            self.spans.append((stage, kind, index, device, start, end))
+            self.spans.append(span)
 
     def collect(self) -> None:
-        """Add up the work that the device has finished."""
-        while self._unread and (isinstance(end := self._unread[0][2], float) or end.query()):
-            stage, start, end = self._unread.popleft()
-            self.busy_seconds[stage] += between(start, end)
+        """Add the spans that the devices have finished to `busy_seconds`."""
+        while self._uncounted and _has_passed(self._uncounted[0].end):
+            span = self._uncounted.popleft()
+            self.busy_seconds[span.stage] += between(span.start, span.end)
 
     def note_peaks(self, gpus: list[torch.device]) -> None:
         for gpu in gpus:
             self.peak_bytes[gpu] = max(self.peak_bytes[gpu], torch.cuda.max_memory_allocated(gpu))
 
     def restart(self) -> None:
-        for counts in (self._unread, self.busy_seconds, self.sent_bytes, self.peak_bytes):
-            counts.clear()
+        """Forget the totals so far, as is done at the end of warm-up."""
+        self._uncounted.clear()
+        self.busy_seconds.clear()
+        self.sent_bytes.clear()
+        self.peak_bytes.clear()

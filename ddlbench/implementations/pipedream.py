@@ -1,52 +1,52 @@
 """PipeDream and PipeDream-2BW: asynchronous 1F1B over versioned weights.
 
-Version v is a stage's weights after v updates. Batch t runs both its passes on version t - delay,
-or on the version of the last drain if that is newer, and its gradient is applied to version t.
-The two differ only in `delay`, and in that 2BW splits its batches into micro-batches.
+Version v is a stage's weights after v updates. Batch t runs both of its passes on version
+t - delay, or on the version of the last drain if that is newer. Its gradient is applied to version
+t. The two differ only in `delay`, and in that 2BW splits its batches into micro-batches.
 """
 
 from collections import deque
 from collections.abc import Iterator
-from itertools import accumulate, chain
+from contextlib import AbstractContextManager
+from itertools import chain
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ddlbench.core.mesh import split
 from ddlbench.core.schedules import Op, one_f_one_b
 from ddlbench.implementations.base import OnUpdate, Setup, step
-from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.staged import Staged, Transfer
-from ddlbench.workloads.batches import Batch
+from ddlbench.workloads.batches import Batch, Inputs
 from ddlbench.workloads.blocks import keep_weights_in_place
 
 
 class Stash:
     """A ring of delay + 1 copies of the weights. The module's own parameters are the newest.
 
-    Each copy is a leaf of its own for autograd. Putting old values back into one set of
-    parameters would instead trip its check on tensors changed in place.
+    Each copy is a separate leaf for autograd. Putting old values back into one set of parameters
+    would trip its check for tensors that were changed in place.
     """
 
-    def __init__(self, parameters: dict[str, torch.nn.Parameter], delay: int) -> None:
-        self.parameters, self.newest = parameters, 0
-        self.ring = [
-            {
-                name: (p.data.clone() if i else p.data).requires_grad_()
-                for name, p in parameters.items()
-            }
-            for i in range(delay + 1)
-        ]
+    def __init__(self, parameters: dict[str, nn.Parameter], delay: int) -> None:
+        self.parameters = parameters
+        self.newest = 0
+        self.ring = [{name: p.data.requires_grad_() for name, p in parameters.items()}]
+        for _ in range(delay):
+            copy = {name: p.data.clone().requires_grad_() for name, p in parameters.items()}
+            self.ring.append(copy)
 
     def __getitem__(self, version: int) -> dict[str, Tensor]:
         return self.ring[version % len(self.ring)]
 
     def take_gradients(self, version: int) -> None:
+        """Move this version's gradients to the parameters, where the optimiser looks for them."""
         for name, weight in self[version].items():
-            self.parameters[name].grad, weight.grad = weight.grad, None
+            self.parameters[name].grad = weight.grad
+            weight.grad = None
 
     def advance(self) -> None:
-        """Before an update: move the parameters into the oldest copy, whose last batch is done."""
+        """Before an update, move the parameters into the oldest copy, which no batch still uses."""
         self.newest += 1
         if len(self.ring) > 1:
             for name, weight in self[self.newest].items():
@@ -56,82 +56,127 @@ class Stash:
 class PipeDream(Staged):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.depth = setup.layout.stages - self.stage
-        self.delay = IMPLEMENTATIONS[setup.config.implementation].rule.delay(self.depth)
-        self.strict = self.device.type == "cuda"  # NCCL's transfers can block the whole device
+        #: The number of stages from this one to the last.
+        self.depth = setup.mesh.stages - self.stage
+        self.delay = setup.description.rule.delay(self.depth)
         keep_weights_in_place(self.module)
         self.stash = Stash(self.parameters, self.delay)
-        batch = setup.config.global_batch
-        self.rows = [len(piece) for piece in split(range(batch), self.share.microbatches)]
-        self.edges = [0, *accumulate(len(piece) for piece in self.share.pieces(batch))]
+
+        global_batch = setup.config.global_batch
+        microbatches = split(range(global_batch), self.share.microbatches)
+        #: The size of each whole micro-batch, and of this replica's part of it.
+        self.microbatch_sizes = [len(microbatch) for microbatch in microbatches]
+        self.local_sizes = [len(part) for part in self.share.samples(global_batch)]
 
     def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
-        for batch in batches:
-            if not self._until_drain(chain([batch], batches), batch.until_drain, on_update):
+        for first_batch in batches:
+            stretch = _Stretch(self, chain([first_batch], batches), first_batch.until_drain)
+            if not stretch.run(on_update):
                 return
 
-    def _until_drain(self, batches: Iterator[Batch], count: int, on_update: OnUpdate) -> bool:
-        setup, stage, meter, pieces = self.setup, self.stage, self.setup.meter, len(self.rows)
-        start = self.stash.newest
-        open_batches: deque[Batch] = deque()
-        activations: deque[Transfer] = deque()
-        gradients: deque[Transfer] = deque()
-        passes: deque[tuple[Tensor, Tensor]] = deque()  # input and output, awaiting their backward
-        sent: dict[int, deque[Transfer]] = {stage - 1: deque(), stage + 1: deque()}
-        losses: list[Tensor] = []
-        going = True
 
-        for op, index in one_f_one_b(stage, setup.layout.stages, count, pieces, self.strict):
-            number, piece = divmod(index, pieces)
-            version = start + max(number - self.delay, 0)
-            rows, own = self.rows[piece], slice(*self.edges[piece : piece + 2])
-            label = start * pieces + index
+class _Stretch:
+    """One stage's work between two drains. Its micro-batches are numbered from zero."""
 
+    def __init__(self, trainer: PipeDream, batches: Iterator[Batch], batch_count: int) -> None:
+        self.trainer = trainer
+        self.batches = batches
+        self.batch_count = batch_count
+        self.per_batch = trainer.share.microbatches
+        self.first_version = trainer.stash.newest
+
+        #: The micro-batches of the newest batch that still await their forward pass.
+        self.microbatches: deque[Batch] = deque()
+        #: The learning rate of each batch that awaits its update.
+        self.learning_rates: deque[float] = deque()
+        #: The input and output of each forward pass that awaits its backward pass.
+        self.in_flight: deque[tuple[Inputs | Tensor, Tensor]] = deque()
+        #: The gradient that the latest backward pass left for the previous stage.
+        self.input_gradients: deque[Tensor] = deque()
+        self.losses: list[Tensor] = []
+
+        self.incoming_activations: deque[Transfer] = deque()
+        self.incoming_gradients: deque[Transfer] = deque()
+        self.outgoing_activations: deque[Transfer] = deque()
+        self.outgoing_gradients: deque[Transfer] = deque()
+
+    def run(self, on_update: OnUpdate) -> bool:
+        """Follow the schedule until the pipeline is empty. Returns whether training goes on."""
+        trainer = self.trainer
+        stage, stages = trainer.stage, trainer.setup.mesh.stages
+        is_strict = trainer.device.type == "cuda"  # NCCL's transfers can block the whole device.
+        goes_on = True
+        for op, index in one_f_one_b(stage, stages, self.batch_count, self.per_batch, is_strict):
+            size = trainer.microbatch_sizes[index % self.per_batch]
             if op is Op.RECEIVE_ACTIVATION:
-                activations.append(self.receive(stage - 1, rows))
-            elif op is Op.RECEIVE_GRADIENT:
-                gradients.append(self.receive(stage + 1, rows))
+                self.incoming_activations.append(trainer.receive(stage - 1, size))
             elif op is Op.FORWARD:
-                if piece == 0:
-                    open_batches.append(next(batches))
-                batch = open_batches[-1]
-                if batch.inputs is None:
-                    x = activations.popleft().wait().requires_grad_()
-                else:
-                    x = batch.inputs[own]
-                with meter.span(stage, "forward", label, self.device):
-                    y = self.run(x, self.stash[version])
-                    if batch.labels is not None:
-                        y = setup.loss(y, batch.labels[own], batch.size)
-                        losses.append(y.detach())
-                passes.append((x, y))
+                self._forward(index)
             elif op is Op.SEND_ACTIVATION:
-                self._post(sent[stage + 1], passes[-1][1], stage + 1, rows)
+                self._send(self.outgoing_activations, self.in_flight[-1][1], stage + 1, size)
+            elif op is Op.RECEIVE_GRADIENT:
+                self.incoming_gradients.append(trainer.receive(stage + 1, size))
             elif op is Op.BACKWARD:
-                x, y = passes.popleft()
-                gradient = None if self.is_last else gradients.popleft().wait()
-                with meter.span(stage, "backward", label, self.device):
-                    if y.requires_grad:
-                        y.backward(gradient)
+                self._backward(index)
             elif op is Op.SEND_GRADIENT:
-                gradient = torch.zeros_like(x) if x.grad is None else x.grad
-                self._post(sent[stage - 1], gradient, stage - 1, rows)
+                self._send(self.outgoing_gradients, self.input_gradients.pop(), stage - 1, size)
             else:
-                self.stash.take_gradients(version)
-                self.sum_gradients()
-                with meter.span(stage, "update", label, self.device):
-                    self.stash.advance()
-                    step(self.optimizer, open_batches.popleft().lr)
-                if number == count - 1:
-                    for transfer in chain(*sent.values()):
-                        transfer.wait()
-                going = on_update(torch.stack(losses).sum() if losses else None)
-                losses.clear()
-        return going
+                self._update(index)
+                goes_on = on_update(torch.stack(self.losses).sum() if self.losses else None)
+                self.losses.clear()
+        return goes_on
 
-    def _post(self, earlier: deque[Transfer], tensor: Tensor, stage: int, rows: int) -> None:
-        """Start a send, and let go of one so old that the schedule says it has been received."""
-        earlier.append(self.send(tensor, stage, rows))
-        self.setup.meter.sent_bytes[self.stage] += tensor.nbytes
-        if len(earlier) > self.depth + 1:
-            earlier.popleft().wait()
+    def _forward(self, index: int) -> None:
+        trainer = self.trainer
+        if not self.microbatches:
+            batch = next(self.batches)
+            self.microbatches.extend(trainer.setup.workload.split(batch, trainer.local_sizes))
+            self.learning_rates.append(batch.lr)
+        microbatch = self.microbatches.popleft()
+        x = microbatch.inputs
+        if x is None:
+            x = self.incoming_activations.popleft().wait().requires_grad_()
+        with self._timed("forward", index):
+            output = trainer.run(x, trainer.stash[self._version(index)])
+            if trainer.is_last:
+                output = trainer.setup.loss(output, microbatch.labels, microbatch.weight)
+                self.losses.append(output.detach())
+        self.in_flight.append((x, output))
+
+    def _backward(self, index: int) -> None:
+        x, output = self.in_flight.popleft()
+        gradient = None if self.trainer.is_last else self.incoming_gradients.popleft().wait()
+        with self._timed("backward", index):
+            if output.requires_grad:
+                output.backward(gradient)
+        if not self.trainer.is_first:
+            self.input_gradients.append(torch.zeros_like(x) if x.grad is None else x.grad)
+
+    def _update(self, index: int) -> None:
+        trainer = self.trainer
+        trainer.stash.take_gradients(self._version(index))
+        trainer.sum_gradients()
+        with self._timed("update", index):
+            trainer.stash.advance()
+            step(trainer.optimizer, self.learning_rates.popleft())
+        if index // self.per_batch == self.batch_count - 1:
+            for transfer in chain(self.outgoing_gradients, self.outgoing_activations):
+                transfer.wait()
+
+    def _send(self, outgoing: deque[Transfer], tensor: Tensor, stage: int, size: int) -> None:
+        """Start a send, and let go of one so old that, by the schedule, it has been received."""
+        trainer = self.trainer
+        outgoing.append(trainer.send(tensor, stage, size))
+        trainer.setup.meter.sent_bytes[trainer.stage] += tensor.nbytes
+        if len(outgoing) > trainer.depth + 1:
+            outgoing.popleft().wait()
+
+    def _version(self, index: int) -> int:
+        """The version of the weights that this micro-batch runs on."""
+        batch_number = index // self.per_batch
+        return self.first_version + max(batch_number - self.trainer.delay, 0)
+
+    def _timed(self, kind: str, index: int) -> AbstractContextManager:
+        trainer = self.trainer
+        index_in_run = self.first_version * self.per_batch + index
+        return trainer.setup.meter.span(trainer.stage, kind, index_in_run, trainer.device)

@@ -1,4 +1,8 @@
-"""The baseline: one device and a plain loop. The data-parallel trainers keep the same loop."""
+"""The baseline: a plain training loop on one device.
+
+The data-parallel trainers are subclasses. They keep this loop, and override some of its parts:
+`wrap`, `accumulating`, `forward`, `backward` and `update`.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -6,20 +10,26 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from ddlbench.core.mesh import Share
 from ddlbench.implementations.base import OnUpdate, Setup, Trainer, autocast, step
 from ddlbench.implementations.meter import now
 from ddlbench.workloads import blocks
-from ddlbench.workloads.batches import Batch
-from ddlbench.workloads.models import logits
+from ddlbench.workloads.batches import Batch, Inputs, Labels
+from ddlbench.workloads.workload import Output
 
 
 class PyTorch(Trainer):
+    #: What training calls: the model itself, or a framework's wrapper around it.
+    network: nn.Module
+    optimizer: torch.optim.Optimizer
+
     def __init__(self, setup: Setup) -> None:
         config = setup.config
-        self.setup, self.module = setup, setup.model
-        self.share = Share(setup.world.rank, setup.world.size, config.pieces)
-        self.rows = [len(piece) for piece in self.share.pieces(config.global_batch)]
+        self.setup = setup
+        self.module = setup.model
+        self.share = setup.mesh.share(setup.world.rank, config.passes)
+        self.microbatch_sizes = [len(part) for part in self.share.samples(config.global_batch)]
+        self.rows = self.microbatch_sizes  # Plug-ins may use it under this released name.
+
         blocks.recompute(self.module, config.checkpoint)
         if config.precision == "fp16" and config.phase == "training":
             self.scaler = torch.amp.GradScaler(config.device)
@@ -28,71 +38,88 @@ class PyTorch(Trainer):
             self.network.compile()
 
     def wrap(self) -> nn.Module:
-        """Place the model and make the optimiser. Gives the module that training calls."""
+        """Put the model on its device, make the optimiser, and return the network to train."""
         self.module.to(self.setup.world.device)
         self.optimizer = self.setup.optimizer(self.module.parameters())
         return self.module
 
     def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
         if self.setup.config.phase == "inference":
-            return self._infer(batches, on_update)
+            self._infer(batches, on_update)
+            return
         for batch in batches:
-            losses = []
-            for x, labels, is_last in self.pieces(batch):
-                with nullcontext() if is_last else self.accumulating():
-                    loss = self.setup.loss(self.forward(self.network, x), labels, batch.size)
-                    # The frameworks average the ranks' gradients, but their parts must add up.
-                    self.backward(loss * self.share.replicas, is_last)
-                losses.append(loss.detach())
+            loss = self._compute_gradients(batch)
             self.update(batch.lr)
-            if not on_update(sum(losses[1:], losses[0])):
-                break
-        return None
+            if not on_update(loss):
+                return
 
-    def pieces(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor, bool]]:
-        """The inputs and labels of each pass, and whether it is the batch's last."""
-        assert batch.inputs is not None and batch.labels is not None
-        is_last = [False] * (len(self.rows) - 1) + [True]
-        return zip(
-            batch.inputs.split(self.rows), batch.labels.split(self.rows), is_last, strict=True
-        )
+    def _compute_gradients(self, batch: Batch) -> Tensor:
+        """Run a forward and a backward pass on each micro-batch, and return their total loss."""
+        losses = []
+        for inputs, labels, is_last in self.microbatches(batch):
+            with nullcontext() if is_last else self.accumulating():
+                output = self.forward(self.network, inputs)
+                loss = self.setup.loss(output, labels, batch.weight)
+                del output  # Otherwise it would take up memory throughout the backward pass.
+                # The replicas' gradients have to be added up, but the frameworks average them.
+                self.backward(loss * self.share.replicas, is_last)
+            losses.append(loss.detach())
+        return sum(losses[1:], start=losses[0])
+
+    def microbatches(self, batch: Batch) -> Iterator[tuple[Inputs, Labels, bool]]:
+        """The inputs and labels of each pass, and whether it is the last pass of the batch."""
+        parts = self.setup.workload.split(batch, self.microbatch_sizes)
+        for part in parts:
+            assert part.inputs is not None and part.labels is not None
+            yield part.inputs, part.labels, part is parts[-1]
 
     def accumulating(self) -> AbstractContextManager:
-        """Around a pass whose gradients need not be sent yet."""
+        """The context of every pass but the last. Their gradients need not be sent yet."""
         return nullcontext()
 
-    def forward(self, network: nn.Module, x: Tensor) -> Tensor:
+    def forward(self, network: nn.Module, x: Inputs) -> Output:
         with autocast(self.setup.config):
-            return logits(network(x))
+            return self.setup.workload.forward(network, x)
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
-        (self.scaler.scale(loss) if self.scaler else loss).backward()
+        if self.scaler:
+            loss = self.scaler.scale(loss)
+        loss.backward()
 
     def update(self, lr: float) -> None:
-        """The gradients are the same on every rank by now, so all of them skip an overflow."""
-        if clip := self.setup.config.clip:
+        """Every rank has the same gradients by now, so all of them skip an overflow together."""
+        if max_norm := self.setup.config.clip:
             if self.scaler:
                 self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.module.parameters(), clip)
+            nn.utils.clip_grad_norm_(self.module.parameters(), max_norm)
         step(self.optimizer, lr, self.scaler)
 
-    def predict(self, batch: Batch) -> Tensor | None:
-        if batch.inputs is None or not len(batch.inputs):
+    def predict(self, batch: Batch) -> Output | None:
+        if batch.inputs is None or self.setup.workload.count(batch.inputs) == 0:
             return None
         return self.forward(self.module, batch.inputs)
 
     def share_buffers(self) -> None:
-        """There is one replica, or they are independent."""
+        """There is nothing to do: there is one replica, or the replicas are independent."""
 
     @torch.inference_mode()
     def _infer(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
-        """A batch's latency runs from its being on the device to its output's being there."""
+        """A latency starts when the batch is on the device, and ends when its output is there."""
         device = self.setup.world.device
         self.module.eval()
-        self.latencies = latencies = list[float]()
+        latencies: list[float] = []
+        self.latencies = latencies
         for batch in batches:
             began = now(device)
             self.predict(batch)
             latencies.append(now(device) - began)
             if not on_update(None):
                 return
+
+    # Plug-ins may call or override `microbatches` under its released name.
+    pieces = microbatches
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "pieces" in vars(cls):
+            cls.microbatches = cls.pieces  # type: ignore[method-assign]

@@ -1,26 +1,29 @@
-"""What the pipelines with a process for each stage have in common."""
+"""The base of the pipelines in which each stage has processes of its own."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ddlbench.core.mesh import Share
-from ddlbench.implementations.base import Setup, Trainer, autocast
-from ddlbench.workloads.batches import Batch
+from ddlbench.implementations.base import Setup, State, Trainer, autocast
+from ddlbench.workloads.batches import Batch, Inputs
 from ddlbench.workloads.layers import Layers, Stage
+from ddlbench.workloads.workload import Output
 
 
+@dataclass
 class Transfer:
-    """A tensor on its way to or from another stage. It is kept alive here until it has gone."""
+    """A tensor on its way to or from another stage. This keeps it alive until it has arrived."""
 
-    def __init__(self, tensor: Tensor, requests: list[Any]) -> None:
-        self.tensor, self.requests = tensor, requests
+    tensor: Tensor
+    requests: list[dist.Work | None]
 
     def wait(self) -> Tensor:
         while self.requests:
-            self.requests.pop().wait()
+            request = self.requests.pop()
+            assert request is not None
+            request.wait()
         return self.tensor
 
 
@@ -28,80 +31,110 @@ class Staged(Trainer):
     module: Stage
 
     def __init__(self, setup: Setup) -> None:
-        world, layout = setup.world, setup.layout
+        world, mesh = setup.world, setup.mesh
         world.start_torch_distributed()
-        self.setup, self.device = setup, world.device
-        self.stage, replica = layout.place(world.rank)
-        self.is_first, self.is_last = self.stage == 0, self.stage == layout.stages - 1
-        replicas, microbatches = layout.replicas[self.stage], setup.config.microbatches or 1
-        self.share = Share(replica, replicas, microbatches, self.is_first, self.is_last)
+        self.setup = setup
+        self.device = world.device
+        self.stage = setup.position.stage
+        self.is_first = self.stage == 0
+        self.is_last = self.stage == mesh.stages - 1
+        self.share = mesh.share(world.rank, setup.config.microbatches or 1)
 
-        layers = Layers(setup.model, setup.data)
-        span = layout.layers(self.stage, len(layers))
-        self.module = layers.stage(span).to(self.device)
-        # Every rank builds the whole model, to draw the same weights, but keeps only its own.
-        others = set(layers.stage(range(len(layers))).parameters()) - set(self.module.parameters())
-        for parameter in others:
-            parameter.data = torch.empty(0)
-        #: By neighbouring stage: the shape of one sample at the cut between us.
-        self.shapes = {
-            self.stage - 1: layers.boundary(span.start).shape,
-            self.stage + 1: layers.boundary(span.stop).shape,
+        layers = Layers(setup.model, setup.workload)
+        held_layers = mesh.layers(self.stage, len(layers))
+        self.module = layers.stage(held_layers).to(self.device)
+        _free_other_stages(layers, self.module)
+        self.parameters = {
+            name: parameter
+            for name, parameter in self.module.named_parameters()
+            if parameter.requires_grad
         }
-        self.wire = torch.bfloat16 if setup.config.precision == "bf16" else setup.dtype
-        self.parameters = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
         self.optimizer = setup.optimizer(self.parameters.values())
 
-        self.replicas = world.group([list(layout.ranks(s)) for s in range(layout.stages)])
-        # One group for each direction, so that messages match by order alone: NCCL has no tags.
-        self.downstream, self.upstream = (world.group([list(range(world.size))]) for _ in range(2))
+        #: The shapes of one sample as it enters and leaves this stage.
+        self.input_shape = layers.boundary(held_layers.start).shape
+        self.output_shape = layers.boundary(held_layers.stop).shape
+        #: The type in which activations and their gradients travel.
+        self.wire_dtype = torch.bfloat16 if setup.config.precision == "bf16" else setup.dtype
 
-    def run(self, x: Tensor, weights: dict[str, Tensor] | None = None) -> Tensor:
-        """The stage's forward pass, giving what the next stage expects to receive."""
+        self.replica_group = world.group(mesh.replica_groups())
+        # NCCL has no tags. With a group for each direction, messages match by their order alone.
+        self.downstream = world.group([list(range(world.size))])
+        self.upstream = world.group([list(range(world.size))])
+
+    def run(self, x: Inputs | Tensor, weights: dict[str, Tensor] | None = None) -> Tensor:
+        """The stage's forward pass, optionally with another version of its weights.
+
+        The result is in the form that the next stage, or the loss, expects.
+        """
         with autocast(self.setup.config):
-            y = torch.func.functional_call(self.module, weights, x) if weights else self.module(x)
-        return y.to(self.setup.dtype if self.is_last else self.wire).contiguous()
+            if weights:
+                output = torch.func.functional_call(self.module, weights, (x,))
+            else:
+                output = self.module(x)
+        return output.to(self.setup.dtype if self.is_last else self.wire_dtype).contiguous()
 
-    def send(self, tensor: Tensor, stage: int, rows: int) -> Transfer:
-        """`rows` is the size of the whole micro-batch, of which `tensor` is this rank's piece."""
+    def send(self, tensor: Tensor, stage: int, microbatch_size: int) -> Transfer:
+        """Start sending this rank's samples of a micro-batch to a neighbouring stage."""
         group = self.downstream if stage > self.stage else self.upstream
+        routes = self.setup.mesh.routes(self.setup.world.rank, stage, microbatch_size)
         tensor = tensor.detach().contiguous()
-        routes = self.setup.layout.routes(self.setup.world.rank, stage, rows)
         return Transfer(tensor, [dist.isend(tensor[part], peer, group) for peer, part in routes])
 
-    def receive(self, stage: int, rows: int) -> Transfer:
-        group = self.upstream if stage > self.stage else self.downstream
-        routes = self.setup.layout.routes(self.setup.world.rank, stage, rows)
-        own = routes[-1][1].stop if routes else 0
-        tensor = torch.empty(own, *self.shapes[stage], dtype=self.wire, device=self.device)
+    def receive(self, stage: int, microbatch_size: int) -> Transfer:
+        """Start receiving this rank's samples of a micro-batch from a neighbouring stage."""
+        is_gradient = stage > self.stage
+        group = self.upstream if is_gradient else self.downstream
+        shape = self.output_shape if is_gradient else self.input_shape
+        routes = self.setup.mesh.routes(self.setup.world.rank, stage, microbatch_size)
+        samples = sum(part.stop - part.start for _, part in routes)
+        tensor = torch.empty(samples, *shape, dtype=self.wire_dtype, device=self.device)
         return Transfer(tensor, [dist.irecv(tensor[part], peer, group) for peer, part in routes])
 
     def sum_gradients(self) -> None:
         """Each replica's loss is its part of the batch's mean, so their gradients add up."""
-        replicas, parameters = self.share.replicas, list(self.parameters.values())
+        replicas = self.share.replicas
+        parameters = list(self.parameters.values())
         if replicas == 1 or not parameters:
             return
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         flat = torch.cat([gradient.flatten() for gradient in gradients])
-        dist.all_reduce(flat, group=self.replicas)
-        parts = flat.split([p.numel() for p in parameters])
-        for p, gradient, part in zip(parameters, gradients, parts, strict=True):
-            p.grad = gradient.copy_(part.view(p.shape))  # a fused step needs the weight's strides
+        dist.all_reduce(flat, group=self.replica_group)
+        sums = flat.split([parameter.numel() for parameter in parameters])
+        for parameter, gradient, total in zip(parameters, gradients, sums, strict=True):
+            # It is copied back because the fused step needs the same strides as the weight has.
+            parameter.grad = gradient.copy_(total.view(parameter.shape))
+        # This is what each rank sends in a ring all-reduce.
         self.setup.meter.sent_bytes[self.stage] += 2 * flat.nbytes * (replicas - 1) // replicas
 
-    def predict(self, batch: Batch) -> Tensor | None:
-        x = batch.inputs if self.is_first else self.receive(self.stage - 1, batch.size).wait()
-        if x is None or not len(x):
+    def predict(self, batch: Batch) -> Output | None:
+        if self.is_first:
+            x = batch.inputs
+            samples = self.setup.workload.count(x)
+        else:
+            x = self.receive(self.stage - 1, batch.size).wait()
+            samples = len(x)
+        if x is None or samples == 0:
             return None
+        output = self.run(x)
         if self.is_last:
-            return self.run(x)
-        self.send(self.run(x), self.stage + 1, batch.size).wait()
+            return output
+        self.send(output, self.stage + 1, batch.size).wait()
         return None
 
     def share_buffers(self) -> None:
-        first = self.setup.layout.ranks(self.stage).start
-        for buffer in self.module.buffers() if self.share.replicas > 1 else ():
-            dist.broadcast(buffer, src=first, group=self.replicas)
+        if self.share.replicas == 1:
+            return
+        first_replica = dist.get_global_rank(self.replica_group, 0)
+        for buffer in self.module.buffers():
+            dist.broadcast(buffer, src=first_replica, group=self.replica_group)
 
-    def states(self) -> dict[int, dict[str, Tensor]]:
+    def states(self) -> dict[int, State]:
         return {self.stage: self.module.state()}
+
+
+def _free_other_stages(layers: Layers, stage: Stage) -> None:
+    """Every rank builds the whole model, so as to draw the same weights, but needs only a part."""
+    all_layers = layers.stage(range(len(layers)))
+    for parameter in set(all_layers.parameters()) - set(stage.parameters()):
+        parameter.data = torch.empty(0)

@@ -18,13 +18,18 @@ PATIENCE = timedelta(days=1)
 class World:
     rank: int
     size: int
+    #: The number of this rank's node.
     node: int
-    address: str  # this rank's own; loopback if the run has one node
-    interface: str  # the network interface that has that address
-    devices: list[torch.device]  # this process's; more than one only for torchgpipe
+    #: This rank's IP address. It is the loopback address if the run has one node.
+    address: str
+    #: The network interface that has that address.
+    interface: str
+    #: This process's devices. Only torchgpipe has more than one.
+    devices: list[torch.device]
+    #: The torch.distributed store through which the ranks met. Rank 0 serves it.
     store: Any
     backend: str = "gloo"
-    _rounds: int = 0
+    _gathers: int = 0
 
     @property
     def device(self) -> torch.device:
@@ -35,20 +40,27 @@ class World:
         return replace(self, rank=0, size=1, store=dist.HashStore())
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank; so also a barrier. It is for small JSON values outside
-        the timed window, and goes through the store so as to need no framework."""
-        self._rounds += 1
-        key = f"gather/{self._rounds}"
+        """Every rank's value, on every rank.
+
+        It is meant for small JSON values outside the timed window. It goes through the store, so
+        that it needs no framework.
+        """
+        self._gathers += 1
+        key = f"gather/{self._gathers}"
         self.store.set(f"{key}/{self.rank}", json.dumps(value))
         if self.rank == 0:
             values = [json.loads(self.store.get(f"{key}/{rank}")) for rank in range(self.size)]
             self.store.set(key, json.dumps(values))
         return json.loads(self.store.get(key))
 
-    def leave(self) -> None:
-        """Rank 0 holds the store, so it goes last."""
+    def barrier(self) -> None:
+        """Wait until every rank has got this far."""
         self.gather(None)
-        if self.rank:
+
+    def leave(self) -> None:
+        """Wait until this rank may exit. Rank 0 serves the store, so it has to go last."""
+        self.barrier()
+        if self.rank > 0:
             self.store.set(f"left/{self.rank}", "")
         elif self.size > 1:
             self.store.wait([f"left/{rank}" for rank in range(1, self.size)])
@@ -58,8 +70,8 @@ class World:
             return
         if not dist.is_backend_available(self.backend):
             raise Unavailable(f"this torch was built without {self.backend}")
-        if self.backend == "mpi":  # it finds its own peers
-            dist.init_process_group("mpi")
+        if self.backend == "mpi":
+            dist.init_process_group("mpi")  # MPI finds its peers by itself.
         else:
             store = dist.PrefixStore("torch", self.store)
             dist.init_process_group(
@@ -68,20 +80,30 @@ class World:
         self.expect("torch", dist.get_rank(), dist.get_world_size())
 
     def expect(self, framework: str, rank: int, size: int) -> None:
-        """Without a process manager, each MPI rank would believe that it is alone."""
-        if (rank, size) != (self.rank, self.size):
-            hint = "; add --mpi=pmix to the site's srun_options" * (self.backend == "mpi")
-            raise RuntimeError(f"{framework} has {size} ranks, not the {self.size} asked for{hint}")
+        """Check that a framework sees the same ranks as we do.
 
-    def round_trip(self, message: torch.Tensor, room: torch.Tensor, peer: int) -> None:
-        """From rank 0 to `peer` and back, arriving in `room`. Other ranks do nothing."""
+        Without a process manager, each MPI rank would believe that it is alone.
+        """
+        if (rank, size) == (self.rank, self.size):
+            return
+        message = f"{framework} has {size} ranks, not the {self.size} asked for"
+        if self.backend == "mpi":
+            message += "; add --mpi=pmix to the site's srun_options"
+        raise RuntimeError(message)
+
+    def round_trip(self, message: torch.Tensor, buffer: torch.Tensor, peer: int) -> None:
+        """Send a message from rank 0 to `peer` and back, into `buffer`. Other ranks do nothing."""
         if self.rank == 0:
             dist.send(message, peer)
-            dist.recv(room, peer)
+            dist.recv(buffer, peer)
         elif self.rank == peer:
-            dist.recv(room, 0)
-            dist.send(room, 0)
+            dist.recv(buffer, 0)
+            dist.send(buffer, 0)
 
     def group(self, parts: list[list[int]]) -> Any:
-        """Of disjoint groups of ranks, the one that holds this rank. All ranks must call this."""
-        return dist.new_subgroups_by_enumeration(parts, timeout=PATIENCE)[0]
+        """Make a process group of each of these disjoint lists of ranks, and return this rank's.
+
+        All ranks must call this together.
+        """
+        group, _ = dist.new_subgroups_by_enumeration(parts, timeout=PATIENCE)
+        return group

@@ -1,64 +1,80 @@
-"""The one clock. It runs while the model trains and stands still while it is evaluated."""
+"""The one clock. It runs while the model trains, and stands still while it is evaluated."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 from ddlbench.implementations import meter
-from ddlbench.implementations.meter import between, mark
+from ddlbench.implementations.meter import Mark
 from ddlbench.implementations.world import World
+
+#: A long run's step times are stored as the means of about this many stretches of steps.
+_MOST_STRETCHES = 200
 
 
 class Clock:
-    """Each rank keeps its own time; a stretch of training lasts as long as its slowest rank's."""
+    """Each rank keeps its own time. A stretch of training lasts as long as its slowest rank's."""
 
     def __init__(self, world: World) -> None:
         self.world = world
-        self.training_seconds = 0.0  # from the first step
-        self.timed_seconds = 0.0  # from the end of warm-up
+        #: The time since the first step.
+        self.training_seconds = 0.0
+        #: The time since the end of warm-up.
+        self.timed_seconds = 0.0
         self._started = 0.0
         self._warm_since: float | None = None
 
     def start(self) -> None:
-        self.now()
-        self.world.gather(None)
+        """All ranks start together, once their devices are idle."""
+        meter.now(*self.world.devices)
+        self.world.barrier()
         self._started = meter.now()
         if self._warm_since is not None:
             self._warm_since = self._started
 
     def end_warmup(self) -> None:
-        """With no barrier, so that a pipeline stays full."""
-        self._warm_since = self.now()
+        """There is no barrier here, so that a pipeline stays full."""
+        self._warm_since = meter.now(*self.world.devices)
 
     def stop(self) -> None:
-        now = self.now()
+        now = meter.now(*self.world.devices)
         timed = 0.0 if self._warm_since is None else now - self._warm_since
-        stretches = self.world.gather([now - self._started, timed])
-        self.training_seconds += max(whole for whole, _ in stretches)
-        self.timed_seconds += max(timed for _, timed in stretches)
+        by_rank = self.world.gather([now - self._started, timed])
+        self.training_seconds += max(whole for whole, _ in by_rank)
+        self.timed_seconds += max(timed for _, timed in by_rank)
 
-    def now(self) -> float:
-        return meter.now(*self.world.devices)
+
+class _Moment(NamedTuple):
+    updates: int
+    mark: Mark
 
 
 class StepTimes:
-    """How long steps took, in at most about 200 stretches of them. It makes no device wait."""
+    """How long the steps took over the course of a run. It never waits for a device."""
 
     def __init__(self, world: World, steps: int) -> None:
-        self.world, self.every = world, math.ceil(steps / 200)
-        self._spans: list[tuple[int, int, Any, Any]] = []
-        self._last: tuple[int, Any] | None = None
+        self.world = world
+        self._steps_per_stretch = math.ceil(steps / _MOST_STRETCHES)
+        self._stretches: list[tuple[_Moment, _Moment]] = []
+        #: The start of the current stretch. There is none during warm-up.
+        self._start: _Moment | None = None
 
     def resume(self, updates: int) -> None:
-        self._last = updates, mark(self.world.device)
+        self._start = _Moment(updates, meter.mark(self.world.device))
 
     def note(self, updates: int, is_pause: bool) -> None:
-        if self._last and (is_pause or updates % self.every == 0):
-            since, start = self._last
-            self.resume(updates)
-            self._spans.append((updates, updates - since, start, self._last[1]))
+        if self._start is not None and (is_pause or updates % self._steps_per_stretch == 0):
+            end = _Moment(updates, meter.mark(self.world.device))
+            self._stretches.append((self._start, end))
+            self._start = end
 
     def slowest(self) -> list[tuple[int, float]]:
-        """Each stretch's last step, and the seconds a step of the rank that took longest."""
-        own = [between(start, end) / count for _, count, start, end in self._spans]
-        seconds = zip(*self.world.gather(own), strict=True)
-        return [(span[0], max(ranks)) for span, ranks in zip(self._spans, seconds, strict=True)]
+        """For each stretch, its last step and the seconds per step of its slowest rank."""
+        step_seconds = [
+            meter.between(start.mark, end.mark) / (end.updates - start.updates)
+            for start, end in self._stretches
+        ]
+        by_rank = self.world.gather(step_seconds)
+        return [
+            (end.updates, max(seconds[index] for seconds in by_rank))
+            for index, (_, end) in enumerate(self._stretches)
+        ]

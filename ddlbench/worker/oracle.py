@@ -1,6 +1,7 @@
 """What an implementation's update rule should give, worked out serially on the uncut model.
 
-It shares no code with the trainers: no tracing, no communication and no torch optimiser.
+It must not share a trainer's mistakes. So it traces nothing, sends nothing and uses no torch
+optimiser, and it splits each batch and weights each loss by itself.
 """
 
 import math
@@ -10,73 +11,129 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import batch_norm
 
-from ddlbench.core.mesh import split
 from ddlbench.implementations.base import Setup
-from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.workloads.batches import Batch
-from ddlbench.workloads.models import logits
+
+#: These two are as in torch: AdamW's second beta, and what clipping adds to the norm.
+_SECOND_BETA = 0.999
+_NORM_EPSILON = 1e-6
 
 
 def train(setup: Setup, batches: Iterable[Batch], stage_of: dict[str, int]) -> list[float]:
-    """Train `setup.model` on whole batches, given its tensors' stages. Gives each gradient norm."""
-    config, model, replicas = setup.config, setup.model, setup.layout.replicas
-    description = IMPLEMENTATIONS[config.implementation]
-    weights = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    delays = {n: description.rule.delay(len(replicas) - stage_of.get(n, 0)) for n in weights}
-    history = {name: [p.detach().clone()] for name, p in weights.items()}  # newest last
-    velocity = {name: torch.zeros_like(p) for name, p in weights.items()}
-    square, norms = {name: torch.zeros_like(p) for name, p in weights.items()}, []
-    # With equal replicas the whole model sees each replica's rows alone. With unequal ones, only
-    # BatchNorm can tell, so it alone is given its own stage's groups.
-    together = replicas[0] if len(set(replicas)) == 1 else 1
-    for name, module in model.named_modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and together != max(replicas):
-            stage = stage_of[f"{name}.{next(iter(module.state_dict()))}"]
-            vars(module)["forward"] = partial(_in_groups, module, replicas[stage])
+    """Train `setup.model` on whole batches, and return the norm of each step's gradient.
 
-    for count, batch in enumerate(batches, 1):
-        assert batch.inputs is not None and batch.labels is not None
-        used = {name: versions[0].detach().requires_grad_() for name, versions in history.items()}
-        for microbatch in description.pieces(range(batch.size), config.pieces):
-            for replica, rows in enumerate(split(microbatch, together)):
-                state = used | (_scratch_buffers(model) if replica else {})
-                x, labels = (t[rows.start : rows.stop] for t in (batch.inputs, batch.labels))
-                output = logits(torch.func.functional_call(model, state, x))
-                (setup.criterion(output, labels).mean() * len(rows) / batch.size).backward()
-        norms.append(
-            math.hypot(*(float(w.grad.norm()) for w in used.values() if w.grad is not None))
-        )
-        shrink = min(1, (config.clip or math.inf) / (norms[-1] + 1e-6))
-        for name, versions in history.items():
-            weight, gradient = versions[-1], used[name].grad
-            beta, decay = config.momentum, config.weight_decay
-            if gradient is not None and config.optimizer == "adamw":
-                velocity[name] = beta * velocity[name] + (1 - beta) * shrink * gradient
-                square[name] = 0.999 * square[name] + 0.001 * (shrink * gradient) ** 2
-                spread = (square[name] / (1 - 0.999**count)).sqrt() + setup.epsilon
-                move = velocity[name] / (1 - beta**count) / spread
-                weight = weight - batch.lr * (move + decay * weight)
-            elif gradient is not None:
-                velocity[name] = beta * velocity[name] + shrink * gradient + decay * weight
-                weight = weight - batch.lr * velocity[name]
-            kept = 1 if batch.until_drain == 1 else delays[name] + 1
-            history[name] = [*versions, weight][-kept:]
-    for name, parameter in weights.items():
-        parameter.data = history[name][-1]
+    `stage_of` gives the stage of each entry of the model's state dict. The default is the first.
+    """
+    model, mesh = setup.model, setup.mesh
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    weights = {}
+    for name, parameter in trained.items():
+        depth = mesh.stages - stage_of.get(name, 0)
+        weights[name] = _Weight(parameter, delay=setup.description.rule.delay(depth))
+
+    # If all stages have the same replicas, the whole model sees each replica's samples separately.
+    # Otherwise only BatchNorm can tell the difference, so only BatchNorm gets its stage's groups.
+    if len(set(mesh.replicas)) == 1:
+        replicas = mesh.replicas[0]
+    else:
+        replicas = 1
+        _group_batch_norms(model, mesh.replicas, stage_of)
+
+    norms = []
+    for step, batch in enumerate(batches, start=1):
+        stale = {name: weight.oldest.detach().requires_grad_() for name, weight in weights.items()}
+        _accumulate_gradients(setup, stale, batch, replicas)
+        gradients = {name: leaf.grad for name, leaf in stale.items() if leaf.grad is not None}
+        norm = math.hypot(*(float(gradient.norm()) for gradient in gradients.values()))
+        norms.append(norm)
+        clip_factor = min(1, (setup.config.clip or math.inf) / (norm + _NORM_EPSILON))
+        for name, weight in weights.items():
+            if name in gradients:
+                value = weight.stepped(setup, clip_factor * gradients[name], batch.lr, step)
+            else:
+                value = weight.newest
+            weight.add_version(value, is_drained=batch.until_drain == 1)
+
+    for name, parameter in trained.items():
+        parameter.data = weights[name].newest
     return norms
 
 
-def _scratch_buffers(module: nn.Module) -> dict[str, Tensor]:
-    """Only the first replica's running statistics are kept."""
-    return {name: buffer.clone() for name, buffer in module.named_buffers()}
+class _Weight:
+    """One parameter: its recent versions, and the optimiser's state."""
+
+    def __init__(self, parameter: Tensor, delay: int) -> None:
+        self.delay = delay
+        self.versions = [parameter.detach().clone()]
+        self.first_moment = torch.zeros_like(parameter)
+        self.second_moment = torch.zeros_like(parameter)
+
+    @property
+    def oldest(self) -> Tensor:
+        """The version at which the next gradient is taken."""
+        return self.versions[0]
+
+    @property
+    def newest(self) -> Tensor:
+        return self.versions[-1]
+
+    def add_version(self, value: Tensor, is_drained: bool) -> None:
+        """After a drain, nothing is stale."""
+        kept = 1 if is_drained else self.delay + 1
+        self.versions = [*self.versions, value][-kept:]
+
+    def stepped(self, setup: Setup, gradient: Tensor, lr: float, step: int) -> Tensor:
+        """The newest version after one step of SGD or AdamW, as their papers define them."""
+        beta, decay = setup.config.momentum, setup.config.weight_decay
+        if setup.config.optimizer == "sgd":
+            self.first_moment = beta * self.first_moment + gradient + decay * self.newest
+            return self.newest - lr * self.first_moment
+        self.first_moment = beta * self.first_moment + (1 - beta) * gradient
+        self.second_moment = _SECOND_BETA * self.second_moment + (1 - _SECOND_BETA) * gradient**2
+        mean = self.first_moment / (1 - beta**step)
+        spread = (self.second_moment / (1 - _SECOND_BETA**step)).sqrt()
+        return self.newest - lr * (mean / (spread + setup.epsilon) + decay * self.newest)
 
 
-def _in_groups(norm: Any, groups: int, x: Tensor) -> Tensor:
-    first, *others = (x[rows.start : rows.stop] for rows in split(range(len(x)), groups))
-    by_batch = partial(torch.nn.functional.batch_norm, running_mean=None, running_var=None)
-    rest = [
-        by_batch(rows, weight=norm.weight, bias=norm.bias, training=True, eps=norm.eps)
-        for rows in others
-    ]
-    return torch.cat([type(norm).forward(norm, first), *rest])
+def _accumulate_gradients(
+    setup: Setup, weights: dict[str, Tensor], batch: Batch, replicas: int
+) -> None:
+    """Leave the gradient of the batch's mean loss in `weights`."""
+    assert batch.inputs is not None and batch.labels is not None
+    model, workload = setup.model, setup.workload
+    # The description states the micro-batches' sizes. `split` fails unless they cover the batch.
+    sizes = [len(part) for part in setup.description.pieces(range(batch.size), setup.config.passes)]
+    for microbatch in torch.arange(batch.size).split(sizes):
+        for replica, samples in enumerate(microbatch.tensor_split(replicas)):
+            state = dict(weights)
+            if replica > 0:  # Only the first replica's running statistics are kept.
+                state |= {name: buffer.clone() for name, buffer in model.named_buffers()}
+            output = workload.forward(partial(_call_with, model, state), batch.inputs[samples])
+            mean_loss = workload.objective.criterion(output, batch.labels[samples]).mean()
+            (mean_loss * len(samples) / batch.size).backward()
+
+
+def _call_with(model: nn.Module, state: dict[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    return torch.func.functional_call(model, state, args, kwargs)
+
+
+def _group_batch_norms(model: nn.Module, replicas: list[int], stage_of: dict[str, int]) -> None:
+    """Make each BatchNorm normalise the samples of each of its stage's replicas separately."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            any_entry = next(iter(module.state_dict()))
+            groups = replicas[stage_of[f"{name}.{any_entry}"]]
+            vars(module)["forward"] = partial(_normalise_in_groups, module, groups)
+
+
+def _normalise_in_groups(norm: Any, groups: int, x: Tensor) -> Tensor:
+    """Only the first group changes the running statistics."""
+    first, *others = x.tensor_split(groups)
+    normalised = [type(norm).forward(norm, first)]
+    for group in others:
+        normalised.append(
+            batch_norm(group, None, None, norm.weight, norm.bias, training=True, eps=norm.eps)
+        )
+    return torch.cat(normalised)

@@ -1,156 +1,213 @@
-"""What a rank does for each kind of task."""
+"""What each rank does for the tasks that run a trainer. core/tasks.py names these runners.
+
+Each one prepares a `Setup`, uses it, and finishes the session with the task's outcome.
+"""
 
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 import torch
+from torch import nn
 
 from ddlbench.core import records
-from ddlbench.core.config import Config
 from ddlbench.core.errors import Unsupported
 from ddlbench.core.mesh import Mesh
 from ddlbench.core.outcomes import Outcome
-from ddlbench.core.records import Record
-from ddlbench.core.tasks import RunTask, Task, TrainerTask, VerifyTask
+from ddlbench.core.tasks import (
+    MemoryTask,
+    ProfilerTask,
+    RunTask,
+    TraceTask,
+    TrainerTask,
+    VerifyTask,
+)
 from ddlbench.implementations import tuning
-from ddlbench.implementations.base import Setup, Trainer
+from ddlbench.implementations.base import Setup, trainer_class
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.world import World
-from ddlbench.worker import (
-    stages,
-    staging,
-    usage,
-    verification,
-)
+from ddlbench.worker import stages, staging, usage, verification, weights
 from ddlbench.worker.session import Session, resume_garbage_collection
-from ddlbench.worker.supervisor import describe_check
-from ddlbench.worker.training import Training, trainer_class
-from ddlbench.workloads import models
-from ddlbench.workloads.samples import criterion
+from ddlbench.worker.training import Training
+from ddlbench.workloads.workload import Workload
 
 
 def timed(session: Session[RunTask]) -> None:
-    spec, study = session.task, session.study
+    """One repeat of the benchmark."""
     setup, arrangement = _prepare(session)
-    session.finish(
-        cast(
-            Outcome, arrangement | _train(spec, setup, session.folder, session.start["started_at"])
-        )
-    )
-    world = session.world
-    # After the record is safe, and so that it cannot disturb the timing or the memory figures.
-    if spec.verdict and not world.gather((study / spec.verdict).exists())[0]:
-        began = time.perf_counter()
-        verdict = verification.verify(verification.tiny(setup), study) | describe_check(spec)
-        if world.rank == 0:
-            records.write(study / spec.verdict, verdict | {"seconds": time.perf_counter() - began})
+    training, figures = _train(session, setup)
+    step_times = training.step_times.slowest()
+    if session.world.rank == 0:
+        records.write(session.folder / "steps.json", {"steps": step_times})
+    if session.task.save_weights:
+        weights.save(training.trainer, session.folder)
+    session.finish(arrangement | figures)
+
+    # Verification comes last, so that it cannot disturb the figures or put the result at risk.
+    del training
+    _verify_if_asked(session, setup)
 
 
-def traced(session: Session[TrainerTask]) -> None:
+def traced(session: Session[TraceTask]) -> None:
+    """A few steps of a pipeline, with the start and the end of every pass."""
     setup, arrangement = _prepare(session)
-    figures = _train(session.task, setup, session.folder, session.start["started_at"])
-    session.finish(cast(Outcome, arrangement | figures))
+    setup = replace(_with_few_steps(setup), meter=Meter(keep_spans=True))
+    origins = stages.origins(setup.world)
+    _, figures = _train(session, setup)
+    figures["timeline"] = stages.timeline(setup, origins)
+    session.finish(arrangement | figures)
 
 
-for_memory = under_profiler = traced
+def for_memory(session: Session[MemoryTask]) -> None:
+    """A run whose allocator returns freed memory to the system. Only its peak is of interest."""
+    setup, arrangement = _prepare(session, is_for_memory=True)
+    steps = setup.config.steps or _steps_to_fill(setup)
+    setup = replace(setup, config=replace(setup.config, steps=steps, epochs=None))
+    _, figures = _train(session, setup)
+    session.finish(arrangement | figures)
+
+
+def under_profiler(session: Session[ProfilerTask]) -> None:
+    """A few steps under torch.profiler. Each rank leaves a Chrome trace."""
+    setup, arrangement = _prepare(session)
+    profiler = torch.profiler.profile(record_shapes=True)
+    _, figures = _train(session, _with_few_steps(setup), observer=profiler)
+    profiler.export_chrome_trace(str(session.folder / f"rank{setup.world.rank}.trace.json"))
+    session.finish(arrangement | figures)
 
 
 def verifying(session: Session[VerifyTask]) -> None:
+    """A comparison with serial training, on the study's own model and data."""
     setup, arrangement = _prepare(session)
     resume_garbage_collection()
-    session.finish(cast(Outcome, arrangement | verification.verify(setup, session.study)))
+    verdict = verification.verify(setup, session.study)
+    figures = Outcome(
+        verified=verdict["verified"],
+        reason=verdict["reason"],
+        error=verdict["error"],
+        limit=verdict["limit"],
+        steps=verdict["steps"],
+        tensors=verdict["tensors"],
+    )
+    session.finish(arrangement | figures)
 
 
-def _prepare(session: Session[TrainerTask]) -> tuple[Setup, Record]:
-    spec = session.task
-    tuned = tuning.tune_process(spec.config, is_for_memory=spec.kind == "memory")
-    world = session.join()
-    if spec.scratch:
-        if world.rank % spec.config.workers_per_node == 0:
-            staging.copy(spec.data, session.study, spec.scratch)
-        world.gather(None)
-        spec = replace(spec, data=staging.staged(spec.data, spec.scratch))
-    trainer_class(spec.config.implementation)  # if it is unavailable, say so before any work
-    setup = setup_of(spec, world, session.study)
-    tuned += ["channels-last"] * setup.channels_last + ["fused step"] * setup.is_fused
-    arrangement: Record = {"layout": setup.layout.name, "cuts": setup.layout.cuts}
-    return setup, {"tuning": ", ".join(tuned) or None} | arrangement
-
-
-def setup_of(spec: Task, world: World, study: Path) -> Setup:
-    config = spec.config
-    layout = Mesh(config.replicas or [1], config.cuts or [])
-    if spec.partition:
-        chosen = records.read(study / spec.partition) or {"reason": "its partition is damaged"}
-        if "reason" in chosen:
-            raise Unsupported(chosen["reason"])
-        layout = Mesh(chosen["replicas"], chosen["cuts"])
-    model = models.build(spec.model, spec.data, spec.seed)
-    # In NumPy, whose sums do not depend on the number of threads.
-    checksum = sum(float(p.detach().float().numpy().sum()) for p in model.parameters())
-    if len(set(map(str, world.gather(checksum)))) > 1:
-        raise RuntimeError("the ranks built different initial weights; draw them with torch's seed")
-    channels_last = tuning.tune_model(config, model, spec.data)
+def setup_of(task: TrainerTask, world: World, study: Path) -> Setup:
+    """Build and tune the task's model, and gather everything else that its trainer needs."""
+    mesh = _mesh_of(task, study)
+    workload = Workload(task.model, task.data)
+    model = workload.build(task.seed)
+    _check_same_weights(model, world)
     return Setup(
-        _shortened(spec, layout), spec.data, model, layout, world, criterion(spec.data),
-        spec.model.dynamic, meter=Meter(spec.kind == "trace"), channels_last=channels_last,
-    )  # fmt: skip
+        config=task.config,
+        workload=workload,
+        model=model,
+        mesh=mesh,
+        world=world,
+        channels_last=tuning.tune_model(task.config, model, workload),
+    )
 
 
-def _shortened(spec: Task, layout: Mesh) -> Config:
-    """The launches that are not timed need only a few steps."""
-    config, filled = spec.config, max(3, 2 * layout.stages // (spec.config.microbatches or 1) + 2)
-    if spec.kind in ("trace", "profiler"):
-        return replace(config, warmup_steps=2, steps=filled, epochs=None)
-    if spec.kind == "memory":
-        return replace(config, steps=config.steps or filled, epochs=None)
-    return config
+def _prepare(session: Session[TrainerTask], is_for_memory: bool = False) -> tuple[Setup, Outcome]:
+    """Meet the other ranks and make the setup. Also returns how the model was arranged."""
+    task = session.task
+    applied_tuning = tuning.tune_process(task.config, is_for_memory)
+    world = session.join()
+    if task.scratch:
+        # The first rank on each node copies the data to that node's own disk.
+        if world.rank % task.config.workers_per_node == 0:
+            staging.copy(task.data, session.study, task.scratch)
+        world.barrier()
+        task = replace(task, data=staging.staged(task.data, task.scratch))
+
+    # If the implementation is not installed, this says so before the model is built.
+    trainer_class(task.config.implementation)
+    setup = setup_of(task, world, session.study)
+    if setup.channels_last:
+        applied_tuning.append("channels-last")
+    if setup.is_fused:
+        applied_tuning.append("fused step")
+    arrangement = Outcome(
+        tuning=", ".join(applied_tuning) or None, layout=setup.mesh.name, cuts=setup.mesh.cuts
+    )
+    return setup, arrangement
 
 
-def _train(spec: Task, setup: Setup, task: Path, started_at: float) -> Record:
-    world, config = setup.world, setup.config
+def _train(
+    session: Session[TrainerTask], setup: Setup, observer: AbstractContextManager | None = None
+) -> tuple[Training, Outcome]:
+    """Make the trainer, run it to the end, and collect the figures that every run has."""
+    # They are counted first, because a trainer may free or shard them.
     parameters = sum(parameter.numel() for parameter in setup.model.parameters())
-    trainer = trainer_class(config.implementation)(setup)
-    training = Training(trainer, task.parents[1], spec.seed, task / "metrics.jsonl")
-    torch.manual_seed(spec.seed * world.size + world.rank)  # replicas draw different dropout masks
+    trainer = trainer_class(setup.config.implementation)(setup)
+    training = Training(trainer, session.study, session.task.seed, session.folder / "metrics.jsonl")
+    torch.manual_seed(dropout_seed(session.task.seed, setup))
     resume_garbage_collection()
-    origins = stages.origins(world)
-    if spec.kind == "profiler":
-        with torch.profiler.profile(record_shapes=True) as profiler:
-            training.run()
-        profiler.export_chrome_trace(str(task / f"rank{world.rank}.trace.json"))
-    else:
+    setup.world.barrier()  # The set-up time is that of the slowest rank.
+    with observer or nullcontext():
         training.run()
 
-    figures = training.figures() | {"parameters": parameters}
-    figures["setup_seconds"] = training.began_at - started_at
-    figures |= usage.figures(spec, training, figures)
-    steps = training.step_times.slowest()
-    if spec.kind == "run" and world.rank == 0:
-        records.write(task / "steps.json", {"steps": steps})
-    if IMPLEMENTATIONS[config.implementation].is_pipeline and "samples" in figures:
+    figures = training.figures()
+    figures["parameters"] = parameters
+    figures["setup_seconds"] = training.began_at - session.start["started_at"]
+    figures |= usage.figures(training, figures)
+    if setup.description.is_pipeline and "timed_seconds" in figures:
         figures["stages"] = stages.figures(trainer, figures["timed_seconds"])
-    if spec.kind == "trace":
-        figures["timeline"] = stages.timeline(setup, origins)
-    elif spec.save_weights:
-        _save_weights(trainer, task)
-    return figures
+    return training, figures
 
 
-def _save_weights(trainer: Trainer, task: Path) -> None:
-    world, layout = trainer.setup.world, trainer.setup.layout
-    parts = [task / f".stage{stage}.pt" for stage in range(layout.stages)]
-    for stage, state in trainer.states().items():  # on every rank, as shards have to be gathered
-        if layout.place(world.rank)[1] == 0:
-            torch.save(state, parts[stage])
-    world.gather(None)
+def dropout_seed(seed: int, setup: Setup) -> int:
+    """Each replica of each stage draws its own dropout masks, but its tensor slices must agree."""
+    mesh, position = setup.mesh, setup.position
+    replicas_in_all = setup.world.size // mesh.tensor
+    replicas_before = sum(mesh.replicas[: position.stage]) + position.replica
+    return seed * replicas_in_all + replicas_before
+
+
+def _mesh_of(task: TrainerTask, study: Path) -> Mesh:
+    """The implementation's own mesh, with the partitioner's replicas and cuts if it chose them."""
+    mesh = IMPLEMENTATIONS[task.config.implementation].mesh(task.config)
+    if not task.partition:
+        return mesh
+    partition = records.read(study / task.partition)
+    if not partition:
+        raise Unsupported("its partition is damaged")
+    if "reason" in partition:
+        raise Unsupported(partition["reason"])
+    return replace(mesh, replicas=partition["replicas"], cuts=partition["cuts"])
+
+
+def _check_same_weights(model: nn.Module, world: World) -> None:
+    # NumPy's sums, unlike torch's, do not depend on the number of threads.
+    checksum = sum(float(p.detach().float().numpy().sum()) for p in model.parameters())
+    # They are compared as text, because NaN is not equal to itself.
+    if len(set(world.gather(str(checksum)))) > 1:
+        raise RuntimeError("the ranks built different initial weights; draw them with torch's seed")
+
+
+def _with_few_steps(setup: Setup) -> Setup:
+    config = replace(setup.config, warmup_steps=2, steps=_steps_to_fill(setup), epochs=None)
+    return replace(setup, config=config)
+
+
+def _steps_to_fill(setup: Setup) -> int:
+    """Enough steps for a pipeline to fill, run steadily for a moment, and drain."""
+    return max(3, 2 * setup.mesh.stages // (setup.config.microbatches or 1) + 2)
+
+
+def _verify_if_asked(session: Session[RunTask], setup: Setup) -> None:
+    """Verify the implementation on a tiny model, unless another repeat has already done that."""
+    task, world = session.task, session.world
+    if not task.verdict:
+        return
+    path = session.study / task.verdict
+    # Rank 0 decides for all. On a network file system, the nodes may see different files.
+    if world.gather(path.exists())[0]:
+        return
+    began = time.perf_counter()
+    verdict = task.blank_verdict() | verification.verify(verification.tiny(setup), session.study)
+    verdict["seconds"] = time.perf_counter() - began
     if world.rank == 0:
-        whole = trainer.setup.model.state_dict()  # for the order, and what no stage uses
-        for part in parts:
-            whole.update(torch.load(part, map_location="cpu"))
-            part.unlink()
-        torch.save({name: tensor.cpu().contiguous() for name, tensor in whole.items()}, parts[0])
-        parts[0].replace(task / "weights.pt")
+        records.write(path, verdict)

@@ -1,6 +1,13 @@
-"""Training one configuration: the batches, warm-up, evaluation and figures, for any trainer."""
+"""The worker's side of training, which is the same for every trainer.
 
-import importlib
+The trainer owns the loop. `Training` feeds it batches, and is called back after each update:
+
+    warm-up ... | timed steps ... | drain, evaluate | timed steps ... | drain, evaluate, stop
+
+At a drain the trainer has no batch in flight. The clock stops there, and a point is added to the
+learning curve.
+"""
+
 import math
 import time
 from bisect import bisect_right
@@ -8,7 +15,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +22,10 @@ from torch import Tensor
 from ddlbench.core import records
 from ddlbench.core.config import Config
 from ddlbench.core.data import Data
-from ddlbench.core.errors import Unavailable, one_line
-from ddlbench.core.records import Record
+from ddlbench.core.outcomes import CurvePoint, Outcome
+from ddlbench.implementations import meter
 from ddlbench.implementations.base import Trainer
-from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.implementations.meter import Meter
+from ddlbench.implementations.base import trainer_class as trainer_class
 from ddlbench.worker import heartbeat
 from ddlbench.worker.clock import Clock, StepTimes
 from ddlbench.worker.evaluation import evaluate
@@ -29,189 +34,240 @@ from ddlbench.workloads.batches import Batch, Batches
 from ddlbench.workloads.catalog import learning_rate
 
 
-def trainer_class(implementation: str) -> Any:
-    if not (description := IMPLEMENTATIONS.get(implementation)):
-        raise Unavailable(f"the package that adds {implementation} is not installed there")
-    module, _, name = description.trainer.partition(":")
-    try:
-        return getattr(importlib.import_module(module), name)
-    except ImportError as error:
-        needed = description.package or implementation
-        raise Unavailable(f"{needed} is not installed there ({one_line(error)})") from None
-
-
 def drains(config: Config, data: Data) -> list[int]:
-    """The counts of updates at which training pauses, to evaluate or to end."""
+    """The numbers of updates after which training pauses, to evaluate or to end."""
     if config.epochs is None:
         return [config.warmup_steps + (config.steps or 0)]
-    per_epoch, parts = data.train // config.global_batch, config.evals_per_epoch or 1
-    points = {per_epoch * part // parts for part in range(1, config.epochs * parts + 1)}
-    return sorted(points - {0})
+    steps_per_epoch = data.train // config.global_batch
+    evals_per_epoch = config.evals_per_epoch or 1
+    evaluations = range(1, config.epochs * evals_per_epoch + 1)
+    updates = {steps_per_epoch * number // evals_per_epoch for number in evaluations}
+    return sorted(updates - {0})
 
 
 class Training:
-    def __init__(self, trainer: Trainer, study: Path, seed: int, curve: Path | None = None) -> None:
-        self.trainer, self.setup, self.curve = trainer, trainer.setup, curve
-        config, data, share = self.setup.config, self.setup.data, trainer.share
-        self.clock, self.drains = Clock(self.setup.world), drains(config, data)
-        self.batches = Batches(data, study, True, config.global_batch, share, seed)
+    def __init__(
+        self, trainer: Trainer, study: Path, seed: int, curve_file: Path | None = None
+    ) -> None:
+        setup = trainer.setup
+        config, workload = setup.config, setup.workload
+        self.trainer = trainer
+        self.setup = setup
+        self.curve_file = curve_file
+        self.drains = drains(config, setup.data)
+        self.total_steps = self.drains[-1]
+
+        self.batches = workload.batches(study, config.global_batch, trainer.share, seed=seed)
         self.held_out: Batches | None = None
         if config.epochs and not config.synthetic:
-            whole = replace(share, microbatches=1)
-            self.held_out = Batches(data, study, False, config.global_batch, whole, seed)
-        self.gpus = gpus = [d for d in self.setup.world.devices if d.type == "cuda"]
-        self.sensors = Sensors([f"GPU-{torch.cuda.get_device_properties(d).uuid}" for d in gpus])
-        self.step_times = StepTimes(self.setup.world, self.drains[-1])
-        self.waits = Meter()  # on the device's own time: its host may be far ahead of it
-        self.eval_seconds = self.began_at = 0.0
+            in_one_pass = replace(trainer.share, microbatches=1)
+            self.held_out = workload.batches(
+                study, config.global_batch, in_one_pass, seed=seed, training=False
+            )
+
+        self.clock = Clock(setup.world)
+        self.step_times = StepTimes(setup.world, self.total_steps)
+        #: Waits for data are measured in the device's own time, as the host may be far ahead of it.
+        self.data_waits = meter.Meter()
+        self.gpus = [device for device in setup.world.devices if device.type == "cuda"]
+        self.sensors = Sensors(
+            [f"GPU-{torch.cuda.get_device_properties(gpu).uuid}" for gpu in self.gpus]
+        )
+
         self.updates = 0
-        self.points: list[Record] = []
-        self.reached: Record | None = None
-        self.diverged = False
-        self._loss: Tensor | float = 0.0
-        self._loss_since = 0
+        self.curve: list[CurvePoint] = []
+        #: The first point of the curve that met the target.
+        self.at_target: CurvePoint | None = None
+        self.has_diverged = False
+        #: When the trainer asked for its first batch, as a Unix time.
+        self.began_at = 0.0
+        self.eval_seconds = 0.0
+        #: This rank's part of the losses since the last drain. It stays on the device until the
+        #: clock has stopped, because reading it would make the host wait.
+        self._loss_sum: Tensor | float = 0.0
 
     def run(self) -> None:
-        self.trainer.train(self._stream(), self._on_update)
-        if self.updates != (self.points[-1]["step"] if self.points else None):
+        self.trainer.train(self._training_batches(), self._on_update)
+        if not self.curve or self.curve[-1]["step"] != self.updates:
             raise RuntimeError(
                 f"the implementation stopped by itself, after {self.updates} updates"
             )
         self.trainer.share_buffers()
 
-    def _stream(self) -> Iterator[Batch]:
-        """The clock starts when the first batch is asked for; a framework may set up until then."""
-        config, total = self.setup.config, self.drains[-1]
+    def figures(self) -> Outcome:
+        """The status, speed and learning of the finished run. All ranks must call this together."""
+        last = self.curve[-1]
+        if self.has_diverged:
+            reason = f"the loss is not finite by step {last['step']}"
+            return Outcome(status="diverged", reason=reason)
+        at_target = self.at_target or CurvePoint()
+        figures = Outcome(
+            status="ok",
+            reason=None,
+            updates=self.updates,
+            training_seconds=self.clock.training_seconds,
+            train_loss=last["train_loss"] if self.setup.config.phase == "training" else None,
+            eval_loss=last.get("eval_loss"),
+            eval_samples=last.get("eval_samples"),
+            score=last.get("score"),
+            accuracy=last.get("accuracy"),
+            perplexity=last.get("perplexity"),
+            seconds_to_target=at_target.get("seconds"),
+            samples_to_target=at_target.get("samples"),
+            eval_seconds=self.eval_seconds if self.held_out else None,
+            energy_joules=last["joules"],
+            joules_to_target=at_target.get("joules"),
+        )
+        return figures | self._rates()
+
+    # What the trainer sees: a stream of batches, and a call after each update.
+
+    def _training_batches(self) -> Iterator[Batch]:
+        """The clock starts when the first batch is asked for. Until then a framework may set up."""
+        config, device = self.setup.config, self.setup.world.device
         self.began_at = time.time()
         if config.warmup_steps == 0:
             self.clock.end_warmup()
-        self._resume()
-        batches = self._read(self.batches, total)
-        for step in range(total):
-            with self.waits.span(0, "data", step, self.setup.world.device):
+        self._start_measuring()
+        batches = self._load(self.batches, self.total_steps)
+        for step in range(self.total_steps):
+            with self.data_waits.span(0, "data", step, device):
                 batch = next(batches)
-            lr = learning_rate(config, step, self.batches.per_epoch, total)
+            lr = learning_rate(config, step, self.batches.per_epoch, self.total_steps)
             yield replace(batch, lr=lr, until_drain=self._next_drain(step) - step)
 
-    def figures(self) -> Record:
-        config, last = self.setup.config, self.points[-1]
-        if self.diverged:
-            return {
-                "status": "diverged",
-                "reason": f"the loss is not finite by step {last['step']}",
-            }
-        steps, seconds = self.updates - config.warmup_steps, self.clock.timed_seconds
-        rates: Record = {}
-        if steps > 0:  # it can reach its target and stop within warm-up
-            samples, length = steps * config.global_batch, config.sequence_length
-            rates = {
-                "samples": samples,
-                "timed_seconds": seconds,
-                "samples_per_second": samples / seconds,
-                "tokens_per_second": length and samples * length / seconds,
-                "step_seconds": seconds / steps,
-                "data_wait_seconds": mean(self.setup.world.gather(self.waits.busy_seconds[0])),
-            }
-        reached = self.reached or {}
-        return {
-            "status": "ok",
-            "reason": None,
-            **rates,
-            "updates": self.updates,
-            "training_seconds": self.clock.training_seconds,
-            **{key: last.get(key) for key in ("train_loss", "eval_loss", "eval_samples", "score")},
-            **{key: last.get(key) for key in ("accuracy", "perplexity")},
-            **({} if config.phase == "training" else {"train_loss": None}),
-            "seconds_to_target": reached.get("seconds"),
-            "samples_to_target": reached.get("samples"),
-            "eval_seconds": self.eval_seconds if self.held_out else None,
-            "energy_joules": last.get("joules"),
-            "joules_to_target": reached.get("joules"),
-        }
+    def _on_update(self, loss: Tensor | None) -> bool:
+        """This runs inside the timed window, so it must not wait for a device or another rank."""
+        is_drained = self._next_drain(self.updates) == self.updates + 1
+        self.updates += 1
+        if loss is not None:
+            self._loss_sum = self._loss_sum + loss
+        self._collect_spans()
+        self.step_times.note(self.updates, is_drained)
+        if self.updates == self.setup.config.warmup_steps:
+            self._end_warmup()
+        return self._on_drain() if is_drained else True
 
-    def _read(self, batches: Batches, steps: int) -> Iterator[Batch]:
-        setup, devices = self.setup, self.setup.world.devices
-        loaders = setup.config.threads * len(devices)
-        tuning = setup.config.tuned, setup.channels_last
-        for batch in batches.stream(steps, devices, loaders, setup.dtype, *tuning):
+    def _on_drain(self) -> bool:
+        """Evaluate while the clock stands still. Returns whether training goes on."""
+        self._stop_measuring()
+        self._add_to_curve(self._curve_point())
+        stops_early = self.at_target is not None and self.setup.config.stop_at_target
+        if self.has_diverged or stops_early or self.updates == self.total_steps:
+            return False
+        self._start_measuring()
+        return True
+
+    def _next_drain(self, updates: int) -> int:
+        return self.drains[bisect_right(self.drains, updates)]
+
+    def _load(self, batches: Batches, steps: int) -> Iterator[Batch]:
+        setup = self.setup
+        stream = batches.stream(
+            steps,
+            setup.world.devices,
+            loaders=setup.config.threads * len(setup.world.devices),
+            dtype=setup.dtype,
+            tuned=setup.config.tuned,
+            channels_last=setup.channels_last,
+        )
+        for batch in stream:
             heartbeat.beat()
             yield batch
 
-    def _resume(self) -> None:
-        self._forget_peaks()
+    # The clock, the meters and the GPUs' sensors start and stop together.
+
+    def _start_measuring(self) -> None:
+        self._forget_memory_peaks()
         self.sensors.start()
         self.clock.start()
         if self.updates >= self.setup.config.warmup_steps:
             self.step_times.resume(self.updates)
 
-    def _forget_peaks(self) -> None:
-        """Those of warm-up and evaluation, where cuDNN tries algorithms out in vast workspaces."""
-        for gpu in self.gpus:
-            torch.cuda.reset_peak_memory_stats(gpu)
-
-    def _next_drain(self, updates: int) -> int:
-        return self.drains[bisect_right(self.drains, updates)]
-
-    def _on_update(self, loss: Tensor | None) -> bool:
-        config, is_drained = self.setup.config, self._next_drain(self.updates) == self.updates + 1
-        self.updates += 1
-        if loss is not None:
-            self._loss = self._loss + loss  # stays on the device until the clock has stopped
-        self.setup.meter.collect()
-        self.waits.collect()
-        self.step_times.note(self.updates, is_drained)
-        if self.updates == config.warmup_steps:
-            self._end_warmup()
-        if not is_drained:
-            return True
-        self.clock.stop()
-        self.sensors.stop()
-        self.setup.meter.collect()
-        self.setup.meter.note_peaks(self.gpus)
-        self.waits.collect()
-        self._record(self._point())
-        is_done = self.reached and config.stop_at_target
-        if self.diverged or is_done or self.updates == self.drains[-1]:
-            return False
-        self._resume()
-        return True
-
     def _end_warmup(self) -> None:
         if self.gpus:
-            self.clock.now()  # so that the sensors are read once the device has caught up
+            meter.now(*self.gpus)  # The sensors must not be read until the GPUs have caught up.
             self.sensors.end_warmup()
-            self._forget_peaks()
+            self._forget_memory_peaks()
         self.setup.meter.restart()
-        self.waits.restart()
+        self.data_waits.restart()
         self.clock.end_warmup()
         self.step_times.resume(self.updates)
 
-    def _point(self) -> Record:
-        losses, joules = zip(
-            *self.setup.world.gather([float(self._loss), self.sensors.joules]), strict=True
+    def _stop_measuring(self) -> None:
+        self.clock.stop()
+        self.sensors.stop()
+        self._collect_spans()
+        self.setup.meter.note_peaks(self.gpus)
+
+    def _collect_spans(self) -> None:
+        self.setup.meter.collect()
+        self.data_waits.collect()
+
+    def _forget_memory_peaks(self) -> None:
+        """During warm-up and evaluation, cuDNN tries out algorithms in very large workspaces."""
+        for gpu in self.gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+
+    # The learning curve and the rates.
+
+    def _curve_point(self) -> CurvePoint:
+        point = CurvePoint(
+            step=self.updates,
+            epoch=self.updates / self.batches.per_epoch,
+            samples=self.updates * self.setup.config.global_batch,
+            seconds=self.clock.training_seconds,
+            train_loss=self._take_mean_loss(),
+            joules=self._joules(),
         )
-        point: Record = {
-            "step": self.updates,
-            "epoch": self.updates / self.batches.per_epoch,
-            "samples": self.updates * self.setup.config.global_batch,
-            "seconds": self.clock.training_seconds,
-            "train_loss": sum(losses) / (self.updates - self._loss_since),
-            "joules": None if None in joules else sum(joules) or None,
-        }
-        self._loss, self._loss_since = 0.0, self.updates
         if self.held_out and math.isfinite(point["train_loss"]):
             began = time.perf_counter()
-            point |= evaluate(self.trainer, self._read(self.held_out, self.held_out.per_epoch))
+            point |= evaluate(self.trainer, self._load(self.held_out, self.held_out.per_epoch))
             self.eval_seconds += time.perf_counter() - began
         return point
 
-    def _record(self, point: Record) -> None:
-        self.points.append(point)
-        self.diverged = not math.isfinite(point["train_loss"] + point.get("eval_loss", 0))
-        target, score = self.setup.config.target, point.get("score")
-        if target is not None and score is not None and not (self.reached or self.diverged):
-            is_met = score >= target if self.setup.data.higher_is_better else score <= target
-            self.reached = point if is_met else None
-        if self.curve and self.setup.world.rank == 0:
-            with self.curve.open("a") as file:
+    def _take_mean_loss(self) -> float:
+        """The mean loss of the batches since the last drain. The sum then starts again."""
+        rank_sum = float(self._loss_sum) if self.setup.speaks_for_replica else 0.0
+        self._loss_sum = 0.0
+        last_drain = self.curve[-1]["step"] if self.curve else 0
+        return sum(self.setup.world.gather(rank_sum)) / (self.updates - last_drain)
+
+    def _joules(self) -> float | None:
+        """The energy that all GPUs have used so far, if every one of them can tell."""
+        by_rank = self.setup.world.gather(self.sensors.joules)
+        if None in by_rank:
+            return None
+        return sum(by_rank) or None
+
+    def _add_to_curve(self, point: CurvePoint) -> None:
+        self.curve.append(point)
+        self.has_diverged = not math.isfinite(point["train_loss"] + point.get("eval_loss", 0))
+        if self.at_target is None and not self.has_diverged and self._meets_target(point):
+            self.at_target = point
+        if self.curve_file and self.setup.world.rank == 0:
+            with self.curve_file.open("a") as file:
                 file.write(records.dumps(point))
+
+    def _meets_target(self, point: CurvePoint) -> bool:
+        target, score = self.setup.config.target, point.get("score")
+        if target is None or score is None:
+            return False
+        return score >= target if self.setup.data.higher_is_better else score <= target
+
+    def _rates(self) -> Outcome:
+        config = self.setup.config
+        steps = self.updates - config.warmup_steps
+        if steps <= 0:
+            return Outcome()  # It reached its target, and stopped, during warm-up.
+        seconds = self.clock.timed_seconds
+        samples = steps * config.global_batch
+        tokens_per_sample = self.setup.workload.tokens_per_sample
+        return Outcome(
+            samples=samples,
+            timed_seconds=seconds,
+            samples_per_second=samples / seconds,
+            tokens_per_second=samples * tokens_per_sample / seconds if tokens_per_sample else None,
+            step_seconds=seconds / steps,
+            data_wait_seconds=mean(self.setup.world.gather(self.data_waits.busy_seconds[0])),
+        )

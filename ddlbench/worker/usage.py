@@ -1,81 +1,129 @@
-"""What a run used: memory, arithmetic and power. What is not known is None."""
+"""What a run used: memory, arithmetic and power. A figure that is not known is None."""
 
 import os
 import resource
 import sys
 from statistics import mean
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ddlbench.core.records import Record
-from ddlbench.core.tasks import Task
+from ddlbench.core.outcomes import Outcome
+from ddlbench.implementations.base import Setup, Trainer
 from ddlbench.implementations.meter import Meter
 from ddlbench.worker import gpus
 from ddlbench.worker.provenance import field
 from ddlbench.worker.training import Training
 
-
-def figures(spec: Task, training: Training, timed: Record) -> Record:
-    config, world, scaler = spec.config, training.setup.world, training.trainer.scaler
-    on_gpus = config.device == "cuda"
-    own = {
-        "peak": max(peak_memory(device, training.setup.meter) for device in world.devices),
-        "reserved": on_gpus and max(map(torch.cuda.max_memory_reserved, world.devices)),
-        "gpu": on_gpus and torch.cuda.get_device_name(world.device),
-        "busy": training.sensors.utilisation,
-        "joules": training.sensors.warmup_joules,
-        "scale": scaler and scaler.get_scale(),
-    }
-    ranks = world.gather(own)
-    peaks, reserved, names, busy, warmups, scales = ([rank[key] for rank in ranks] for key in own)
-    if len(set(scales)) > 1:
-        raise RuntimeError(f"the ranks' loss scales have drifted apart: {sorted(set(scales))}")
-    # By convention, a backward pass is twice a forward pass; recomputation does not count.
-    passes = 3 if config.phase == "training" else 1
-    rate = timed.get("samples_per_second")
-    flops = passes * spec.model.flops * rate if spec.model.flops and rate else None
-    peak = len(set(names)) == 1 and gpus.peak_flops(names[0], config.precision, config.tf32)
-    # NVML's counters move only every tenth of a second or so.
-    seconds, joules = timed.get("timed_seconds", 0), timed.get("energy_joules")
-    watts = (joules - sum(warmups)) / seconds / config.workers if joules and seconds >= 1 else None
-    return {
-        "peak_memory_bytes": max(peaks),
-        "peak_reserved_bytes": max(reserved) or None,
-        "memory_kind": "allocated" if on_gpus else "resident",
-        "flops_per_second": flops,
-        "share_of_peak": flops / peak / config.workers if flops and peak else None,
-        "gpu_utilisation": None if None in busy else mean(busy),
-        "power_watts": watts,
-        "loss_scale": scales[0],
-        **_latencies(world.gather(training.trainer.latencies[config.warmup_steps :])),
-    }
+#: NVML's energy counters move only about ten times per second, so shorter runs get no power.
+_LEAST_SECONDS_FOR_POWER = 1
 
 
-def _latencies(ranks: list[list[float]]) -> Record:
-    """Over all replicas' batches. A percentile needs at least one batch to lie beyond it."""
-    seconds = [latency for rank in ranks for latency in rank]
-    return {
-        f"latency_p{percent}_seconds": float(np.percentile(seconds, percent))
-        for percent in (50, 95, 99)
-        if len(seconds) * (100 - percent) >= 100
-    }
+class _RankUsage(NamedTuple):
+    peak_bytes: int
+    reserved_bytes: int
+    gpu_name: str | None
+    utilisation: float | None
+    warmup_joules: float
+    loss_scale: float | None
+
+
+def figures(training: Training, speed: Outcome) -> Outcome:
+    """`speed` has the training's own figures. All ranks must call this together."""
+    setup = training.setup
+    ranks = [_RankUsage(*fields) for fields in setup.world.gather(_rank_usage(training))]
+    flops_per_second = _flops_per_second(setup, speed)
+    utilisations = [rank.utilisation for rank in ranks if rank.utilisation is not None]
+    used = Outcome(
+        peak_memory_bytes=max(rank.peak_bytes for rank in ranks),
+        peak_reserved_bytes=max(rank.reserved_bytes for rank in ranks) or None,
+        memory_kind="allocated" if setup.config.device == "cuda" else "resident",
+        flops_per_second=flops_per_second,
+        share_of_peak=_share_of_peak(setup, ranks, flops_per_second),
+        gpu_utilisation=mean(utilisations) if len(utilisations) == len(ranks) else None,
+        power_watts=_watts_per_worker(setup, ranks, speed),
+        loss_scale=_common_loss_scale(ranks),
+    )
+    return used | _latencies(training.trainer)
 
 
 def peak_memory(device: torch.device, meter: Meter | None = None) -> int:
+    """The peak of a GPU's allocated memory, or else of this process's resident memory."""
     if device.type == "cuda" and meter:
         return meter.peak_bytes[device]
-    # getrusage would report the parent's peak if that was higher: it survives exec.
-    if own := process_memory("VmHWM"):
-        return own
+    # getrusage's peak survives exec, so it would be the parent's if that was higher.
+    if linux_peak := process_memory("VmHWM"):
+        return linux_peak
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
 
 
 def process_memory(name: str) -> int:
-    """One of the sizes that Linux keeps of this process; elsewhere, 0."""
-    return int(field("/proc/self/status", rf"{name}:\s*(\d+) kB") or 0) * 1024
+    """One of the sizes that Linux keeps for this process, in bytes. Other systems give 0."""
+    kibibytes = field("/proc/self/status", rf"{name}:\s*(\d+) kB")
+    return int(kibibytes or 0) * 1024
 
 
 def memory_of_node() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _rank_usage(training: Training) -> _RankUsage:
+    setup, scaler = training.setup, training.trainer.scaler
+    return _RankUsage(
+        peak_bytes=max(peak_memory(device, setup.meter) for device in setup.world.devices),
+        reserved_bytes=max(map(torch.cuda.max_memory_reserved, training.gpus), default=0),
+        gpu_name=torch.cuda.get_device_name(training.gpus[0]) if training.gpus else None,
+        utilisation=training.sensors.utilisation,
+        warmup_joules=training.sensors.warmup_joules,
+        loss_scale=scaler.get_scale() if scaler else None,
+    )
+
+
+def _flops_per_second(setup: Setup, speed: Outcome) -> float | None:
+    """By convention, a backward pass costs two forward passes, and recomputation is not counted."""
+    forward_flops = setup.workload.model.flops
+    if not forward_flops or "samples_per_second" not in speed:
+        return None
+    forward_passes = 3 if setup.config.phase == "training" else 1
+    return forward_passes * forward_flops * speed["samples_per_second"]
+
+
+def _share_of_peak(setup: Setup, ranks: list[_RankUsage], flops: float | None) -> float | None:
+    if not flops or len({rank.gpu_name for rank in ranks}) > 1:
+        return None
+    config = setup.config
+    peak = gpus.peak_flops(ranks[0].gpu_name, config.precision, config.tf32)
+    return flops / peak / config.workers if peak else None
+
+
+def _watts_per_worker(setup: Setup, ranks: list[_RankUsage], speed: Outcome) -> float | None:
+    joules = speed.get("energy_joules")
+    seconds = speed.get("timed_seconds", 0)
+    if not joules or seconds < _LEAST_SECONDS_FOR_POWER:
+        return None
+    timed_joules = joules - sum(rank.warmup_joules for rank in ranks)
+    return timed_joules / seconds / setup.config.workers
+
+
+def _common_loss_scale(ranks: list[_RankUsage]) -> float | None:
+    scales = [rank.loss_scale for rank in ranks]
+    if len(set(scales)) > 1:
+        raise RuntimeError(f"the ranks' loss scales have drifted apart: {scales}")
+    return scales[0]
+
+
+def _latencies(trainer: Trainer) -> Outcome:
+    """Percentiles of all replicas' batches. Each needs enough batches for one to lie beyond it."""
+    setup = trainer.setup
+    local = trainer.latencies[setup.config.warmup_steps :] if setup.speaks_for_replica else []
+    seconds = [latency for rank in setup.world.gather(local) for latency in rank]
+    percentiles = Outcome()
+    if len(seconds) >= 2:
+        percentiles["latency_p50_seconds"] = float(np.percentile(seconds, 50))
+    if len(seconds) >= 20:
+        percentiles["latency_p95_seconds"] = float(np.percentile(seconds, 95))
+    if len(seconds) >= 100:
+        percentiles["latency_p99_seconds"] = float(np.percentile(seconds, 99))
+    return percentiles

@@ -1,9 +1,10 @@
-"""The stream of batches.
+"""The stream of batches. A batch is a function of the seed and the step, and of nothing else.
 
-Order and augmentation are drawn for the whole global batch from (seed, epoch, step) and only then
-sliced, so a sample looks the same whichever rank gets it, at any number of workers.
+The order and the augmentation are drawn for the whole global batch, and only then does a rank take
+its share. So a sample looks the same whichever rank gets it, at any number of workers.
 """
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,23 +19,28 @@ from torch.utils.data import DataLoader, Dataset
 from ddlbench.core.data import Data
 from ddlbench.core.mesh import Share
 from ddlbench.workloads.copies import arranged, take, upload
-from ddlbench.workloads.samples import open_split
+from ddlbench.workloads.samples import DRAWS_PER_SAMPLE, open_split
 
+#: How many black pixels surround an image before it is cropped at random.
 PADDING = 4
 #: What the model is called on, and what its output is compared with.
 Inputs = Tensor
 Labels = Tensor
+#: A rank's inputs and labels as they are stored, and the size of their global batch.
+StoredBatch = tuple[Inputs | None, Labels | None, int]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One rank's rows of a global batch. It has no tensors that the rank does not need."""
+    """One rank's samples of a global batch. What the rank does not need is None."""
 
-    inputs: Tensor | None
-    labels: Tensor | None
-    size: int  # of the global batch
+    inputs: Inputs | None
+    labels: Labels | None
+    #: The number of samples in the whole global batch.
+    size: int
     lr: float = 0.0
-    until_drain: int = 0  # batches, this one included, before the next evaluation or the end
+    #: The number of batches, this one included, before the next evaluation or the end.
+    until_drain: int = 0
 
     @property
     def weight(self) -> float:
@@ -43,28 +49,35 @@ class Batch:
 
 
 class Batches(Dataset):
-    """A rank's share of every batch of one split, by step."""
+    """A rank's share of every batch of the training set or the held-out set, indexed by step."""
 
     def __init__(
         self, data: Data, study: Path, training: bool, size: int, share: Share, seed: int
     ) -> None:
-        self.data, self.training, self.size = data, training, size
-        self.share, self.seed = share, seed
+        self.data = data
+        self.training = training
+        self.size = size
+        self.share = share
+        self.seed = seed
         self.samples = open_split(data, study, training, seed)
         self.count = data.train if training else data.held_out
-        # Training drops the last partial batch; evaluation must not.
-        self.per_epoch = self.count // size if training else -(-self.count // size)
-        self._order: tuple[int, np.ndarray] = (-1, np.empty(0))
-        self._rows = self._rows_of(size)
+        # Training drops the last partial batch, but evaluation must see every sample.
+        self.per_epoch = self.count // size if training else math.ceil(self.count / size)
+        self._places_in_full_batch = self._places(size)
+        self._ordered_epoch = -1
+        self._order = np.empty(0, dtype=int)
 
-    def __getitem__(self, step: int) -> tuple[Tensor | None, Tensor | None, int]:
+    def __getitem__(self, step: int) -> StoredBatch:
         epoch, index = divmod(step, self.per_epoch)
-        ids = self._epoch_order(epoch)[index * self.size : (index + 1) * self.size]
-        rows = self._rows if len(ids) == self.size else self._rows_of(len(ids))
-        dice = np.random.default_rng([self.seed, epoch, index, 1]).random((len(ids), 5))[rows]
-        inputs, labels = self.samples.read(ids[rows], dice, self.share.inputs, self.share.labels)
+        ids = self._order_of(epoch)[index * self.size : (index + 1) * self.size]
+        generator = np.random.default_rng([self.seed, epoch, index, 1])
+        draws = generator.random((len(ids), DRAWS_PER_SAMPLE))
+
+        places = self._places_in_full_batch if len(ids) == self.size else self._places(len(ids))
+        draws = draws[places]
+        inputs, labels = self.samples.read(ids[places], draws, self.share.inputs, self.share.labels)
         if inputs is not None and self.training and self.data.augment == "crop":
-            inputs = crop_and_flip(inputs, dice)
+            inputs = crop_and_flip(inputs, draws)
         return inputs, labels, len(ids)
 
     def stream(
@@ -76,66 +89,91 @@ class Batches(Dataset):
         tuned: bool = False,
         channels_last: bool = False,
     ) -> Iterator[Batch]:
-        """Inputs go to the first device and labels to the last. Pixels travel as bytes."""
+        """The first `steps` batches, ready for the model.
+
+        Inputs go to the first device, and labels to the last. Pixels travel as bytes, and are
+        normalised on the device. Slow data is read by `loaders` processes.
+        """
+        input_device, label_device = devices[0], devices[-1]
         move: Callable[[Tensor, torch.device], Tensor] = upload if tuned else Tensor.to
-        if tuned and devices[0].type != "cpu" and self.share.inputs:
-            self.samples.keep_on(devices[0])
-        source: Iterator = map(self.__getitem__, range(steps))
-        if self.samples.is_slow(self.share.inputs, self.share.labels):
-            loader = DataLoader(
-                self,
-                batch_size=None,
-                sampler=range(steps),
-                num_workers=loaders,
-                pin_memory=tuned and devices[0].type == "cuda",
-                multiprocessing_context="fork" if sys.platform == "linux" else None,
-                generator=torch.Generator(),  # or it would draw from the model's random stream
-            )
-            source = iter(loader)
-        if self.data.mean is not None and self.data.std is not None:
-            # For every pixel, not every channel: a short innermost axis is slow to broadcast over.
-            shape = self.data.shape
-            mean, std = (
-                torch.tensor(values).view(-1, *[1] * (len(shape) - 1)).expand(1, *shape)
-                for values in (self.data.mean, self.data.std)
-            )
-            stored = torch.channels_last if self.data.is_pixels else torch.contiguous_format
-            scale, shift = (
-                move(values.to(dtype, memory_format=stored), devices[0])
-                for values in (1 / (255 * std), mean / std)
-            )
-        for inputs, labels, size in source:
+        if tuned and input_device.type != "cpu" and self.share.inputs:
+            self.samples.keep_on(input_device)
+        stored = self._read(steps, loaders, pin_memory=tuned and input_device.type == "cuda")
+        normalisation = [move(term, input_device) for term in _scale_and_shift(self.data, dtype)]
+
+        for inputs, labels, size in stored:
             if inputs is not None:
-                inputs = move(inputs, devices[0])
-                if self.data.mean is not None:
+                inputs = move(inputs, input_device)
+                if normalisation:
+                    scale, shift = normalisation
                     inputs = inputs.to(dtype).mul_(scale).sub_(shift)
-                inputs = arranged(inputs, channels_last)
+                inputs = _floats_as(arranged(inputs, channels_last), dtype)
             if labels is not None:
-                labels = move(labels, devices[-1])
-            yield Batch(_floats_as(inputs, dtype), _floats_as(labels, dtype), size)
+                labels = _floats_as(move(labels, label_device), dtype)
+            yield Batch(inputs, labels, size)
 
-    def _rows_of(self, size: int) -> np.ndarray:
-        return np.array([row for piece in self.share.pieces(size) for row in piece], dtype=int)
+    def _read(self, steps: int, loaders: int, pin_memory: bool) -> Iterator[StoredBatch]:
+        if not self.samples.is_slow(self.share.inputs, self.share.labels):
+            return (self[step] for step in range(steps))
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=range(steps),
+            num_workers=loaders,
+            pin_memory=pin_memory,
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+            # Without a generator of its own, it would draw from the model's random stream.
+            generator=torch.Generator(),
+        )
+        return iter(loader)
 
-    def _epoch_order(self, epoch: int) -> np.ndarray:
-        if self._order[0] != epoch:
-            generator = np.random.default_rng([self.seed, epoch])
-            order = generator.permutation(self.count) if self.training else np.arange(self.count)
-            self._order = epoch, order
-        return self._order[1]
+    def _places(self, size: int) -> np.ndarray:
+        """Where this rank's samples lie in a global batch of this size."""
+        places = [place for microbatch in self.share.samples(size) for place in microbatch]
+        return np.array(places, dtype=int)
+
+    def _order_of(self, epoch: int) -> np.ndarray:
+        """The ids of all samples, in the order in which this epoch takes them."""
+        if epoch != self._ordered_epoch:
+            self._ordered_epoch = epoch
+            if self.training:
+                self._order = np.random.default_rng([self.seed, epoch]).permutation(self.count)
+            else:
+                self._order = np.arange(self.count)
+        return self._order
 
 
-def crop_and_flip(images: Tensor, dice: np.ndarray) -> Tensor:
-    """Pad with black, crop at random and mirror half, for a whole batch of bytes at once."""
+def crop_and_flip(images: Tensor, draws: np.ndarray) -> Tensor:
+    """Pad with black, crop at random and mirror half of the images, for a whole batch at once."""
     count, _, height, width = images.shape
-    each, (top, left) = np.arange(count), (dice[:, :2] * (2 * PADDING + 1)).astype(int).T
-    padded = pad(images.permute(0, 2, 3, 1), [0, 0, *[PADDING] * 4])
+    image = np.arange(count)
+    top, left = (draws[:, :2] * (2 * PADDING + 1)).astype(int).T
+    is_mirrored = draws[:, 4] < 0.5
+
+    # The work is done with the channels last, because that is how the bytes lie in memory.
+    padded = pad(images.permute(0, 2, 3, 1), [0, 0, PADDING, PADDING, PADDING, PADDING])
+    # This view holds every possible crop. Its axes are image, top, left, height, width, channel.
     windows = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
-    crops = take(windows, each, top, left)
+    crops = take(windows, image, top, left)
     mirrored = crops.permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)
-    chosen = take(torch.cat([crops, mirrored]), each + count * (dice[:, 4] < 0.5))
+    chosen = take(torch.cat([crops, mirrored]), np.where(is_mirrored, image + count, image))
     return chosen.permute(0, 3, 1, 2)
 
 
-def _floats_as(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return tensor.to(dtype) if tensor is not None and tensor.is_floating_point() else tensor
+def _scale_and_shift(data: Data, dtype: torch.dtype) -> list[Tensor]:
+    """A byte times the scale, minus the shift, is normalised. It is empty for other data."""
+    if data.mean is None or data.std is None:
+        return []
+
+    # There is a value for every pixel, because a short innermost axis is slow to broadcast over.
+    def for_each_pixel(by_channel: list[float]) -> Tensor:
+        other_axes = [1] * (len(data.shape) - 1)
+        return torch.tensor(by_channel).view(-1, *other_axes).expand(1, *data.shape)
+
+    mean, std = for_each_pixel(data.mean), for_each_pixel(data.std)
+    as_stored = torch.channels_last if data.is_pixels else torch.contiguous_format
+    return [term.to(dtype, memory_format=as_stored) for term in (1 / (255 * std), mean / std)]
+
+
+def _floats_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor

@@ -1,69 +1,100 @@
-"""The language models. Each takes a row of token numbers and gives logits for every next token."""
+"""The language models. Each takes sequences of token ids, and gives logits for every next token.
+
+The names of the layers are the keys of saved weights, so they must not change.
+"""
 
 import math
 from collections import OrderedDict
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ddlbench.core.errors import Unsupported
 
-#: Blocks, width, heads, and the longest sequence.
-DECODERS = {"gpt-tiny": (4, 128, 4, 256), "gpt2": (12, 768, 12, 1024)}
+
+class DecoderSize(NamedTuple):
+    blocks: int
+    width: int
+    heads: int
+    max_length: int
+
+
+DECODERS = {
+    "gpt-tiny": DecoderSize(blocks=4, width=128, heads=4, max_length=256),
+    "gpt2": DecoderSize(blocks=12, width=768, heads=12, max_length=1024),
+}
 
 
 def build(name: str, length: int, vocabulary: int) -> nn.Module:
     if name == "lstm":
         return _LSTM(vocabulary)
-    depth, width, heads, longest = DECODERS[name]
-    if length > longest:
-        raise Unsupported(f"{name} takes sequences of up to {longest} tokens, not {length}")
+    size = DECODERS[name]
+    if length > size.max_length:
+        raise Unsupported(f"{name} takes sequences of up to {size.max_length} tokens, not {length}")
     model = nn.Sequential(
         OrderedDict(
-            embedding=_Embedding(vocabulary, width, longest, length),
-            blocks=nn.Sequential(*(_Block(width, heads) for _ in range(depth))),
-            norm=nn.LayerNorm(width),
-            head=nn.Linear(width, vocabulary, bias=False),  # untied, so that a pipeline can cut it
+            embedding=_Embedding(vocabulary, size, length),
+            blocks=nn.Sequential(*(_DecoderBlock(size) for _ in range(size.blocks))),
+            norm=nn.LayerNorm(size.width),
+            # The head is not tied to the embedding, so that a pipeline can cut between them.
+            head=nn.Linear(size.width, vocabulary, bias=False),
         )
     )
-    for path, parameter in model.named_parameters():  # as GPT-2 starts
-        if parameter.dim() == 2:
-            is_residual = path.endswith(("attended.weight", "narrowed.weight"))
-            nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * depth if is_residual else 1))
-        elif path.endswith("bias"):
-            nn.init.zeros_(parameter)
+    _initialise_like_gpt2(model, size)
     return model
 
 
+def _initialise_like_gpt2(model: nn.Module, size: DecoderSize) -> None:
+    for name, parameter in model.named_parameters():
+        if name.endswith(("attended.weight", "narrowed.weight")):
+            # These layers add to the residual stream, so they start smaller in a deeper model.
+            nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * size.blocks))
+        elif parameter.dim() == 2:
+            nn.init.normal_(parameter, std=0.02)
+        elif name.endswith("bias"):
+            nn.init.zeros_(parameter)
+
+
 class _Embedding(nn.Module):
-    def __init__(self, vocabulary: int, width: int, longest: int, length: int) -> None:
+    def __init__(self, vocabulary: int, size: DecoderSize, length: int) -> None:
         super().__init__()
-        self.tokens, self.length = nn.Embedding(vocabulary, width), length
-        self.places = nn.Parameter(torch.empty(longest, width))
+        self.length = length
+        self.tokens = nn.Embedding(vocabulary, size.width)
+        #: The position embeddings.
+        self.places = nn.Parameter(torch.empty(size.max_length, size.width))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.tokens(x) + self.places[: self.length]
 
 
-class _Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+class _DecoderBlock(nn.Module):
+    """Causal self-attention and then an MLP, each with a LayerNorm before it."""
+
+    def __init__(self, size: DecoderSize) -> None:
         super().__init__()
-        self.heads = heads
-        self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.projected, self.attended = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.widened, self.narrowed = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        width = size.width
+        self.heads = size.heads
+        self.first_norm = nn.LayerNorm(width)
+        self.second_norm = nn.LayerNorm(width)
+        # These two are the input and output projections of the attention.
+        self.projected = nn.Linear(width, 3 * width)
+        self.attended = nn.Linear(width, width)
+        # These two are the MLP.
+        self.widened = nn.Linear(width, 4 * width)
+        self.narrowed = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = self.projected(self.first_norm(x)).unflatten(2, (3, self.heads, -1))
-        query, key, value = (parts[:, :, index].transpose(1, 2) for index in range(3))
-        mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.attended(mixed.transpose(1, 2).flatten(2))
+        qkv = self.projected(self.first_norm(x)).unflatten(2, (3, self.heads, -1))
+        query, key, value = (qkv[:, :, index].transpose(1, 2) for index in range(3))
+        attention = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.attended(attention.transpose(1, 2).flatten(2))
         hidden = nn.functional.gelu(self.widened(self.second_norm(x)), approximate="tanh")
         return x + self.narrowed(hidden)
 
 
 class _LSTM(nn.Module):
-    """MLBench's sizes, with tied weights. Every batch starts from a zero state."""
+    """It has MLBench's sizes, and tied weights. Every batch starts from a zero state."""
 
     def __init__(self, vocabulary: int) -> None:
         super().__init__()

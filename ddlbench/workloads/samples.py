@@ -1,6 +1,7 @@
 """Reading samples inside a job, from each form that a prepared dataset can have.
 
-`dice` holds five uniform numbers for each sample: all the randomness that it may use.
+A reader gets the samples' ids and their `draws`: a row of uniform random numbers for each sample.
+Those are all the randomness that it may use.
 """
 
 import math
@@ -22,172 +23,212 @@ from ddlbench.workloads import images, usercode
 from ddlbench.workloads.copies import take
 from ddlbench.workloads.models import seed_everything
 
+DRAWS_PER_SAMPLE = 5
+#: A larger array is mapped into memory rather than read.
 IN_MEMORY_BYTES = 2**30
+#: Inputs up to this size are kept on the GPU.
 ON_DEVICE_BYTES = 2**28
-NOISE_BYTES = 2**24
+#: The size of the pool that synthetic samples are cut from.
+SYNTHETIC_POOL_BYTES = 2**24
 
 
 @dataclass
 class Samples:
+    """The training set or the held-out set of a dataset."""
+
     data: Data
     folder: Path
     training: bool
     seed: int
 
-    def is_slow(self, inputs: bool, labels: bool) -> bool:
-        """Whether reading this is work for loader processes."""
+    def read(
+        self, ids: np.ndarray, draws: np.ndarray, wants_inputs: bool, wants_labels: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The inputs and the labels of these samples. What is not wanted is not read."""
+        inputs = labels = None
+        if wants_inputs:
+            inputs = self.inputs(ids, draws)
+            if self.data.is_pixels:
+                inputs = inputs.permute(0, 3, 1, 2)
+        if wants_labels:
+            labels = torch.from_numpy(self.labels(ids, draws).astype(np.int64))
+        return inputs, labels
+
+    def is_slow(self, wants_inputs: bool, wants_labels: bool) -> bool:
+        """Whether reading is so much work that loader processes should do it."""
         return False
 
-    def read(
-        self, ids: np.ndarray, dice: np.ndarray, inputs: bool, labels: bool
-    ) -> tuple[Tensor | None, Tensor | None]:
-        x = self.inputs(ids, dice) if inputs else None
-        y = torch.from_numpy(self.labels(ids, dice).astype(np.int64)) if labels else None
-        return x.permute(0, 3, 1, 2) if x is not None and self.data.is_pixels else x, y
-
     def keep_on(self, device: torch.device) -> None:
-        """Hold the inputs on the device from now on, if they are few enough."""
+        """Hold the inputs on the device from now on, if they are small enough."""
 
-    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> Tensor:
-        """Each in the data's stored shape."""
+    def inputs(self, ids: np.ndarray, draws: np.ndarray) -> Tensor:
+        """The inputs, each in the data's stored shape."""
         raise NotImplementedError
 
-    def labels(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray:
-        return self._labels[ids]
+    def labels(self, ids: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        return self._all_labels[ids]
 
     def array(self, name: str) -> np.ndarray:
-        path = self.folder / f"{name}_{'train' if self.training else 'test'}.npy"
+        split = "train" if self.training else "test"
+        path = self.folder / f"{name}_{split}.npy"
         return np.load(path, mmap_mode="c" if path.stat().st_size > IN_MEMORY_BYTES else None)
 
     @cached_property
-    def _labels(self) -> np.ndarray:
+    def _all_labels(self) -> np.ndarray:
         return self.array("y")
 
 
-class Arrays(Samples):
+class ArraySamples(Samples):
     def keep_on(self, device: torch.device) -> None:
-        if self._inputs.nbytes <= ON_DEVICE_BYTES:
-            self._inputs = self._inputs.to(device)
+        if self._all_inputs.nbytes <= ON_DEVICE_BYTES:
+            self._all_inputs = self._all_inputs.to(device)
 
-    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> Tensor:
-        return take(self._inputs, ids)
+    def inputs(self, ids: np.ndarray, draws: np.ndarray) -> Tensor:
+        return take(self._all_inputs, ids)
 
     @cached_property
-    def _inputs(self) -> Tensor:
+    def _all_inputs(self) -> Tensor:
         return torch.from_numpy(self.array("x"))
 
 
-class Noise(Arrays):
-    """Each sample is a window, at a random place, on one bounded pool of noise."""
+class SyntheticSamples(ArraySamples):
+    """Each sample is a window, at a random place, on one pool of random values."""
 
-    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> Tensor:
-        windows = self._inputs.unfold(0, math.prod(self.data.shape), 1)
-        starts = (dice[:, 0] * len(windows)).astype(int)
+    def inputs(self, ids: np.ndarray, draws: np.ndarray) -> Tensor:
+        windows = self._all_inputs.unfold(0, math.prod(self.data.shape), 1)
+        starts = (draws[:, 0] * len(windows)).astype(int)
         return take(windows, starts).view(len(ids), *self.data.stored_shape)
 
-    def labels(self, ids: np.ndarray, dice: np.ndarray) -> np.ndarray:
-        return dice[:, 1] * self.data.classes
+    def labels(self, ids: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        return draws[:, 1] * self.data.classes
 
     @cached_property
-    def _inputs(self) -> Tensor:
-        size, generator = math.prod(self.data.shape), np.random.default_rng(self.seed)
+    def _all_inputs(self) -> Tensor:
+        """Data that is normalised is stored as bytes, and other data as 4-byte floats."""
+        sample_size = math.prod(self.data.shape)
+        generator = np.random.default_rng(self.seed)
         if self.data.mean is None:
-            return torch.from_numpy(generator.standard_normal(size + NOISE_BYTES // 4, dtype="f4"))
-        return torch.from_numpy(generator.integers(256, size=size + NOISE_BYTES, dtype=np.uint8))
+            size = sample_size + SYNTHETIC_POOL_BYTES // 4
+            return torch.from_numpy(generator.standard_normal(size, dtype=np.float32))
+        size = sample_size + SYNTHETIC_POOL_BYTES
+        return torch.from_numpy(generator.integers(256, size=size, dtype=np.uint8))
 
 
-class Tokens(Samples):
-    """Stretches of one stream of token numbers: a text's, or with no location, noise."""
+class TokenSamples(Samples):
+    """Sequences from one stream of token ids. Data that has no location is synthetic."""
 
     def read(
-        self, ids: np.ndarray, dice: np.ndarray, inputs: bool, labels: bool
+        self, ids: np.ndarray, draws: np.ndarray, wants_inputs: bool, wants_labels: bool
     ) -> tuple[Tensor | None, Tensor | None]:
         (length,) = self.data.shape
+        # Each token's label is the next token, so a window has one token more than a sequence.
         windows = np.lib.stride_tricks.sliding_window_view(self._stream, length + 1)
-        starts = ids * length if self.data.location else (dice[:, 0] * len(windows)).astype(int)
-        rows = torch.from_numpy(windows[starts].astype(np.int64))
-        return rows[:, :-1] if inputs else None, rows[:, 1:] if labels else None
+        starts = ids * length if self.data.location else (draws[:, 0] * len(windows)).astype(int)
+        tokens = torch.from_numpy(windows[starts].astype(np.int64))
+        inputs = tokens[:, :-1] if wants_inputs else None
+        labels = tokens[:, 1:] if wants_labels else None
+        return inputs, labels
 
     @cached_property
     def _stream(self) -> np.ndarray:
         if self.data.location:
             return self.array("x")
-        size = self.data.shape[0] + NOISE_BYTES // 4
-        return np.random.default_rng(self.seed).integers(self.data.classes, size=size, dtype="i4")
+        size = self.data.shape[0] + SYNTHETIC_POOL_BYTES // 4
+        generator = np.random.default_rng(self.seed)
+        return generator.integers(self.data.classes, size=size, dtype=np.int32)
 
 
-class Files(Samples):
-    """Image files, decoded on demand. The index is arrays: Python strings would cost far more."""
+class FileSamples(Samples):
+    """Image files in a folder or an archive, which are decoded when they are needed.
 
-    def is_slow(self, inputs: bool, labels: bool) -> bool:
-        return inputs
+    Their names are kept in one array of bytes. A million Python strings would take far more memory.
+    """
 
-    def inputs(self, ids: np.ndarray, dice: np.ndarray) -> Tensor:
+    def is_slow(self, wants_inputs: bool, wants_labels: bool) -> bool:
+        return wants_inputs
+
+    def inputs(self, ids: np.ndarray, draws: np.ndarray) -> Tensor:
         batch = np.empty((len(ids), *self.data.stored_shape), dtype=np.uint8)
-        for row, sample in enumerate(ids):
-            name, content = self._file(sample)
-            throw = dice[row] if self.training else None
-            planes = images.pixels(content, name, self.data.shape, self.data.augment, throw)
-            batch[row] = planes.transpose(1, 2, 0)
+        for place, sample_id in enumerate(ids):
+            name, content = self._file(sample_id)
+            augmentation = draws[place] if self.training else None
+            planes = images.pixels(content, name, self.data.shape, self.data.augment, augmentation)
+            batch[place] = planes.transpose(1, 2, 0)
         return torch.from_numpy(batch)
 
-    def _file(self, sample: int) -> tuple[str, bytes]:
-        names, index, root = self._index
-        start, stop, offset, size = index[sample % len(index)]  # a pool of noise files repeats
-        name = os.fsdecode(names[start:stop].tobytes())
-        if offset < 0:
+    def _file(self, sample_id: int) -> tuple[str, bytes]:
+        """A file's name for messages, and its content."""
+        root = self.folder / (self.data.source or "")
+        # A synthetic dataset has fewer files than samples, so its files repeat.
+        name_start, name_stop, offset, size = self._index[sample_id % len(self._index)]
+        name = os.fsdecode(self._names[name_start:name_stop].tobytes())
+        if offset < 0:  # It is not in an archive.
             return f"{root}/{name}", (root / name).read_bytes()
         with root.open("rb") as archive:
             archive.seek(offset)
             return f"{name} in {root}", archive.read(size)
 
     @cached_property
-    def _index(self) -> tuple[np.ndarray, np.ndarray, Path]:
-        return self.array("names"), self.array("index"), self.folder / (self.data.source or "")
+    def _names(self) -> np.ndarray:
+        return self.array("names")
+
+    @cached_property
+    def _index(self) -> np.ndarray:
+        return self.array("index")
 
 
-class Factory(Samples):
-    """A user's own torch Dataset."""
+class FactorySamples(Samples):
+    """A torch Dataset that a user's factory returns."""
 
     def __init__(self, data: Data, folder: Path, training: bool, seed: int) -> None:
         super().__init__(data, folder, training, seed)
-        own = own_data(data.code)
-        self.dataset = own.train if training else own.held_out
+        user_data = own_data(data.code)
+        self.dataset = user_data.train if training else user_data.held_out
 
-    def is_slow(self, inputs: bool, labels: bool) -> bool:
-        return inputs or labels  # also keeps the seeding below away from the model's dropout
+    def is_slow(self, wants_inputs: bool, wants_labels: bool) -> bool:
+        # In a loader process, seeding each sample also cannot disturb the model's dropout.
+        return wants_inputs or wants_labels
 
     def read(
-        self, ids: np.ndarray, dice: np.ndarray, inputs: bool, labels: bool
+        self, ids: np.ndarray, draws: np.ndarray, wants_inputs: bool, wants_labels: bool
     ) -> tuple[Tensor | None, Tensor | None]:
-        if not (inputs or labels):
+        if not wants_inputs and not wants_labels:
             return None, None
-        seeds = dice[:, 0] * 2**32 if self.training else ids
-        # A rank with no rows in the last held-out batch reads one, for the shapes.
-        wanted = list(zip(ids, seeds, strict=True)) or [(0, 0)]
-        pairs = [sample(self.dataset, int(index), int(seed)) for index, seed in wanted]
-        x, y = (torch.stack(column)[: len(ids)] for column in zip(*pairs, strict=True))
-        return x if inputs else None, y if labels else None
+        seeds = draws[:, 0] * 2**32 if self.training else ids
+        pairs = [
+            sample(self.dataset, int(sample_id), int(seed))
+            for sample_id, seed in zip(ids, seeds, strict=True)
+        ]
+        if not pairs:
+            # A rank may have no sample in the last held-out batch. It reads one for the shapes.
+            pairs = [sample(self.dataset, 0, seed=0)]
+        inputs = torch.stack([inputs for inputs, _ in pairs])[: len(ids)]
+        labels = torch.stack([label for _, label in pairs])[: len(ids)]
+        return inputs if wants_inputs else None, labels if wants_labels else None
+
+
+#: The reader for each `Data.kind`.
+_READERS: dict[str, type[Samples]] = {
+    "arrays": ArraySamples,
+    "noise": SyntheticSamples,
+    "tokens": TokenSamples,
+    "files": FileSamples,
+    "factory": FactorySamples,
+}
 
 
 def open_split(data: Data, study: Path, training: bool, seed: int) -> Samples:
-    kinds = {"arrays": Arrays, "noise": Noise, "tokens": Tokens, "files": Files, "factory": Factory}
-    return kinds[data.kind](data, study / (data.location or ""), training, seed)
-
-
-def criterion(data: Data) -> Callable[[Tensor, Tensor], Tensor]:
-    if data.kind == "tokens":
-        return lambda output, labels: cross_entropy(output.flatten(0, 1), labels.flatten())
-    return own_data(data.code).loss
+    return _READERS[data.kind](data, study / (data.location or ""), training, seed)
 
 
 def accuracy(output: Tensor, labels: Tensor) -> Tensor:
+    """Whether each sample was classified correctly."""
     return output.argmax(1) == labels
 
 
 @dataclass(frozen=True)
 class OwnData:
-    """What a dataset factory returns. Loss and metric give a batch's mean, or a value a sample."""
+    """What a dataset factory returns. Its loss and metric give a mean, or a value per sample."""
 
     train: Any
     held_out: Any
@@ -196,24 +237,26 @@ class OwnData:
 
 
 def own_data(code: Code | None) -> OwnData:
-    """With no code of the user's, there is only the default loss and metric."""
-    return _call(usercode.load(code), code.reference) if code else OwnData(None, None)
+    """The result of a user's dataset factory, which is called only once in each process."""
+    assert code is not None, "only a dataset factory has data of its own"
+    return _call_factory(usercode.load(code), code.reference)
 
 
 @cache
-def _call(factory: Callable[[], Any], reference: str) -> OwnData:
-    seed_everything(0)  # a random split must be the same split on every rank
+def _call_factory(factory: Callable[[], Any], reference: str) -> OwnData:
+    seed_everything(0)  # A random split must come out the same on every rank.
     parts = factory()
     if not isinstance(parts, tuple | list) or not 2 <= len(parts) <= 4:
         raise InputError(
             f"{reference} must return (train, held_out), then a loss and a metric if any"
         )
-    given = dict(zip(OwnData.__dataclass_fields__, parts, strict=False))
-    return OwnData(**{name: part for name, part in given.items() if part is not None})
+    train, held_out, *functions = parts
+    given = zip(("loss", "metric"), functions, strict=False)
+    return OwnData(train, held_out, **{name: part for name, part in given if part is not None})
 
 
 def sample(dataset: Any, index: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Seeded, so that a user's random transforms do not depend on which rank runs them."""
+    """It is seeded, so that a user's random transforms do not depend on which rank runs them."""
     seed_everything(seed)
     inputs, label = dataset[index]
     label = torch.as_tensor(label)
