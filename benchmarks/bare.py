@@ -7,7 +7,6 @@ drifts from second to second slows both alike. ddlbench's turn is timed by its o
 import gc
 import os
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,21 +14,23 @@ import torch
 from torch import nn
 
 from ddlbench.core import records
-from ddlbench.core.tasks import Task, load_task
+from ddlbench.core.tasks import TrainerTask, load_task
 from ddlbench.implementations import tuning
+from ddlbench.implementations.base import trainer_class
 from ddlbench.implementations.ddp import UNSHARED_BUFFERS
+from ddlbench.implementations.meter import now
 from ddlbench.implementations.world import World
 from ddlbench.worker import placement, runs
-from ddlbench.worker.training import Training, trainer_class
-from ddlbench.workloads import models
+from ddlbench.worker.training import Training
+from ddlbench.workloads.workload import Workload
 
 
-def hand_written(spec: Task, world: World) -> Callable[[], None]:
+def hand_written(task: TrainerTask, world: World) -> Callable[[], None]:
     """A step as the PyTorch and Horovod tutorials have it, with the same tuning."""
-    config, device = spec.config, world.device
-    model = models.build(spec.model, spec.data, 0).to(device)
-    x = torch.randn(config.batch_size // world.size, *spec.data.shape, device=device)
-    y = torch.randint(spec.data.classes, [len(x)], device=device)
+    config, device = task.config, world.device
+    model = Workload(task.model, task.data).build(seed=0).to(device)
+    x = torch.randn(config.batch_size // world.size, *task.data.shape, device=device)
+    y = torch.randint(task.data.classes, [len(x)], device=device)
     model = model.to(memory_format=torch.channels_last)
     x = x.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.001, 0.9, weight_decay=5e-4, fused=True)
@@ -40,7 +41,8 @@ def hand_written(spec: Task, world: World) -> Callable[[], None]:
     elif config.implementation == "horovod":
         import horovod.torch as hvd
 
-        from ddlbench.implementations.horovod import InMemoryOrder  # or it refuses channels-last
+        # Without this, Horovod refuses channels-last gradients.
+        from ddlbench.implementations.horovod import InMemoryOrder
 
         optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters(), InMemoryOrder)
 
@@ -54,28 +56,25 @@ def hand_written(spec: Task, world: World) -> Callable[[], None]:
     return step
 
 
-def main(task: Path, turns: int) -> None:
-    spec, study = load_task(task), task.parents[1]
-    config = spec.config
+def main(task_folder: Path, turns: int) -> None:
+    task = load_task(task_folder)
+    assert isinstance(task, TrainerTask)
+    study = task_folder.parents[1]
+    config = task.config
     tuning.tune_process(config)
-    world = placement.join(spec, task)
-    placement.take_cores(world, spec)
-    trainer = trainer_class(config.implementation)(runs.setup_of(spec, world, study))
-    step = hand_written(spec, world)
+    world = placement.join(task, task_folder)
+    placement.take_cores(world, task)
+    trainer = trainer_class(config.implementation)(runs.setup_of(task, world, study))
+    step = hand_written(task, world)
     gc.freeze()
 
-    def now() -> float:
-        if config.device == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
     def bare(_: int) -> float:
-        world.gather(None)
+        world.barrier()
         for index in range(config.warmup_steps + (config.steps or 0)):
             if index == config.warmup_steps:
-                began = now()
+                began = now(world.device)
             step()
-        return max(world.gather(now() - began))
+        return max(world.gather(now(world.device) - began))
 
     def ours(turn: int) -> float:
         training = Training(trainer, study, seed=turn)
@@ -87,7 +86,7 @@ def main(task: Path, turns: int) -> None:
         seconds = {loop: loop(turn) for loop in ((bare, ours) if turn % 2 else (ours, bare))}
         ratios.append(seconds[bare] / seconds[ours])
     if world.rank == 0:
-        records.write(task / "ratios.json", {"ratios": ratios[1:]})  # the first turn warms up
+        records.write(task_folder / "ratios.json", {"ratios": ratios[1:]})  # The first turn warms up.
     world.leave()
     os._exit(0)
 

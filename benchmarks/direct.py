@@ -3,10 +3,9 @@
 import os
 import subprocess
 import sys
-import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from ddlbench.core import folder as folders
 from ddlbench.core import records, snapshot
 from ddlbench.core.config import Config
 from ddlbench.core.data import Data, Model
-from ddlbench.core.records import Record
+from ddlbench.core.outcomes import Outcome
 from ddlbench.core.tasks import RunTask, Task, TrainerTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.workloads import usercode
@@ -31,32 +30,38 @@ def pixels(study: Path, like: str = "cifar10", count: int = 4096) -> Data:
     folder, generator = study / str(data.location), np.random.default_rng(0)
     if not folder.exists():
         folder.mkdir(parents=True)
-        for split, rows in (("train", data.train), ("test", data.held_out)):
+        for split, samples in (("train", data.train), ("test", data.held_out)):
             np.save(
                 folder / f"x_{split}",
-                generator.integers(256, size=(rows, *data.stored_shape), dtype="u1"),
+                generator.integers(256, size=(samples, *data.stored_shape), dtype="u1"),
             )
-            np.save(folder / f"y_{split}", generator.integers(data.classes, size=rows))
+            np.save(folder / f"y_{split}", generator.integers(data.classes, size=samples))
     return data
 
 
-def spec_of(
+def task_of(
     implementation: str,
     model: str,
     data: Data,
     workers: int = 1,
-    kind: type[TrainerTask] = RunTask,
+    task_class: type[TrainerTask] = RunTask,
     **keys: Any,
 ) -> TrainerTask:
     description = IMPLEMENTATIONS[implementation]
-    settings: Record = {"device": DEVICE, "threads": 1, "precision": "fp32", "compile": False}
-    settings |= {"scaling": "strong", "batch_size": 64, "warmup_steps": 2, "schedule": "constant"}
-    settings |= {"lr": 0.001, "momentum": 0.9, "weight_decay": 5e-4}
+    settings: dict[str, Any] = {
+        "device": DEVICE,
+        "batch_size": 64,
+        "warmup_steps": 2,
+        "lr": 0.001,
+        "momentum": 0.9,
+        "weight_decay": 5e-4,
+    }
     if description.is_pipeline:
         settings |= {"layout": "straight", "cuts": [3] if workers > 1 else None}
     if "microbatches" in description.option_names:
         settings |= {"microbatches": 4, "checkpoint": "never", "deferred_batch_norm": False}
-    settings |= {"zero_stage": 3} if "zero_stage" in description.option_names else {}
+    if "zero_stage" in description.option_names:
+        settings["zero_stage"] = 3
     config = Config(
         implementation=implementation,
         dataset=data.recipe,
@@ -66,7 +71,7 @@ def spec_of(
         **settings | keys,
     )
     code = usercode.locate(model) if ":" in model else None
-    return kind(
+    return task_class(
         config=config,
         data=data,
         model=Model(model, code),
@@ -75,23 +80,22 @@ def spec_of(
     )
 
 
-def launch(spec: Task, study: Path) -> Record:
-    """Its result, with the seconds from starting the launcher to its exit."""
+def launch(task: Task, study: Path) -> Outcome:
+    """Run a task to its end, and return its result. Raises if it did not end well."""
     snapshot.write(study)
-    records.reset(study / spec.path)
-    spec.save(study)
+    records.reset(study / task.path)
+    task.save(study)
     command = [
         sys.executable,
         "-E",
         "-S",
         snapshot.path(),
         "launch",
-        spec.path,
+        task.path,
         sys.executable,
     ]
-    began = time.perf_counter()
     subprocess.run(command, cwd=study, env=os.environ | {"DDLBENCH_JOB": "direct"}, check=False)
-    result = folders.outcome(study / spec.path) | {"wall_seconds": time.perf_counter() - began}
+    result = cast(Outcome, folders.outcome(study / task.path))
     if result["status"] != "ok":
-        raise RuntimeError(f"{spec.id}: {result['status']}: {result.get('reason')}")
+        raise RuntimeError(f"{task.id}: {result['status']}: {result.get('reason')}")
     return result

@@ -20,16 +20,16 @@ from ddlbench.analysis.tables import with_interval
 from ddlbench.core.data import Model
 from ddlbench.core.mesh import Mesh
 from ddlbench.implementations import tuning
-from ddlbench.workloads import models
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.copies import arranged
 from ddlbench.workloads.layers import Layers
+from ddlbench.workloads.workload import Workload
 
 BATCH, WARMUP, STEPS = 32, 4, 16
 
 
 def stage_alone(layers: Layers, span: range) -> float:
-    """Samples a second, on one core."""
+    """Samples/s on one core."""
     stage = layers.stage(span)
     tuning.arrange(stage, channels_last=True)
     optimizer = torch.optim.SGD(stage.parameters(), 1e-4, 0.9, weight_decay=5e-4, fused=True)
@@ -53,8 +53,8 @@ def stage_alone(layers: Layers, span: range) -> float:
 def main(rounds: int) -> None:
     torch.set_num_threads(1)
     tuning.tune_process(made_up.BASE)
-    data = DATASETS["cifar10"]
-    layers = Layers(models.build(Model("vgg11"), data, seed=0), data)
+    workload = Workload(Model("vgg11"), DATASETS["cifar10"])
+    layers = Layers(workload.build(seed=0), workload)
     alone = []
     with tempfile.TemporaryDirectory() as out:
         for done in range(1, rounds + 1):
@@ -70,8 +70,8 @@ def main(rounds: int) -> None:
             )
             notebook.benchmark(study, out)
             runs = load_results(out).set_index("implementation")
-            layout = Mesh([1, 1], [int(runs.cuts[["pipedream"]].iloc[0])])
-            alone.append([stage_alone(layers, layout.layers(s, len(layers))) for s in (0, 1)])
+            mesh = Mesh([1, 1], [int(runs.cuts[["pipedream"]].iloc[0])])
+            alone.append([stage_alone(layers, mesh.layers(s, len(layers))) for s in (0, 1)])
     rates = {name: list(runs.samples_per_second[[name]]) for name in set(runs.index)}
     rates["slowest stage alone"] = min(map(list, zip(*alone, strict=True)), key=sum)
     print(runs[["cuts", "stage_busy_seconds", "timed_seconds"]])

@@ -24,7 +24,7 @@ import numpy as np
 import timed_model
 import torch
 import tutorial
-from direct import launch, pixels, spec_of
+from direct import launch, pixels, task_of
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
@@ -37,7 +37,8 @@ from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.workloads.batches import Batches
 from ddlbench.workloads.catalog import DATASETS
 
-HERE, CPU = Path(__file__).parent, [torch.device("cpu")]
+HERE = Path(__file__).parent
+CPU = [torch.device("cpu")]
 CORES = sorted(os.sched_getaffinity(0))[:2]
 CORE_FIVE = {
     name: 1 if name == "pytorch" else 2
@@ -57,27 +58,32 @@ def show(what: str, ratios: list[float], target: str) -> None:
 
 
 def in_turn(ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> list[float]:
-    orders = ((ours, theirs) if turn % 2 else (theirs, ours) for turn in range(rounds))
-    return [found[ours] / found[theirs] for found in ({f: f() for f in order} for order in orders)]
+    """The ratio of two measurements in each round. They take turns at going first."""
+    ratios = []
+    for turn in range(rounds):
+        order = (ours, theirs) if turn % 2 else (theirs, ours)
+        measured = {measure: measure() for measure in order}
+        ratios.append(measured[ours] / measured[theirs])
+    return ratios
 
 
-def against_bare(spec: Task, study: Path, turns: int) -> list[float]:
-    spec.save(study)
-    command = [sys.executable, str(HERE / "bare.py"), str(study / spec.path), str(turns)]
-    places = [{"DDLBENCH_RANK": str(rank)} for rank in range(spec.processes)]
+def against_bare(task: Task, study: Path, turns: int) -> list[float]:
+    task.save(study)
+    command = [sys.executable, str(HERE / "bare.py"), str(study / task.path), str(turns)]
+    places = [{"DDLBENCH_RANK": str(rank)} for rank in range(task.processes)]
     ranks = [subprocess.Popen(command, env=os.environ | place) for place in places]
     if sum(rank.wait() != 0 for rank in ranks):
-        raise RuntimeError(f"{spec.id} failed")
-    return (records.read(study / spec.path / "ratios.json") or {})["ratios"]
+        raise RuntimeError(f"{task.id} failed")
+    return (records.read(study / task.path / "ratios.json") or {})["ratios"]
 
 
 def against_tutorial(study: Path, model: str, steps: int, rounds: int, **keys: Any) -> list[float]:
     data = pixels(study, count=50_000)
-    spec = spec_of("pytorch", model, data, threads=len(CORES), steps=steps, **keys)
-    arguments = [model, study / str(data.location), steps, spec.config.warmup_steps]
+    task = task_of("pytorch", model, data, threads=len(CORES), steps=steps, **keys)
+    arguments = [model, study / str(data.location), steps, task.config.warmup_steps]
     command = [sys.executable, str(HERE / "tutorial.py"), *map(str, arguments)]
     return in_turn(
-        lambda: launch(spec, study)["samples_per_second"],
+        lambda: launch(task, study)["samples_per_second"],
         lambda: float(subprocess.check_output(command)),
         rounds,
     )
@@ -88,10 +94,12 @@ def bare(study: Path) -> None:
         ("resnet18", 8, 2, 72, 0.98),
         ("lenet", 64, 15, 16, 0.9),
     ):
-        for name, workers in list(CORE_FIVE.items())[: 2 + ("horovod" in CORE_FIVE)]:
+        for name, workers in CORE_FIVE.items():
+            if IMPLEMENTATIONS[name].is_pipeline:
+                continue
             keys: Any = {"batch_size": batch * workers, "steps": steps, "warmup_steps": 1}
             ratios = against_bare(
-                spec_of(name, model, pixels(study), workers, **keys), study, turns
+                task_of(name, model, pixels(study), workers, **keys), study, turns
             )
             show(f"{name} on {model}, against a bare loop", ratios, f"{target} or more")
 
@@ -153,20 +161,22 @@ def start(study: Path) -> None:
         return time.perf_counter() - began
 
     for name, workers in CORE_FIVE.items():
-        spec = spec_of(name, "lenet", pixels(study, "mnist", 640), workers, epochs=1)
+        task = task_of(name, "lenet", pixels(study, "mnist", 640), workers, epochs=1)
 
-        def outside(spec: Task = spec) -> float:
-            result = launch(spec, study)
-            return result["wall_seconds"] - result["training_seconds"] - result["eval_seconds"]
+        def outside(task: Task = task) -> float:
+            began = time.perf_counter()
+            result = launch(task, study)
+            wall_seconds = time.perf_counter() - began
+            return wall_seconds - result["training_seconds"] - (result["eval_seconds"] or 0)
 
         ratios = in_turn(outside, import_torch, 3)
         show(f"{name}: time outside training, against importing torch", ratios, "2 or less")
 
 
 def clock(study: Path) -> None:
-    """A pipeline's halves overlap and data parallelism halves the rows, but not torchgpipe."""
+    """A pipeline's halves overlap and data parallelism halves the samples. torchgpipe does neither."""
     for name, workers in CORE_FIVE.items():
-        spec = spec_of(
+        task = task_of(
             name,
             f"{HERE}/timed_model.py:make",
             Data("noise", [4], 2, 10**4, 0, "", "plain"),
@@ -177,27 +187,27 @@ def clock(study: Path) -> None:
         known = 128 * timed_model.SECONDS * (2 if name in ("pytorch", "gpipe") else 1)
         show(
             f"{name}: reported over known step time",
-            [launch(spec, study)["step_seconds"] / known],
+            [launch(task, study)["step_seconds"] / known],
             "0.98 to 1.02",
         )
 
 
 def memory(study: Path) -> None:
     for name, workers in CORE_FIVE.items():
-        specs = (
-            spec_of(name, "lenet", pixels(study), workers, MemoryTask, steps=n) for n in (20, 200)
+        tasks = (
+            task_of(name, "lenet", pixels(study), workers, MemoryTask, steps=n) for n in (20, 200)
         )
-        short, long = (launch(spec, study)["peak_memory_bytes"] for spec in specs)
+        short, long = (launch(task, study)["peak_memory_bytes"] for task in tasks)
         what = f"{name}: peak memory after ten times the steps ({(long - short) / 2**20:+.1f} MiB)"
         show(what, [long / short], "1.05 or less")
 
 
 def gpu(study: Path) -> None:
     noise = replace(DATASETS["imagenet"], kind="noise", augment="none")
-    spec = spec_of(
+    task = task_of(
         "pytorch", "resnet50", noise, precision="bf16", tf32=True, steps=30, warmup_steps=5
     )
-    show("resnet50 in bf16, against a bare loop", against_bare(spec, study, 8), "0.98 or more")
+    show("resnet50 in bf16, against a bare loop", against_bare(task, study, 8), "0.98 or more")
     ratios = against_tutorial(study, "resnet18", 300, 3, tf32=True, warmup_steps=20)
     show("resnet18 at CIFAR's shape, against the tutorial script", ratios, "3 or more")
 

@@ -9,7 +9,8 @@ SECONDS = 0.0025
 
 class Spin(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        until = time.perf_counter() + SECONDS * x.size(0).__index__()  # which stops tracing
+        samples = len(x)  # This cannot be traced, so the layer stays whole.
+        until = time.perf_counter() + SECONDS * samples
         while time.perf_counter() < until and x.device.type != "meta":
             pass
         return x

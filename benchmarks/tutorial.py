@@ -1,6 +1,6 @@
 """Training as PyTorch's tutorials teach it: a DataLoader, per-sample transforms, stock settings.
 
-python benchmarks/tutorial.py MODEL FOLDER STEPS WARMUP      prints its samples a second
+python benchmarks/tutorial.py MODEL FOLDER STEPS WARMUP      prints its samples/s
 """
 
 import sys
@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from ddlbench.core.data import Model
-from ddlbench.workloads import models
 from ddlbench.workloads.catalog import DATASETS
+from ddlbench.workloads.workload import Workload
 
 CIFAR, IMAGENET = DATASETS["cifar10"], DATASETS["imagenet"]
 BATCH = 64
@@ -56,7 +56,7 @@ class Cifar(Dataset):
 def main(name: str, folder: Path, steps: int, warmup: int) -> None:
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
-    model = models.build(Model(name), CIFAR, 0).to(device)
+    model = Workload(Model(name), CIFAR).build(seed=0).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.001, 0.9, weight_decay=5e-4)
     loader = DataLoader(
         Cifar(folder), BATCH, shuffle=True, num_workers=2, pin_memory=on_gpu, drop_last=True
@@ -68,7 +68,7 @@ def main(name: str, folder: Path, steps: int, warmup: int) -> None:
         loss = torch.nn.functional.cross_entropy(model(x.to(device)), y.to(device))
         loss.backward()
         optimizer.step()
-        loss.item()  # the running loss that the tutorials print
+        loss.item()  # The tutorials print a running loss.
         if step == warmup + steps - 1:
             break
     print(steps * BATCH / (time.perf_counter() - began))

@@ -38,7 +38,16 @@ def test_data_counts_evaluation_does_not_and_warm_up_counts_only_towards_the_tar
     monkeypatch.setattr(SyntheticSamples, "read", read_in_a_second)
     model = nn.Linear(2, 2)
     model.register_forward_hook(lambda module, *_: spend(10 if module.training else 1000))
-    config = Config(implementation="pytorch", workers=1, workers_per_node=1, batch_size=8, lr=0.01, epochs=3, warmup_steps=2, target=0.01)
+    config = Config(
+        implementation="pytorch",
+        workers=1,
+        workers_per_node=1,
+        batch_size=8,
+        lr=0.01,
+        epochs=3,
+        warmup_steps=2,
+        target=0.01,
+    )
     world = World(0, 1, 0, "127.0.0.1", "lo", CPU, dist.HashStore())
     data = Data("noise", [2], 2, 43, 29, "", "plain")
     workload = Workload(Model("linear"), data)

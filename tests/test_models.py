@@ -114,7 +114,7 @@ def test_the_summary_counts_flops_and_bytes():
 
 def test_the_summary_names_each_class_of_module_in_a_layer_once():
     layers = inspect(Model("gpt-tiny"), DATASETS["wikitext2"].in_sequences(4)).summary()
-    assert [layer.kind for layer in layers[:2]] == ["Embedding", "LayerNorm Linear"]
+    assert [layer.kind for layer in layers[:3]] == ["Embedding", "", "LayerNorm Linear"]
 
 
 @pytest.mark.parametrize("dataset", ["mnist", "cifar10"])

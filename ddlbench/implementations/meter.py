@@ -35,9 +35,9 @@ def mark(device: torch.device) -> Mark:
 
 def between(start: Mark, end: Mark) -> float:
     """The seconds between two marks of one device, which must have passed both."""
-    if isinstance(start, float):
-        assert isinstance(end, float)
+    if isinstance(start, float) and isinstance(end, float):
         return end - start
+    assert not isinstance(start, float) and not isinstance(end, float)
     return start.elapsed_time(end) / 1000
 
 

@@ -13,17 +13,18 @@ from importlib.util import find_spec
 import pytest
 import torch
 import torch.distributed as dist
-from direct import DEVICE, GPUS, launch, pixels, spec_of
+from direct import DEVICE, GPUS, launch, pixels, task_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ddlbench.core.data import Data
 from ddlbench.core.errors import Unavailable
 from ddlbench.core.mesh import Share
-from ddlbench.core.tasks import ProfilerTask
+from ddlbench.core.tasks import ProfilerTask, VerifyTask
+from ddlbench.implementations.base import trainer_class
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
 from ddlbench.worker import gpus, placement, runs
-from ddlbench.worker.training import Training, trainer_class
+from ddlbench.worker.training import Training
 from ddlbench.workloads.batches import Batches
 from ddlbench.workloads.catalog import TEXT
 
@@ -44,15 +45,15 @@ def usable(name):
     return 1 if name == "pytorch" else WORKERS
 
 
-def in_this_process(spec, study):
+def in_this_process(task, study):
     world = World(0, 1, 0, "127.0.0.1", "lo", [HERE], dist.HashStore())
-    return Training(trainer_class("pytorch")(runs.setup_of(spec, world, study)), study, 0)
+    return Training(trainer_class("pytorch")(runs.setup_of(task, world, study)), study, 0)
 
 
 @on_gpu
 @pytest.mark.parametrize("name", [n for n, d in IMPLEMENTATIONS.items() if "training" in d.phases])
 def test_each_implementation_is_verified_on_gpus(study, name):
-    result = launch(spec_of(name, "lenet", pixels(study), usable(name), "verify", steps=1), study)
+    result = launch(task_of(name, "lenet", pixels(study), usable(name), VerifyTask, steps=1), study)
     assert result["verified"], result["reason"]
 
 
@@ -60,14 +61,14 @@ def test_each_implementation_is_verified_on_gpus(study, name):
 @pytest.mark.parametrize("name", ["fsdp", "pipedream"])
 def test_recurrent_layers_learn_though_their_weights_are_swapped(study, name):
     data = replace(TEXT, shape=[5], classes=11, train=1000)
-    result = launch(spec_of(name, "lstm", data, 1, "verify", steps=1, batch_size=4), study)
+    result = launch(task_of(name, "lstm", data, 1, VerifyTask, steps=1, batch_size=4), study)
     assert result["verified"], result["reason"]
 
 
 @on_gpu
 def test_a_gpu_run_records_its_memory_arithmetic_and_power(study):
-    spec = spec_of("pytorch", "resnet18", pixels(study), steps=1000, precision="bf16")
-    result = launch(replace(spec, model=replace(spec.model, flops=1_111_000_000)), study)
+    task = task_of("pytorch", "resnet18", pixels(study), steps=1000, precision="bf16")
+    result = launch(replace(task, model=replace(task.model, flops=1_111_000_000)), study)
     assert 4 * 3 * 11e6 < result["peak_memory_bytes"] <= result["peak_reserved_bytes"]
     assert result["flops_per_second"] == pytest.approx(3.333e9 * result["samples_per_second"])
     if torch.version.cuda:
@@ -82,9 +83,9 @@ def test_batches_made_on_the_gpu_are_those_made_on_the_cpu(study, kind):
         batches = Batches(replace(pixels(study), kind=kind), study, True, 64, Share(), 0)
         return batches.stream(20, [device], 1, torch.float32, tuned, tuned)
 
-    for found, expected in zip(stream(HERE, True), stream(torch.device("cpu"), False), strict=True):
-        torch.testing.assert_close(found.inputs.cpu(), expected.inputs)
-        assert torch.equal(found.labels.cpu(), expected.labels)
+    for batch, expected in zip(stream(HERE, True), stream(torch.device("cpu"), False), strict=True):
+        torch.testing.assert_close(batch.inputs.cpu(), expected.inputs)
+        assert torch.equal(batch.labels.cpu(), expected.labels)
 
 
 @pytest.mark.parametrize("kind", ["arrays", "noise"])
@@ -98,8 +99,8 @@ def test_resident_data_needs_no_values_from_the_device(study, kind):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_nothing_in_the_timed_window_waits_for_the_device(study, precision):
-    spec = spec_of("pytorch", "lenet", pixels(study), steps=4, precision=precision, batch_size=4)
-    training, reads = in_this_process(spec, study), []
+    task = task_of("pytorch", "lenet", pixels(study), steps=4, precision=precision, batch_size=4)
+    training, reads = in_this_process(task, study), []
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -112,17 +113,17 @@ def test_nothing_in_the_timed_window_waits_for_the_device(study, precision):
 
     with Watch():
         training.run()
-    assert set(reads) == {6}  # the loss, after the last update
+    assert set(reads) == {6}  # Only the loss is read, after the last update.
 
 
 def test_tuning_and_16_bits_change_the_work_only_by_rounding(study):
     def change(**keys):
-        spec = spec_of("pytorch", "lenet", pixels(study), steps=1, lr=0.01, batch_size=16, **keys)
-        training = in_this_process(spec, study)
+        task = task_of("pytorch", "lenet", pixels(study), steps=1, lr=0.01, batch_size=16, **keys)
+        training = in_this_process(task, study)
         before = torch.cat([p.detach().flatten() for p in training.setup.model.parameters()])
         training.run()
         is_tuned = training.setup.channels_last and training.trainer.optimizer.defaults["fused"]
-        assert bool(is_tuned) == spec.config.tuned
+        assert bool(is_tuned) == task.config.tuned
         return torch.cat([p.detach().flatten() for p in training.setup.model.parameters()]) - before
 
     torch.backends.cudnn.allow_tf32 = False
@@ -166,21 +167,21 @@ def viewing(shape, classes):
 def test_every_rank_skips_the_updates_in_which_one_overflowed(study, name):
     (study / "own.py").write_text(OWN)
     data = Data("noise", [4], 2, 1000, 0, "", "plain")
-    spec = spec_of(
+    task = task_of(
         name, f"{study}/own.py:overflowing", data, usable(name), precision="fp16", steps=3
     )
-    result = launch(replace(spec, save_weights=True), study)
-    assert result["loss_scale"] == 2**14  # the worker itself checks that the ranks agree
-    assert all(w.isfinite().all() for w in torch.load(study / spec.path / "weights.pt").values())
+    result = launch(replace(task, save_weights=True), study)
+    assert result["loss_scale"] == 2**14  # The worker itself checks that the ranks agree.
+    assert all(w.isfinite().all() for w in torch.load(study / task.path / "weights.pt").values())
 
 
 @slow
 def test_a_profiler_run_of_a_model_that_cannot_be_channels_last(study):
     (study / "own.py").write_text(OWN)
-    spec = spec_of("pytorch", f"{study}/own.py:viewing", pixels(study), kind=ProfilerTask, steps=99)
-    result = launch(spec, study)
+    task = task_of("pytorch", f"{study}/own.py:viewing", pixels(study), task_class=ProfilerTask, steps=99)
+    result = launch(task, study)
     assert "fused step" in result["tuning"] and "channels-last" not in result["tuning"]
-    events = json.loads((study / spec.path / "rank0.trace.json").read_text())["traceEvents"]
+    events = json.loads((study / task.path / "rank0.trace.json").read_text())["traceEvents"]
     assert sum(event["name"] == "aten::conv2d" for event in events) == result["updates"] < 99
 
 
@@ -192,17 +193,17 @@ def test_each_rank_takes_the_gpu_of_its_place_on_its_node(tmp_path, monkeypatch)
     )
     monkeypatch.setattr(placement, "_store", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
-    spec = spec_of("ddp", "lenet", Data("noise", [4], 2, 9, 0, "", "plain"), 8, device="cuda")
-    spec = replace(spec, config=replace(spec.config, workers_per_node=4))
+    task = task_of("ddp", "lenet", Data("noise", [4], 2, 9, 0, "", "plain"), 8, device="cuda")
+    task = replace(task, config=replace(task.config, workers_per_node=4))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    world = placement.join(spec, tmp_path)
+    world = placement.join(task, tmp_path)
     assert (world.rank, world.devices, world.backend) == (6, [torch.device("cuda:2")], "nccl")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # as under --gpus-per-task
     with pytest.raises(Unavailable, match="sees 1 GPUs"):
-        placement.join(spec, tmp_path)
+        placement.join(task, tmp_path)
     os.environ["SLURM_STEP_NUM_TASKS"] = "1"  # eight tasks that each believe that they are alone
     with pytest.raises(RuntimeError, match="1 ranks were started, not the 8"):
-        placement.join(spec, tmp_path)
+        placement.join(task, tmp_path)
 
 
 NVML = """
@@ -247,7 +248,7 @@ def test_a_compiled_run(study):
     if DEVICE == "cpu" and not os.environ.get("DDLBENCH_TEST_COMPILE"):
         pytest.skip("compiling takes a minute on the CPU; set DDLBENCH_TEST_COMPILE=1")
     plain, compiled = (
-        launch(spec_of("pytorch", "lenet", pixels(study), steps=3, compile=flag), study)
+        launch(task_of("pytorch", "lenet", pixels(study), steps=3, compile=flag), study)
         for flag in (False, True)
     )
     assert compiled["train_loss"] == pytest.approx(plain["train_loss"], rel=1e-3)
