@@ -86,7 +86,9 @@ def main(task_folder: Path, turns: int) -> None:
         seconds = {loop: loop(turn) for loop in ((bare, ours) if turn % 2 else (ours, bare))}
         ratios.append(seconds[bare] / seconds[ours])
     if world.rank == 0:
-        records.write(task_folder / "ratios.json", {"ratios": ratios[1:]})  # The first turn warms up.
+        records.write(
+            task_folder / "ratios.json", {"ratios": ratios[1:]}
+        )  # The first turn warms up.
     world.leave()
     os._exit(0)
 

@@ -174,7 +174,7 @@ def start(study: Path) -> None:
 
 
 def clock(study: Path) -> None:
-    """A pipeline's halves overlap and data parallelism halves the samples. torchgpipe does neither."""
+    """Two workers halve the known step time, except under torchgpipe, which runs them in turn."""
     for name, workers in CORE_FIVE.items():
         task = task_of(
             name,

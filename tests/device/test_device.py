@@ -178,7 +178,9 @@ def test_every_rank_skips_the_updates_in_which_one_overflowed(study, name):
 @slow
 def test_a_profiler_run_of_a_model_that_cannot_be_channels_last(study):
     (study / "own.py").write_text(OWN)
-    task = task_of("pytorch", f"{study}/own.py:viewing", pixels(study), task_class=ProfilerTask, steps=99)
+    task = task_of(
+        "pytorch", f"{study}/own.py:viewing", pixels(study), task_class=ProfilerTask, steps=99
+    )
     result = launch(task, study)
     assert "fused step" in result["tuning"] and "channels-last" not in result["tuning"]
     events = json.loads((study / task.path / "rank0.trace.json").read_text())["traceEvents"]
