@@ -109,5 +109,5 @@ def tables(checked: Sequence[CheckedPrediction]) -> list[Table]:
 
 
 def signed_percent(share: float) -> str:
-    """It has a true minus sign, because a cell that starts with a hyphen is escaped in CSV."""
+    """As in "+12%". A negative share gets a true minus sign, and not a hyphen."""
     return f"{round(100 * share):+d}%".replace("-", "\N{MINUS SIGN}")
