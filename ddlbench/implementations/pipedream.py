@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ddlbench.core.mesh import split
 from ddlbench.core.schedules import Op, one_f_one_b
 from ddlbench.implementations.base import OnUpdate, Setup, step
-from ddlbench.implementations.staged import Staged, Transfer
+from ddlbench.implementations.staged import PendingTensor, Staged
 from ddlbench.workloads.batches import Batch, Inputs
 from ddlbench.workloads.blocks import keep_weights_in_place
 
@@ -95,10 +95,10 @@ class _Stretch:
         self.input_gradients: deque[Tensor] = deque()
         self.losses: list[Tensor] = []
 
-        self.incoming_activations: deque[Transfer] = deque()
-        self.incoming_gradients: deque[Transfer] = deque()
-        self.outgoing_activations: deque[Transfer] = deque()
-        self.outgoing_gradients: deque[Transfer] = deque()
+        self.incoming_activations: deque[PendingTensor] = deque()
+        self.incoming_gradients: deque[PendingTensor] = deque()
+        self.outgoing_activations: deque[PendingTensor] = deque()
+        self.outgoing_gradients: deque[PendingTensor] = deque()
 
     def run(self, on_update: OnUpdate) -> bool:
         """Follow the schedule until the pipeline is empty. Returns whether training goes on."""
@@ -163,7 +163,7 @@ class _Stretch:
             for transfer in chain(self.outgoing_gradients, self.outgoing_activations):
                 transfer.wait()
 
-    def _send(self, outgoing: deque[Transfer], tensor: Tensor, stage: int, size: int) -> None:
+    def _send(self, outgoing: deque[PendingTensor], tensor: Tensor, stage: int, size: int) -> None:
         """Start a send, and let go of one so old that, by the schedule, it has been received."""
         trainer = self.trainer
         outgoing.append(trainer.send(tensor, stage, size))

@@ -13,7 +13,7 @@ from ddlbench.workloads.workload import Output
 
 
 @dataclass
-class Transfer:
+class PendingTensor:
     """A tensor on its way to or from another stage. This keeps it alive until it has arrived."""
 
     tensor: Tensor
@@ -74,14 +74,16 @@ class Staged(Trainer):
                 output = self.module(x)
         return output.to(self.setup.dtype if self.is_last else self.wire_dtype).contiguous()
 
-    def send(self, tensor: Tensor, stage: int, microbatch_size: int) -> Transfer:
+    def send(self, tensor: Tensor, stage: int, microbatch_size: int) -> PendingTensor:
         """Start sending this rank's samples of a micro-batch to a neighbouring stage."""
         group = self.downstream if stage > self.stage else self.upstream
         routes = self.setup.mesh.routes(self.setup.world.rank, stage, microbatch_size)
         tensor = tensor.detach().contiguous()
-        return Transfer(tensor, [dist.isend(tensor[part], peer, group) for peer, part in routes])
+        return PendingTensor(
+            tensor, [dist.isend(tensor[part], peer, group) for peer, part in routes]
+        )
 
-    def receive(self, stage: int, microbatch_size: int) -> Transfer:
+    def receive(self, stage: int, microbatch_size: int) -> PendingTensor:
         """Start receiving this rank's samples of a micro-batch from a neighbouring stage."""
         is_gradient = stage > self.stage
         group = self.upstream if is_gradient else self.downstream
@@ -89,7 +91,9 @@ class Staged(Trainer):
         routes = self.setup.mesh.routes(self.setup.world.rank, stage, microbatch_size)
         samples = sum(part.stop - part.start for _, part in routes)
         tensor = torch.empty(samples, *shape, dtype=self.wire_dtype, device=self.device)
-        return Transfer(tensor, [dist.irecv(tensor[part], peer, group) for peer, part in routes])
+        return PendingTensor(
+            tensor, [dist.irecv(tensor[part], peer, group) for peer, part in routes]
+        )
 
     def sum_gradients(self) -> None:
         """Each replica's loss is its part of the batch's mean, so their gradients add up."""
