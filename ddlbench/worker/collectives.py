@@ -15,12 +15,12 @@ from ddlbench.core.config import Config
 from ddlbench.core.outcomes import CollectiveTiming
 from ddlbench.core.tasks import CollectivesTask
 from ddlbench.implementations import tuning
+from ddlbench.implementations.base import trainer_class
 from ddlbench.implementations.distributed import Collectives
 from ddlbench.implementations.meter import now
 from ddlbench.implementations.world import World
 from ddlbench.worker import heartbeat
 from ddlbench.worker.session import Session
-from ddlbench.worker.training import trainer_class
 
 #: Each operation is repeated for about this long at each size.
 TARGET_SECONDS = 0.1
