@@ -51,7 +51,7 @@ lint: $(call extra,dev)
 
 # The tests cover every extra.
 test: setup lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: setup
 	$(BIN)/pytest -m 'not slow'

@@ -1,7 +1,9 @@
 import os
 import shutil
 import subprocess
+from collections import Counter
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from helpers import lab_cluster, write_workload
@@ -11,11 +13,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 SBIN = f"{os.environ['PATH']}:/usr/sbin"
+#: Whether this machine has each thing that a test can ask for with `pytest.mark.needs`.
 PRESENT = {
     "slurm": all(shutil.which(name, path=SBIN) for name in ("slurmctld", "slurmd", "munged")),
     "chromium": shutil.which("chromium") or shutil.which("chromium-browser"),
     **{name: find_spec(name) for name in ("horovod", "deepspeed", "lightning")},
-    "lmod": os.path.exists("/usr/share/lmod/lmod/init/bash"),  # noqa: PTH110
+    "lmod": Path("/usr/share/lmod/lmod/init/bash").exists(),
     "accounting": all(shutil.which(name, path=SBIN) for name in ("slurmdbd", "mariadbd")),
     "namespaces": shutil.which("tc", path=SBIN)
     and os.geteuid() == 0
@@ -23,10 +26,25 @@ PRESENT = {
 }
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Run the files with the most slow tests first, keeping the order within each file.
+
+    `make test` hands out whole files in this order. The quick files then fill the gaps at the end,
+    and no core waits while the other finishes a long file.
+    """
+    slow_tests = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (-slow_tests[item.path], item.path))
+
+
 def pytest_runtest_setup(item):
-    for name in (mark.args[0] for mark in item.iter_markers("needs")):
-        if not PRESENT[name]:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this machine has no {name}")
+    for mark in item.iter_markers("needs"):
+        (name,) = mark.args
+        if PRESENT[name]:
+            continue
+        if os.environ.get("CI"):
+            pytest.fail(f"this machine has no {name}")
+        pytest.skip(f"this machine has no {name}")
 
 
 @pytest.fixture(scope="session")

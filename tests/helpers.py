@@ -1,10 +1,16 @@
+"""What several test files share: a tiny workload, and ways to run studies and commands."""
+
+import atexit
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +23,14 @@ from ddlbench.analysis.results import rows
 
 ROOT = Path(__file__).parents[1]
 DDLBENCH = [sys.executable, "-m", "ddlbench"]
-TRAIN, HELD_OUT = 53, 37  # both prime
+# Both are prime, so that no batch size or number of workers divides them.
+TRAIN = 53
+HELD_OUT = 37
+
+# Many short processes import ddlbench. Without cached bytecode, each would compile it again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+#: The environment before any test has changed it.
+_FIRST_ENVIRONMENT = dict(os.environ)
 
 MODELS = """
 import os, signal, time
@@ -51,6 +64,7 @@ def faulty(shape, classes):
 
 
 def write_workload(folder, factory="mlp"):
+    """Write a tiny dataset and a model file. Return the keys of a study that uses them."""
     generator = np.random.default_rng(0)
     x = generator.normal(size=(TRAIN + HELD_OUT, 6)).astype(np.float32)
     y = x[:, :3].argmax(axis=1)
@@ -61,10 +75,74 @@ def write_workload(folder, factory="mlp"):
     return keys | {"device": "cpu", "batch_size": 10, "repeats": 1, "breakdown": False}
 
 
-def benchmark(out, **keys):
-    """Run a study through the real launcher and worker, without the notebooks around it."""
-    notebook.benchmark(Study(**keys), out)
+def benchmark(out, *, fork=True, **keys):
+    """Run a study through the real launcher and worker, without the notebooks around it.
+
+    Ranks on the CPU are forked, which is much faster than starting them. Pass `fork=False` to test
+    their start-up or their memory. A study whose model has a fault waiting is never forked.
+    """
+    can_fork = fork and keys.get("device") == "cpu" and not _has_fault_waiting(keys)
+    with forked_ranks() if can_fork else nullcontext():
+        notebook.benchmark(Study(**keys), out)
     return rows(out)
+
+
+def _has_fault_waiting(keys):
+    file, _, factory = str(keys.get("models")).rpartition(":")
+    return factory == "faulty" and Path(file).with_name("FAULT").exists()
+
+
+@contextmanager
+def forked_ranks():
+    """Ranks that are started from within this block, however indirectly, come from a fork server.
+
+    One that needs another Python, container, network or PYTHONPATH still starts as usual.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DDLBENCH_TEST_FORK_SERVER", _fork_server())
+        patch.setenv("PYTHONPATH", _path_with_fork_hook(os.environ))
+        yield
+
+
+def _path_with_fork_hook(environment):
+    folders = [str(ROOT / "tests" / "forking")]
+    if existing := environment.get("PYTHONPATH"):
+        folders.append(existing)
+    return os.pathsep.join(folders)
+
+
+@cache
+def _fork_server():
+    """Start the server, which lasts as long as this process. Return the path of its socket."""
+    folder = tempfile.mkdtemp(prefix="ddlbench-fork-")
+    address = f"{folder}/socket"
+    environment = _FIRST_ENVIRONMENT | {
+        "PYTHONPATH": _path_with_fork_hook(_FIRST_ENVIRONMENT),
+        # The supervisor sets these for its ranks.
+        "PYTHONFAULTHANDLER": "1",
+        "OMP_NUM_THREADS": "1",
+        "MKL_NUM_THREADS": "1",
+    }
+    # The socket is made here, so that ranks can wait on it while the server imports torch.
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen()
+        server = subprocess.Popen(
+            [sys.executable, "-m", "fork_server", str(listener.fileno())],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+        )
+
+    @atexit.register
+    def stop():
+        server.kill()
+        server.communicate()
+        shutil.rmtree(folder)
+
+    return address
 
 
 def write_study(path, **keys):

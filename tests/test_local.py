@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from itertools import pairwise
@@ -59,8 +60,10 @@ def test_a_rank_that_dies_ends_its_run_with_the_cause(
 
 
 def test_a_second_run_does_only_what_is_missing_or_failed(tmp_path, keys, capsys):
-    out, keys = tmp_path / "out", keys | {"implementations": "pytorch"}
-    (stuck,) = benchmark(out, **keys, timeout=0.2)
+    out = tmp_path / "out"
+    keys |= {"implementations": "pytorch"}
+    # A real rank needs much longer than this to import torch.
+    (stuck,) = benchmark(out, **keys, timeout=0.2, fork=False)
     assert (stuck["status"], stuck["reason"]) == ("timeout", "not finished after 0.2 s")
     (first,) = benchmark(out, **keys)
     assert (first["status"], first["run_id"], first["accuracy"]) == ("ok", stuck["run_id"], None)
@@ -105,7 +108,7 @@ def test_ranks_are_pinned_and_private_and_stop_when_told(tmp_path, keys, name):
     try:
         ranks = [process for process in family if "rank" in process.cmdline()]
         cores = [tuple(rank.cpu_affinity()) for rank in ranks]
-        assert [len(own) for own in cores] == [1, 1]
+        assert [len(allowed) for allowed in cores] == [1, 1]
         assert len(set(cores)) == min(2, len(os.sched_getaffinity(0)))
         listening = {
             c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"
@@ -154,7 +157,7 @@ def make():
 """
 
 
-def test_own_datasets_loss_and_metric(tmp_path, keys):
+def test_a_factorys_datasets_loss_and_metric(tmp_path, keys):
     (tmp_path / "own.py").write_text(REGRESSION)
     keys |= {"datasets": f"{tmp_path}/own.py:make", "steps": None, "epochs": 30, "lr": 0.05}
     keys |= {"implementations": "pipedream", "cuts": 2, "target": 0.2, "stop_at_target": True}
@@ -171,6 +174,39 @@ def test_the_partitioner_may_choose_the_layout_or_find_none(tmp_path, workload):
     assert bound["status"] == "unsupported" and "no partition" in bound["reason"]
     traces = [json.loads(path.read_text()) for path in tmp_path.glob("traces/*/result.json")]
     (timeline,) = [trace["timeline"] for trace in traces if trace["status"] == "ok"]
-    own = [span for span in timeline if span["stage"] == 0]
-    assert {span["kind"] for span in own} == {"forward", "backward", "update"}
-    assert all(a["end_seconds"] <= b["start_seconds"] for a, b in pairwise(own))
+    first_stage = [span for span in timeline if span["stage"] == 0]
+    assert {span["kind"] for span in first_stage} == {"forward", "backward", "update"}
+    assert all(a["end_seconds"] <= b["start_seconds"] for a, b in pairwise(first_stage))
+
+
+REPORTING_MODEL = """
+import json, os, sys
+from net import mlp
+
+def make(shape, classes):
+    if "RANK" in os.environ:
+        is_forked = "fork_server" in sys.orig_argv
+        package = sys.modules["ddlbench"].__file__
+        print("report:", json.dumps({"is_forked": is_forked, "ddlbench": package}))
+    return mlp(shape, classes)
+"""
+
+
+def test_forked_ranks_give_the_result_that_real_ones_do(tmp_path, keys):
+    """Most tests rely on this, since `benchmark` forks their ranks."""
+    (tmp_path / "reporting.py").write_text(REPORTING_MODEL)
+    keys |= {"models": f"{tmp_path}/reporting.py:make", "steps": None, "epochs": 1}
+    runs = []
+    for fork in (False, True):
+        out = tmp_path / f"fork-{fork}"
+        runs += benchmark(out, **keys, fork=fork)
+        for rank in (0, 1):
+            (log,) = out.glob(f"runs/*/logs/attempt1/rank{rank}.log")
+            report = json.loads(re.search("report: (.*)", log.read_text())[1])
+            assert report["is_forked"] == fork
+            assert report["ddlbench"].startswith(f"{out}/code/")
+        assert processes_in(out) == []
+    real, forked = runs
+    assert (real["status"], real["verified"]) == ("ok", True)
+    for column in ("status", "verified", "train_loss", "eval_loss", "environment_id"):
+        assert forked[column] == real[column]
