@@ -27,9 +27,9 @@ from pathlib import Path
 import labdb
 import labnet
 
-# Without the commands of another lab, which would lead to that one.
-_OWN = [entry for entry in os.get_exec_path() if not Path(entry, "../state/munge.key").exists()]
-PATH = os.pathsep.join([*_OWN, "/usr/sbin", "/usr/local/sbin"])
+# Another lab's commands are left out, because they would talk to that lab.
+_FOLDERS = [entry for entry in os.get_exec_path() if not Path(entry, "../state/munge.key").exists()]
+PATH = os.pathsep.join([*_FOLDERS, "/usr/sbin", "/usr/local/sbin"])
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sinfo", "squeue", "scancel")
 CONFIGURATION = """\
 ClusterName=lab
@@ -78,13 +78,14 @@ class Options:
 
 def environment(folder: Path) -> dict[str, str]:
     """For commands that should talk to this cluster and to no other."""
-    own = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "SBATCH_"))}
-    return own | {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": f"{folder}/bin:{PATH}"}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "SBATCH_"))}
+    return inherited | {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": f"{folder}/bin:{PATH}"}
 
 
 def start(folder: Path, options: Options) -> None:
     _check(folder, options)
-    state, names = folder / "state", [f"lab{number + 1}" for number in range(options.nodes)]
+    state = folder / "state"
+    names = [f"lab{number + 1}" for number in range(options.nodes)]
     for earlier in (state, folder / "bin"):
         shutil.rmtree(earlier, ignore_errors=True)
     state.mkdir(parents=True, mode=0o700)
@@ -92,8 +93,8 @@ def start(folder: Path, options: Options) -> None:
     try:
         if options.namespaces:
             labnet.build(folder, names, options.rate, PATH)
-            found = {name: shutil.which(name, path=PATH) for name in labnet.CLIENTS}
-            labnet.write_clients(folder, {name: path for name, path in found.items() if path})
+            clients = {name: shutil.which(name, path=PATH) for name in labnet.CLIENTS}
+            labnet.write_clients(folder, {name: path for name, path in clients.items() if path})
         _start_daemons(folder, options, names)
     except BaseException as error:
         _end_daemons(folder)
@@ -103,12 +104,16 @@ def start(folder: Path, options: Options) -> None:
 
 
 def _check(folder: Path, options: Options) -> None:
-    needed = PROGRAMS + labnet.PROGRAMS * options.namespaces + labdb.PROGRAMS * options.accounting
+    needed = list(PROGRAMS)
+    packages = "slurm-wlm munge"
+    if options.namespaces:
+        needed += labnet.PROGRAMS
+        packages += " iproute2"
+    if options.accounting:
+        needed += labdb.PROGRAMS
+        packages += " slurmdbd mariadb-server"
     if missing := [program for program in needed if not shutil.which(program, path=PATH)]:
-        more = " iproute2" * options.namespaces + " slurmdbd mariadb-server" * options.accounting
-        raise LabError(
-            f"{missing[0]} is not installed; on Debian: apt install slurm-wlm munge{more}"
-        )
+        raise LabError(f"{missing[0]} is not installed; on Debian: apt install {packages}")
     if (options.rate or options.accounting) and not options.namespaces:
         raise LabError("--rate and --accounting need --namespaces")
     if options.namespaces and os.geteuid():
@@ -131,12 +136,12 @@ def _configure(folder: Path, options: Options, names: list[str]) -> None:
         labnet.address(number) if options.namespaces else "127.0.0.1"
         for number in range(options.nodes + 1)
     )
-    has = f"CPUs={options.cores} RealMemory=64000" + f" Gres=gpu:{options.gpus}" * bool(
-        options.gpus
-    )
+    hardware = f"CPUs={options.cores} RealMemory=64000"
+    if options.gpus:
+        hardware += f" Gres=gpu:{options.gpus}"
     lines = [
-        f"NodeName={name} NodeHostname={name} NodeAddr={address} Port={own} {has}"
-        for name, address, own in zip(names, addresses, ports, strict=True)
+        f"NodeName={name} NodeHostname={name} NodeAddr={address} Port={node_port} {hardware}"
+        for name, address, node_port in zip(names, addresses, ports, strict=True)
     ]
     if not options.namespaces:
         lines.append("CommunicationParameters=NoCtldInAddrAny,NoInAddrAny")
@@ -145,7 +150,9 @@ def _configure(folder: Path, options: Options, names: list[str]) -> None:
     devices = [state / f"gpu{index}" for index in range(options.gpus)]
     for device in devices:  # Slurm hands out only what it takes for a device
         device.symlink_to("/dev/null")
-    lines += ["GresTypes=gpu"] * bool(devices) + options.conf
+    if devices:
+        lines.append("GresTypes=gpu")
+    lines += options.conf
     values = {"folder": folder, "address": hub, "port": port, "user": getpass.getuser()}
     (folder / "slurm.conf").write_text(CONFIGURATION.format(**values, more="\n".join(lines)))
     (folder / "gres.conf").write_text("".join(f"Name=gpu File={device}\n" for device in devices))
@@ -264,7 +271,8 @@ def main() -> int:
     parser.add_argument("--accounting", action="store_true", help="with slurmdbd and MariaDB")
     parser.add_argument("--conf", action="append", default=[], help="one more line of slurm.conf")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    args, command = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
+    args = parser.parse_args(sys.argv[1:split])
+    command = sys.argv[split + 1 :]
     if (args.action == "run") != bool(command):
         parser.error("run, and only run, takes a command after --")
     try:

@@ -31,7 +31,11 @@ def address(number: int) -> str:
 def inside(folder: Path, name: str) -> list[str]:
     """The start of a command that is to run on the hub or on a node."""
     pid = (folder / "state" / f"{name}.holder.pid").read_text()
-    return ["nsenter", f"--target={pid}", "--net", *(["--uts", "--mount"] * (name != HUB))]
+    command = ["nsenter", f"--target={pid}", "--net"]
+    if name != HUB:
+        # A node also has its own host name and its own /etc/hosts.
+        command += ["--uts", "--mount"]
+    return command
 
 
 def build(folder: Path, names: list[str], rate: str | None, path: str) -> None:
