@@ -1,164 +1,125 @@
-"""What the notebooks call."""
+"""What the notebooks call. Users keep edited copies of those, so these names are public."""
 
 import ast
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from IPython.display import display
 
-from ddlbench.analysis import report, results
 from ddlbench.analysis.outcomes import brief, tally
-from ddlbench.analysis.sections import Analysis
-from ddlbench.analysis.tables import Table, Text
-from ddlbench.app import overview
-from ddlbench.app.progress import Progress
-from ddlbench.core import folder as folders
-from ddlbench.core import records, spelling
-from ddlbench.core.config import dataset_label
-from ddlbench.core.errors import InputError, one_line, unknown
-from ddlbench.core.records import Record
-from ddlbench.study.parameters import Study
-from ddlbench.study.plan import Purpose
-from ddlbench.worker.supervisor import describe_check
+from ddlbench.analysis.tables import Table
+from ddlbench.app import model_summary, overview, workflow
+from ddlbench.app.kernel import SHARED_KERNEL
+from ddlbench.app.workflow import profile
+from ddlbench.app.workflow import verify as check
+from ddlbench.core import spelling
+from ddlbench.core.errors import InputError, unknown
+from ddlbench.study.parameters import KEYS, Study
+from ddlbench.study.plan import Plan
 
 if TYPE_CHECKING:
-    from ddlbench.study.plan import Plan
+    from ddlbench.analysis.sections import Analysis
+
+__all__ = [
+    "analysis_of",
+    "benchmark",
+    "check",
+    "models",
+    "overview",
+    "parameters",
+    "prepare",
+    "profile",
+    "show",
+    "study_of",
+]
+
+#: The parameters of the notebooks that are not study keys.
+_NOTEBOOK_PARAMETERS = ("out", "study_file", "more_folders", "detach", "public")
+#: Under `ddlbench run`, the plan that the first notebook made, by its folder.
+_shared_plans: dict[str, Plan] = {}
 
 
 def parameters(namespace: dict[str, Any]) -> dict[str, Any]:
-    """The study keys that a notebook's parameters set. papermill only warns of a misspelt one."""
+    """The study keys that a notebook's variables set.
+
+    A misspelt parameter is an error here, because papermill only warns of it.
+    """
+    names = [*KEYS, *_assigned_in_parameter_cell(namespace)]
+    given = {
+        name: namespace[name]
+        for name in names
+        if name not in _NOTEBOOK_PARAMETERS and namespace.get(name) is not None
+    }
+    for name in given:
+        if spelling.match(name, KEYS) is None:
+            raise InputError(unknown("parameter", name, [*KEYS, *_NOTEBOOK_PARAMETERS]))
+    return Study.by_key(given)
+
+
+def _assigned_in_parameter_cell(namespace: dict[str, Any]) -> list[str]:
+    """IPython keeps the source of every cell in `In`. papermill's own cell is the last of these."""
     cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters")]
     statements = ast.parse(cells[-1]).body if cells else []
-    names = [ast.unparse(s.targets[0]) for s in statements if isinstance(s, ast.Assign)]
-    own = ("out", "study_file", "more_folders", "detach", "public")
-    given = {name: namespace.get(name) for name in [*Study.model_fields, *names] if name not in own}
-    given = {name: value for name, value in given.items() if value is not None}
-    try:
-        return Study.by_key(given)
-    except InputError:
-        if misspelt := [n for n in given if n.lower() not in Study.model_fields]:
-            raise InputError(
-                unknown("parameter", misspelt[0], [*Study.model_fields, *own])
-            ) from None
-        raise
+    return [ast.unparse(line.targets[0]) for line in statements if isinstance(line, ast.Assign)]
 
 
 def study_of(namespace: dict[str, Any]) -> Study:
-    """Parameters that name what to train are a whole study. Any others change an existing one:
-    `study_file`, or else the study in `out`, or else the quickstart."""
-    given, stored = parameters(namespace), Path(str(namespace["out"])).expanduser() / "study.yaml"
+    """The study that a notebook's parameters describe. Pass the notebook's `globals()`.
+
+    If `study_file` is set, the other parameters modify it. Otherwise, parameters that name
+    implementations, datasets or models are a whole study. Other parameters modify the study stored
+    in `out`. If there is none, they modify the quickstart.
+    """
+    given = parameters(namespace)
     if namespace.get("study_file"):
         return Study.load(namespace["study_file"], **given)
     if given.keys() & {"implementations", "datasets", "models"}:
         return Study(**given)
+    stored = Path(str(namespace["out"])).expanduser() / "study.yaml"
     return Study.load(stored if stored.exists() else "quickstart", **given)
 
 
-def analysis_of(namespace: dict[str, Any]) -> Analysis:
-    import altair as alt
-
-    parameters(namespace)  # a misspelt `out` would otherwise show another study
-    more = namespace.get("more_folders") or []
-    studies = [str(namespace["out"]), *([more] if isinstance(more, str) else more)]
-    # Altair's own renderer fetches its scripts, so a user's added charts would be blank offline.
-    alt.renderers.register("ddlbench", lambda chart, **_: report.bundle(chart))
-    alt.renderers.enable("ddlbench")
-    return Analysis(*studies, public=spelling.boolean(namespace.get("public") or False))
-
-
-def prepare(study: Study, out: str | Path) -> "Plan":
-    """Check everything, fetch and prepare the data, and write the plan. Nothing is submitted."""
-    from ddlbench.app.workflow import plan_study
-
-    folder = folders.claim(str(out))
-    with folders.lock(folder):
-        plan = plan_study(study, folder)
-        plan.save(folder)
+def prepare(study: Study, out: str | Path) -> Plan:
+    """Check the study, fetch and prepare its data, and save the plan. Nothing is submitted."""
+    # A person may edit a model or the data between two cells, so their notebooks plan each time.
+    if SHARED_KERNEL not in os.environ:
+        return workflow.prepare(study, str(out))
+    plan = _shared_plans.get(str(out))
+    if plan is None or plan.study != study:
+        plan = _shared_plans[str(out)] = workflow.prepare(study, str(out))
     return plan
 
 
 def models(study: Study, out: str | Path) -> list[Any]:
-    from ddlbench.analysis.charts import along_the_model
-
-    parts = []
-    for (model, dataset), workload in prepare(study, out).inspections.items():
-        title = f"{model} on {dataset}"
-        try:
-            layers = [] if isinstance(workload, str) else workload.summary()
-        except Exception as error:  # a user's model; its runs will show what is wrong with it
-            layers, workload = [], f"No summary: {one_line(error)}"
-        if layers:
-            *heading, table = overview.model(title, layers)
-            parts += [*heading, along_the_model(layers, title), table]
-        else:
-            parts += [Text(title, "h3"), Text(str(workload))]
-    return parts
+    """A text, a chart and a table of layers for each of the study's models."""
+    return model_summary.of_plan(prepare(study, out))
 
 
 def benchmark(study: Study, out: str | Path, detach: bool | str = False) -> Table:
-    """Submit what is missing or failed, and follow it unless told to detach."""
-    from ddlbench.launch import execution
-
-    plan, folder = prepare(study, out), folders.claim(str(out))
-    with folders.lock(folder):
-        progress = Progress(plan, folder)
-        if spelling.boolean(detach):
-            print(f"{execution.detach(plan, folder)} jobs are in the queue.", flush=True)
-        else:
-            execution.execute(plan, folder, progress)
-    return Table([{"outcome": tally(brief(folder))}])
+    """Submit the tasks that are missing or failed, and follow them unless told to detach."""
+    workflow.benchmark(prepare(study, out), str(out), spelling.boolean(detach))
+    return Table([{"outcome": tally(brief(Path(str(out)).expanduser()))}])
 
 
-def profile(study: Study, out: str | Path) -> None:
-    """Write the plan, and launch only the short profiles that advice needs and the folder lacks."""
-    from ddlbench.app.workflow import plan_study
-    from ddlbench.launch.execution import execute
-    from ddlbench.launch.queue import Queue
+def analysis_of(namespace: dict[str, Any]) -> "Analysis":
+    """The analysis of the folders that a notebook's parameters name. Pass its `globals()`."""
+    # These take seconds to import, and the first notebook does not need them.
+    import altair as alt
 
-    if "training" not in study.phase:
-        raise InputError("only training is predicted, and this study has none")
-    folder = folders.claim(str(out))
-    with folders.lock(folder):
-        plan, queue = plan_study(study, folder, Purpose.ADVISE), Queue(folder)
-        queue.refresh()
-        instead = f"use `ddlbench advise {out}`, or another --out"
-        if not all(job.name.startswith("profile-") for job in queue.jobs):
-            raise InputError(f"{out} has jobs in the queue; {instead}")
-        left_out = set(folders.plan(folder)["tasks"]) - {spec.path for spec in plan.tasks}
-        if any(
-            path.startswith("runs/") and records.is_finished(folder / path) for path in left_out
-        ):
-            raise InputError(f"{out} has results that this study would put aside; {instead}")
-        plan.save(folder)
-        if plan.to_do(folder):
-            execute(plan, folder, Progress(plan, folder))
+    from ddlbench.analysis import report
+    from ddlbench.analysis.sections import Analysis
 
-
-def check(study: Study, out: str | Path) -> list[Record]:
-    """Verify each implementation on the study's own workloads, afresh, and give the verdicts."""
-    from ddlbench.app.workflow import plan_study
-    from ddlbench.launch.execution import execute
-
-    folder = folders.claim(out)
-    if any(path.startswith("runs/") for path in folders.plan(folder)["tasks"]):
-        raise InputError(f"{out} holds a study; give verify a folder of its own")
-    with folders.lock(folder):
-        plan = plan_study(study, folder, Purpose.VERIFY)
-        for spec in (task for task in plan.tasks if not task.is_preparation):
-            records.reset(folder / spec.path)
-        plan.save(folder)
-        execute(plan, folder, Progress(plan, folder))
-    verdicts = []
-    for _, spec, outcome in results.tasks(folder, "checks"):
-        config, status = spec.config, outcome["status"]
-        about = describe_check(spec)
-        about["model"] = f"{config.model} on {dataset_label(config.dataset, config.synthetic)}"
-        about["layout"] = config.layout and outcome.get("layout", config.layout)
-        if status != "ok":
-            about["verified"] = None if status in ("unsupported", "unavailable") else False
-        verdicts.append(outcome | about)
-    return verdicts
+    parameters(namespace)  # If `out` were misspelt, another study would be shown.
+    more_folders = namespace.get("more_folders") or []
+    if isinstance(more_folders, str):
+        more_folders = [more_folders]
+    # Altair's own renderer fetches its scripts, so charts that a user adds would be blank offline.
+    alt.renderers.register("ddlbench", lambda chart, **_: report.bundle(chart))
+    alt.renderers.enable("ddlbench")
+    is_public = spelling.boolean(namespace.get("public") or False)
+    return Analysis(str(namespace["out"]), *more_folders, public=is_public)
 
 
 def show(parts: Iterable[Any]) -> None:

@@ -139,12 +139,12 @@ def test_each_notebook_is_clean_takes_every_key_and_defaults_to_the_quickstart(
     (source,) = ["".join(c["source"]) for c in cells if c["metadata"].get("tags") == ["parameters"]]
     namespace = {"In": [source]}
     exec(source, namespace)
-    assert set(Study.model_fields) <= set(namespace)
     monkeypatch.chdir(tmp_path)
     assert notebook.study_of(namespace) == Study.load("quickstart")
     assert notebook.study_of(namespace | {"workers": "2,4"}) == Study.load(
         "quickstart", workers=[2, 4]
     )
+    assert notebook.study_of(namespace | {"zero_stage": 3}).zero_stage == [3]  # No cell lists it.
     assert notebook.study_of(namespace | {"models": "vgg11"}) == Study(models="vgg11")
     with pytest.raises(InputError, match='did you mean "out"'):
         notebook.study_of(namespace | {"In": ["# Parameters\nuot = 'a'"], "uot": "a"})

@@ -1,4 +1,4 @@
-"""The command line: its arguments, and its exit statuses."""
+"""The command line: its arguments and its exit statuses. commands.py has what each command does."""
 
 import argparse
 import gc
@@ -6,36 +6,44 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ddlbench.app import commands
+from ddlbench.app.kernel import SLOW_OPTIONAL_IMPORT
 from ddlbench.core.errors import InputError, Trouble
 from ddlbench.core.version import __version__
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a job's locale may lack a name's letters
-        sys.stdout.reconfigure(errors="backslashreplace")
-    gc.set_threshold(100_000)  # collecting during torch's imports finds nothing and costs a second
+    _set_up_process()
     try:
-        return arguments.command(arguments) or 0
+        return arguments.command(arguments)
     except InputError as error:
         print(f"ddlbench: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("\nddlbench: interrupted; the same command carries on from here", file=sys.stderr)
+        print("\nddlbench: interrupted; run the same command to continue", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # piped to head, say
+    except BrokenPipeError:  # The output was piped to a program such as head, which has exited.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (Trouble, OSError) as error:
         print(f"ddlbench: {error}", file=sys.stderr)
         return 1
     finally:
-        gc.freeze()  # and so does collecting at exit
+        gc.freeze()  # Otherwise Python spends up to a second on garbage collection as it exits.
+
+
+def _set_up_process() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The locale of a job may lack some of the letters in a user's names.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # Collecting garbage during large imports finds nothing, and takes a second.
+    gc.set_threshold(100_000)
+    sys.modules.setdefault(SLOW_OPTIONAL_IMPORT, None)  # type: ignore[arg-type]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,68 +53,79 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 done; 1 a run failed or a check did not hold; 2 bad input.",
     )
     parser.add_argument("--version", action="version", version=f"ddlbench {__version__}")
-    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(function: Any, takes: str = "") -> argparse.ArgumentParser:
-        text = function.__doc__
-        command = choices.add_parser(
-            function.__name__.replace("_", "-"), help=text, description=text
-        )
+    def add(function: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        """The command gets its name and its help from the function."""
+        name = function.__name__.replace("_", "-")
+        command = subparsers.add_parser(name, help=function.__doc__, description=function.__doc__)
         command.set_defaults(command=function)
-        if takes == "study":
-            command.add_argument("study", metavar="STUDY", help="a file, or a shipped study's name")
-            command.add_argument(
-                "--set",
-                action="extend",
-                nargs="+",
-                default=[],
-                metavar="KEY=VALUE",
-                help="change a key",
-            )
-        elif takes:
-            command.add_argument(
-                takes, metavar="DIR", type=Path, nargs="+" if takes == "folders" else None
-            )
         return command
 
-    command = add(commands.run, "study")
-    command.add_argument("--out", required=True, metavar="DIR", help="the study folder")
-    command.add_argument("--detach", action="store_true", help="submit everything, and return")
-    command = add(commands.plan, "study")
-    command.add_argument("--all-scripts", action="store_true", help="not only one of each shape")
-    command.add_argument(
-        "--out", type=Path, metavar="DIR", help="leave out what it has done; predict from it"
+    run = add(commands.run)
+    _add_study(run)
+    run.add_argument("--out", required=True, metavar="DIR", help="the study folder")
+    run.add_argument("--detach", action="store_true", help="submit everything, and return")
+
+    plan = add(commands.plan)
+    _add_study(plan)
+    plan.add_argument("--all-scripts", action="store_true", help="show the script of every job")
+    plan.add_argument(
+        "--out", type=Path, metavar="DIR", help="show only what this folder lacks, and its cost"
     )
-    command = add(commands.advise, "study")
-    command.usage = "%(prog)s (STUDY --out DIR [--set KEY=VALUE ...] | DIR) [options]"
-    command.add_argument("--out", metavar="DIR", help="the study folder; profiles if need be")
-    command.add_argument("--workers", metavar="N", help="in place of the study's, as in 64,256")
-    command.add_argument("--bandwidth", metavar="RATE", help="between nodes, as in 25Gbit")
-    command.add_argument("--scaling", metavar="KIND", help="strong or weak; default: the study's")
-    add(commands.status, "folder")
-    add(commands.cancel, "folder")
-    command = add(commands.results, "folders")
-    command.add_argument("--format", choices=["csv", "json"], default="csv")
-    command.add_argument("--all", action="store_true", help="also runs that have left the study")
-    command = add(commands.report, "folders")
-    command.add_argument("--out", type=Path, metavar="FILE")
-    command.add_argument("--public", action="store_true", help="leave out accounts, hosts, paths")
-    command.add_argument("--notebook", type=Path, metavar="FILE", help="your copy of 4_analysis")
-    command.add_argument("--export", type=Path, metavar="DIR", help="also as SVG, PNG, CSV and MD")
-    command = add(commands.compare)
-    command.add_argument("old", metavar="OLD", type=Path, help="the study folder from before")
-    command.add_argument("new", metavar="NEW", type=Path, help="the same study, run again")
-    command.add_argument("--threshold", default="5%", help="the loss to tolerate (default: 5%%)")
-    add(commands.verify, "study").add_argument("--out", metavar="DIR", help="keep the records here")
-    command = add(commands.summary)
-    command.add_argument("model", metavar="MODEL", help="a name, or file.py:factory")
-    command.add_argument("--dataset", help="for its shape (default: cifar10, or tokens)")
+
+    advise = add(commands.advise)
+    _add_study(advise)
+    advise.usage = "%(prog)s (STUDY --out DIR [--set KEY=VALUE ...] | DIR) [options]"
+    advise.add_argument("--out", metavar="DIR", help="the study folder, for the profile")
+    advise.add_argument("--workers", metavar="N", help="instead of the study's, as in 64,256")
+    advise.add_argument("--bandwidth", metavar="RATE", help="between nodes, as in 25Gbit")
+    advise.add_argument("--scaling", metavar="KIND", help="strong or weak (default: the study's)")
+
+    add(commands.status).add_argument("folder", metavar="DIR", type=Path)
+    add(commands.cancel).add_argument("folder", metavar="DIR", type=Path)
+
+    results = add(commands.results)
+    results.add_argument("folders", metavar="DIR", type=Path, nargs="+")
+    results.add_argument("--format", choices=["csv", "json"], default="csv")
+    results.add_argument("--all", action="store_true", help="include earlier versions' runs")
+
+    report = add(commands.report)
+    report.add_argument("folders", metavar="DIR", type=Path, nargs="+")
+    report.add_argument("--out", type=Path, metavar="FILE", help="default: DIR/report.html")
+    report.add_argument("--public", action="store_true", help="leave out accounts, hosts, paths")
+    report.add_argument("--notebook", type=Path, metavar="FILE", help="your copy of 4_analysis")
+    report.add_argument("--export", type=Path, metavar="DIR", help="also save SVG, PNG, CSV and MD")
+
+    compare = add(commands.compare)
+    compare.add_argument("old", metavar="OLD", type=Path, help="the earlier study folder")
+    compare.add_argument("new", metavar="NEW", type=Path, help="the same study, run again")
+    compare.add_argument("--threshold", default="5%", help="the slowdown to accept (default: 5%%)")
+
+    verify = add(commands.verify)
+    _add_study(verify)
+    verify.add_argument("--out", metavar="DIR", help="keep the records in this folder")
+
+    summary = add(commands.summary)
+    summary.add_argument("model", metavar="MODEL", help="a name, or file.py:factory")
+    summary.add_argument("--dataset", help="for the input's shape (default: cifar10, or tokens)")
+
     add(commands.support)
-    command = add(commands.doctor)
-    command.add_argument("--site", default="local", help="as in a study (default: local)")
-    command.add_argument("--data-dir", metavar="DIR", help="default: the site's")
-    command.add_argument("--out", metavar="DIR", help="where studies will be (default: here)")
-    command = add(commands.build_horovod)
-    command.add_argument("--nccl", action="store_true", help="for GPUs; needs CUDA and NCCL")
-    command.add_argument("--mpi", action="store_true", help="for backend: mpi; needs mpicxx")
+    add(commands.keys)
+
+    doctor = add(commands.doctor)
+    doctor.add_argument("--site", default="local", help="as in a study (default: local)")
+    doctor.add_argument("--data-dir", metavar="DIR", help="default: the site's")
+    doctor.add_argument("--out", metavar="DIR", help="where your studies will be (default: here)")
+
+    horovod = add(commands.build_horovod)
+    horovod.add_argument("--nccl", action="store_true", help="for GPUs; needs CUDA and NCCL")
+    horovod.add_argument("--mpi", action="store_true", help="for backend: mpi; needs mpicxx")
     return parser
+
+
+def _add_study(command: argparse.ArgumentParser) -> None:
+    command.add_argument("study", metavar="STUDY", help="a file, or the name of a shipped study")
+    command.add_argument(
+        "--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help="change a key"
+    )

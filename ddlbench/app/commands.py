@@ -1,17 +1,24 @@
-"""What each command does. Each imports what it needs as it runs, so the light ones start fast."""
+"""The commands. Each reads its arguments, calls the workflow or the analysis, and prints.
 
-import argparse
+A command's docstring is its help text, and it returns its exit status. Each one imports what it
+needs when it runs, so that the light ones start quickly.
+"""
+
 import json
 import shutil
 import subprocess
 import sys
 import tempfile
+from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ddlbench.core import folder as folders
+from ddlbench.core import spelling
 from ddlbench.core.errors import InputError
 from ddlbench.core.resources import SHIPPED
 
@@ -19,117 +26,89 @@ if TYPE_CHECKING:
     from ddlbench.study.parameters import Study
 
 
-def _study(arguments: argparse.Namespace) -> "Study":
-    from ddlbench.study import files
-    from ddlbench.study.parameters import Study
-
-    changes: dict[str, Any] = {}
-    for change in arguments.set:
-        key, equals, value = change.partition("=")
-        if not equals:
-            raise InputError(f'--set takes KEY=VALUE, not "{change}"')
-        with files.naming(f"--set {key}"):
-            changes |= Study.by_key(
-                {key: files.parse(value) if value.startswith(("[", "{")) else value}
-            )
-    return Study.load(arguments.study, **changes)
-
-
-def _print(parts: list[Any]) -> None:
-    print(*parts, sep="\n", end="\n\n")
-
-
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: Namespace) -> int:
     """run a study's notebooks and write its report; only what is missing or failed is run"""
-    from ddlbench.analysis.sections import Analysis
-    from ddlbench.app.driver import run_notebooks
+    from ddlbench.app import workflow
     from ddlbench.launch.queue import Queue
 
-    folder = run_notebooks(_study(arguments), arguments.out, detach=arguments.detach)
+    folder = workflow.run_notebooks(_study(arguments), arguments.out, arguments.detach)
     if Queue(folder).is_detached:
         print(f"Follow it with `ddlbench status`. The last job writes {folder / 'report.html'}")
         return 0
+
+    from ddlbench.analysis.sections import Analysis
+
     analysis = Analysis(folder)
     print()
-    for section in filter(None, (analysis.figures(), analysis.findings(), analysis.problems())):
-        _print(section)
-    runs = analysis.runs
-    unavailable = {r["implementation"]: r["reason"] for r in runs if r["status"] == "unavailable"}
+    for section in (analysis.figures(), analysis.findings(), analysis.problems()):
+        _print_section(section)
+    runs = analysis.stored_runs
+    unavailable = {
+        run.config.implementation: run.reason for run in runs if run.status == "unavailable"
+    }
     for name, reason in unavailable.items():
-        print(f"WARNING: {name} is unavailable and was NOT measured: {reason}", file=sys.stderr)
-    if wrong := sorted({run["implementation"] for run in runs if run["verified"] is False}):
-        print(f"WARNING: {', '.join(wrong)} failed verification; see the report", file=sys.stderr)
+        _warn(f"{name} is unavailable and was NOT measured: {reason}")
+    incorrect = sorted({run.config.implementation for run in runs if run.verified is False})
+    if incorrect:
+        _warn(f"{', '.join(incorrect)} failed verification; see the report")
     print(f"Report: {folder / 'report.html'}")
-    statuses = {run["status"] for run in runs}
-    return int(bool(wrong or statuses & {"failed", "timeout", "cancelled"} or "ok" not in statuses))
+    statuses = {run.status for run in runs}
+    has_succeeded = "ok" in statuses and not statuses & {"failed", "timeout", "cancelled"}
+    return 0 if has_succeeded and not incorrect else 1
 
 
-def plan(arguments: argparse.Namespace) -> None:
+def plan(arguments: Namespace) -> int:
     """show a study's runs, jobs, scripts and cost; submit nothing"""
-    study = _study(arguments)
-    from ddlbench.study.expansion import combinations
-
-    combinations(study)  # too large a study is refused before torch is loaded
     from ddlbench.advisor.launches import Forecast
-    from ddlbench.app import overview
-    from ddlbench.app.workflow import plan_study
-    from ddlbench.core import folder as folders
-    from ddlbench.launch.execution import jobs_of
-    from ddlbench.launch.launchers import job_script
+    from ddlbench.app import overview, workflow
+    from ddlbench.launch import execution, launchers
 
-    planned = plan_study(study)
-    folder = arguments.out and arguments.out.expanduser().resolve()
+    plan = workflow.plan_study(_study(arguments))
+    folder = arguments.out.expanduser().resolve() if arguments.out else None
     if folder:
-        folders.plan(folder)
-    specs = planned.to_do(folder)
-    jobs = jobs_of(planned, specs, folder)
-    _print(overview.datasets(planned))
-    _print(overview.runs(planned))
-    _print(overview.jobs(jobs) + overview.forecast(jobs, Forecast(specs, folder).steps))
-    shapes = set()
-    for job in jobs:
-        spec, own = job.tasks[0], job.tasks[0].config.implementation
-        shape = job.resources, (own if own in planned.site.environments else None)
-        if arguments.all_scripts or not (shape in shapes or spec.kind == "profile"):
-            shapes.add(shape)
-            _print([f"--- DIR/jobs/{job.name}.sbatch", job_script(job, Path("DIR"))])
-    runs = planned.runs
-    unsupported = sum(spec.config.id in planned.unsupported for spec in runs)
-    print(
-        f"{len(runs):,} runs ({unsupported:,} unsupported) in {len(jobs):,} jobs; none submitted."
-    )
+        folders.plan(folder)  # This reports a folder that holds no study.
+    tasks = plan.to_do(folder)
+    jobs = execution.jobs_of(plan, tasks, folder)
+    _print_section(overview.datasets(plan))
+    _print_section(overview.runs(plan))
+    _print_section([*overview.jobs(jobs), *overview.forecast(jobs, Forecast(tasks, folder).steps)])
+    for job in jobs if arguments.all_scripts else overview.typical_jobs(jobs):
+        _print_section([f"--- DIR/jobs/{job.name}.sbatch", launchers.job_script(job, Path("DIR"))])
+    unsupported = sum(task.config.id in plan.unsupported for task in plan.runs)
+    runs = f"{len(plan.runs):,} runs ({unsupported:,} unsupported)"
+    print(f"{runs} in {len(jobs):,} jobs; none submitted.")
+    return 0
 
 
-def advise(arguments: argparse.Namespace) -> int:
+def advise(arguments: Namespace) -> int:
     """predict rates, memory and cost from a short profile, and rank the ways to parallelise"""
     from ddlbench.analysis import advice, results
 
     question = advice.question(arguments.workers, arguments.bandwidth, arguments.scaling)
     folder = Path(arguments.out or arguments.study).expanduser()
     if arguments.out:
-        from ddlbench.notebook import profile
+        from ddlbench.app import workflow
 
-        profile(_study(arguments), folder)
-    elif arguments.set or not (folder / "plan.json").exists():
-        raise InputError(
-            "--set changes a study, so it needs --out DIR"
-            if arguments.set
-            else f"{arguments.study} is not a study folder; for a study, add --out DIR"
-        )
-    entries = advice.rankings(results.stored_runs(folder), question)
-    if not entries:
+        workflow.profile(_study(arguments), folder)
+    elif arguments.set:
+        raise InputError("--set changes a study, so it needs --out DIR")
+    elif not (folder / "plan.json").exists():
+        raise InputError(f"{arguments.study} is not a study folder; for a study, add --out DIR")
+    rankings = list(advice.rankings(results.stored_runs(folder), question))
+    if not rankings:
         raise InputError("only training is predicted, and this study has none")
-    for entry in entries:
-        if entry.reason:
-            print(f"No prediction for {entry.title}: {entry.reason}.", file=sys.stderr)
+    for ranking in rankings:
+        if ranking.reason:
+            print(f"No prediction for {ranking.title}: {ranking.reason}.", file=sys.stderr)
         else:
-            _print(entry.section())
-    return 0 if any(entry.has_choices for entry in entries) else 1
+            _print_section(ranking.section())
+    return 0 if any(ranking.has_choices for ranking in rankings) else 1
 
 
-def status(arguments: argparse.Namespace) -> None:
+def status(arguments: Namespace) -> int:
     """show how far a study has come"""
     from ddlbench.analysis import outcomes
+    from ddlbench.app.status import jobs_table
     from ddlbench.launch.queue import Queue
 
     queue = Queue(arguments.folder.expanduser().resolve())
@@ -138,41 +117,47 @@ def status(arguments: argparse.Namespace) -> None:
     print(outcomes.tally(runs))
     if queue.trouble:
         print(f"Slurm does not answer: {queue.trouble}", file=sys.stderr)
-    for table in (outcomes.jobs(queue.jobs), outcomes.problems([r for r in runs if "model" in r])):
+    for table in (jobs_table(queue.jobs), outcomes.problems([r for r in runs if "model" in r])):
         if table.rows:
             print(f"\n{table}")
+    return 0
 
 
-def cancel(arguments: argparse.Namespace) -> None:
+def cancel(arguments: Namespace) -> int:
     """stop a study's jobs; finished runs are kept"""
     from ddlbench.launch.queue import Queue
 
     count = Queue(arguments.folder.expanduser().resolve()).cancel("cancelled by ddlbench cancel")
     print(f"Cancelled {count:,} runs.")
+    return 0
 
 
-def results(arguments: argparse.Namespace) -> None:
+def results(arguments: Namespace) -> int:
     """print one row for each run"""
     from ddlbench.analysis.results import rows, to_csv
 
     table = rows(*arguments.folders, earlier=arguments.all)
-    sys.stdout.write(
-        to_csv(table) if arguments.format == "csv" else json.dumps(table, indent=1) + "\n"
-    )
+    if arguments.format == "csv":
+        print(to_csv(table), end="")
+    else:
+        print(json.dumps(table, indent=1))
+    return 0
 
 
-def report(arguments: argparse.Namespace) -> None:
+def report(arguments: Namespace) -> int:
     """rebuild the report from one or more study folders"""
-    from ddlbench.app import driver
+    from ddlbench.app import workflow
 
-    options = {key: vars(arguments)[key] for key in ("out", "public", "notebook", "export")}
-    print(f"Report: {driver.report(arguments.folders, **options).resolve()}")
+    page = workflow.report(
+        arguments.folders, arguments.out, arguments.public, arguments.notebook, arguments.export
+    )
+    print(f"Report: {page.resolve()}")
+    return 0
 
 
-def compare(arguments: argparse.Namespace) -> int:
-    """judge a study against an earlier run of it; exits 0 only if every configuration passes"""
+def compare(arguments: Namespace) -> int:
+    """judge a study against an earlier run of it; exit with 0 only if every configuration passes"""
     from ddlbench.analysis.compare import compare
-    from ddlbench.core import spelling
 
     try:
         threshold = spelling.decimal(arguments.threshold)
@@ -180,106 +165,135 @@ def compare(arguments: argparse.Namespace) -> int:
         raise InputError(f"--threshold: {error}") from None
     if not 0 <= threshold < 1:
         raise InputError(f"--threshold {arguments.threshold} is not a share; write 5% or 0.05")
-    found = compare(arguments.old, arguments.new, threshold)
-    _print([found.table])
-    _print(
-        ["Changed:", *found.changes]
-        if found.changes
-        else ["No change of software or hardware is recorded."]
-    )
-    if found.unmatched:
-        print(f"{found.unmatched} configurations are only in the new study, and are not judged.")
-    counts = ", ".join(f"{count} {name}" for name, count in Counter(found.verdicts).items())
-    print(f"Tolerating a loss of {100 * threshold:g}%, with 95% intervals: {counts}.")
-    return int(set(found.verdicts) != {"pass"})
+    comparison = compare(arguments.old, arguments.new, threshold)
+    _print_section([comparison.table])
+    if comparison.changes:
+        _print_section(["Changed:", *comparison.changes])
+    else:
+        _print_section(["No change of software or hardware is recorded."])
+    if count := comparison.unmatched:
+        print(f"{count} configurations are only in the new study, and are not judged.")
+    verdicts = Counter(comparison.verdicts)
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
+    print(f"Tolerating a loss of {100 * threshold:g}%, with 95% intervals: {tally}.")
+    return 0 if set(verdicts) == {"pass"} else 1
 
 
-def verify(arguments: argparse.Namespace) -> int:
-    """check each implementation's weights, on the study's own models, against a serial oracle"""
-    from ddlbench.analysis.sections import verdict_row
-    from ddlbench.analysis.tables import Table
-    from ddlbench.notebook import check
+def verify(arguments: Namespace) -> int:
+    """check each implementation's updates against serial training, on the study's own models"""
+    from ddlbench.analysis.sections import verification_table
+    from ddlbench.app import workflow
 
     study = _study(arguments)
-    with _folder(arguments.out, "verify") as (out, keep):
-        verdicts = check(study, out)
-        print(f"\n{Table([verdict_row(verdict) for verdict in verdicts])}")
-        if has_failed := any(verdict["verified"] is False for verdict in verdicts):
-            keep()
-    return int(has_failed or not any(verdict["verified"] for verdict in verdicts))
+    with _check_folder("verify", arguments.out) as folder:
+        verdicts = workflow.verify(study, folder.path)
+        print(f"\n{verification_table(verdicts)}")
+        folder.has_failures = any(verdict["verified"] is False for verdict in verdicts)
+    has_passes = any(verdict["verified"] for verdict in verdicts)
+    return 0 if has_passes and not folder.has_failures else 1
 
 
-def doctor(arguments: argparse.Namespace) -> int:
-    """check a site by a tiny job: software, devices, folders and the link between nodes"""
+def doctor(arguments: Namespace) -> int:
+    """check a site with a tiny job: software, devices, folders and the link between nodes"""
     from ddlbench.analysis.tables import Table
-    from ddlbench.app.progress import Progress
-    from ddlbench.core import folder as folders
-    from ddlbench.launch import doctor, execution
+    from ddlbench.app import workflow
+    from ddlbench.launch.doctor import plan_for
 
-    planned = doctor.plan_for(arguments.site, arguments.data_dir)
-    with _folder(None, "doctor", within=arguments.out) as (out, keep):
-        folder = folders.claim(out)
-        planned.save(folder)
-        execution.execute(planned, folder, Progress(planned, folder))
-        checks = doctor.checks(planned, folder)
-        words = ["ok" if c.is_ok else "warning" if c.is_optional else "FAILED" for c in checks]
-        rows = zip(checks, words, strict=True)
-        table = Table([{"check": c.subject, "result": w, "found": c.finding} for c, w in rows])
-        print(f"\n{table}\n")
-        for check in (check for check in checks if not check.is_ok):
-            print(f"To fix {check.subject}: {check.fix}.")
-        if "FAILED" in words:
-            keep()
-    return int("FAILED" in words)
+    plan = plan_for(arguments.site, arguments.data_dir)
+    with _check_folder("doctor", None, parent=arguments.out or ".") as folder:
+        checks = workflow.examine_site(plan, folder.path)
+        rows = []
+        for check in checks:
+            failure = "warning" if check.is_optional else "FAILED"
+            result = "ok" if check.is_ok else failure
+            rows.append({"check": check.subject, "result": result, "found": check.finding})
+        print(f"\n{Table(rows)}\n")
+        for check in checks:
+            if not check.is_ok:
+                print(f"To fix {check.subject}: {check.fix}.")
+        folder.has_failures = any(not check.is_ok and not check.is_optional for check in checks)
+    return 1 if folder.has_failures else 0
+
+
+def summary(arguments: Namespace) -> int:
+    """show a model's layers, shapes, parameters, FLOPs and activation bytes"""
+    from ddlbench.app import model_summary
+
+    print(*model_summary.of_one(arguments.model, arguments.dataset), sep="\n")
+    return 0
+
+
+def support(arguments: Namespace) -> int:
+    """show what each installed implementation can do, as a Markdown table"""
+    from ddlbench.app.support import implementations_table
+
+    print(implementations_table().to_markdown(), end="")
+    return 0
+
+
+def keys(arguments: Namespace) -> int:
+    """show every study key, including those of plug-ins, as Markdown tables"""
+    from ddlbench.app.support import keys_in_markdown
+
+    print(keys_in_markdown(), end="")
+    return 0
+
+
+def build_horovod(arguments: Namespace) -> int:
+    """compile Horovod from its source release, and install it for this Python"""
+    command = [sys.executable, str(SHIPPED / "environments" / "build_horovod.py")]
+    if arguments.nccl:
+        command.append("--nccl")
+    if arguments.mpi:
+        command.append("--mpi")
+    return subprocess.call(command)
+
+
+def _study(arguments: Namespace) -> "Study":
+    """The study that STUDY names, with the changes of --set."""
+    from ddlbench.study import files
+    from ddlbench.study.parameters import Study
+
+    changes = {}
+    for assignment in arguments.set:
+        key, equals_sign, text = assignment.partition("=")
+        if not equals_sign:
+            raise InputError(f'--set takes KEY=VALUE, not "{assignment}"')
+        with files.naming(f"--set {key}"):
+            value = files.parse(text) if text.startswith(("[", "{")) else text
+            changes.update(Study.by_key({key: value}))
+    return Study.load(arguments.study, **changes)
+
+
+@dataclass
+class _CheckFolder:
+    path: str
+    has_failures: bool = False
 
 
 @contextmanager
-def _folder(
-    named: str | None, command: str, within: str | None = None
-) -> Iterator[tuple[str, Callable[[], None]]]:
-    """A folder for a check's records, and a function that keeps it. One with a name is kept anyway.
+def _check_folder(command: str, named: str | None, parent: str = ".") -> Iterator[_CheckFolder]:
+    """A folder for the records of a check. Unless the user named it, it is kept only on failure.
 
-    It is not in /tmp, since the compute nodes have to see it.
+    It is not under /tmp, because the compute nodes have to see it.
     """
-    parent, is_kept = Path(within or ".").expanduser().resolve(), bool(named)
-    if not parent.is_dir():
-        raise InputError(f"{parent} is not a folder")
-    out = named or tempfile.mkdtemp(prefix=f"ddlbench-{command}-", dir=parent)
-
-    def keep() -> None:
-        nonlocal is_kept
-        is_kept = True
-        print(f"The records and logs are in {out}")
-
+    parent_folder = Path(parent).expanduser().resolve()
+    if not parent_folder.is_dir():
+        raise InputError(f"{parent_folder} is not a folder")
+    folder = _CheckFolder(named or tempfile.mkdtemp("", f"ddlbench-{command}-", parent_folder))
     try:
-        yield out, keep
+        yield folder
     finally:
-        if not is_kept:
-            shutil.rmtree(out, ignore_errors=True)
+        if folder.has_failures:
+            print(f"The records and logs are in {folder.path}")
+        elif not named:
+            shutil.rmtree(folder.path, ignore_errors=True)
 
 
-def build_horovod(arguments: argparse.Namespace) -> int:
-    """compile Horovod from its source release, and install it for this Python"""
-    options = [f"--{name}" for name in ("nccl", "mpi") if vars(arguments)[name]]
-    script = SHIPPED / "environments" / "build_horovod.py"
-    return subprocess.call([sys.executable, script, *options])
+def _print_section(parts: Iterable[object]) -> None:
+    if lines := list(parts):
+        print(*lines, sep="\n", end="\n\n")
 
 
-def support(arguments: argparse.Namespace) -> None:
-    """show what each installed implementation can do, as a Markdown table"""
-    from ddlbench.app import overview
-
-    print(overview.support().to_markdown(), end="")
-
-
-def summary(arguments: argparse.Namespace) -> None:
-    """show a model's layers, shapes, parameters, FLOPs and activation bytes"""
-    from ddlbench.app import overview
-    from ddlbench.app.overview import summarise
-    from ddlbench.study.parameters import Study
-    from ddlbench.workloads.catalog import LANGUAGE_MODELS
-
-    (model,) = Study(models=[arguments.model]).models
-    usual = "tokens" if model in LANGUAGE_MODELS else "cifar10"
-    study = Study(models=[model], datasets=[arguments.dataset or usual])
-    print(*overview.model(*summarise(study)), sep="\n")
+def _warn(message: str) -> None:
+    print(f"WARNING: {message}", file=sys.stderr)

@@ -1,100 +1,121 @@
-"""What is said while a study runs."""
+"""What is shown while a study runs."""
 
+import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from IPython.core.getipython import get_ipython
-from IPython.display import display
+from typing import Any
 
 from ddlbench.analysis import outcomes
 from ddlbench.analysis.tables import figure
+from ddlbench.app.status import jobs_table
+from ddlbench.core import folder as folders
 from ddlbench.core import records
-from ddlbench.core.config import dataset_label
-from ddlbench.core.records import Record
-from ddlbench.core.tasks import Task
-from ddlbench.study.plan import Purpose
-
-if TYPE_CHECKING:
-    from ddlbench.launch.queue import Queue
-    from ddlbench.study.plan import Plan
+from ddlbench.core.outcomes import Environment, Outcome
+from ddlbench.core.tasks import RunTask, Task
+from ddlbench.launch.queue import Queue
+from ddlbench.study.plan import Plan, Purpose
 
 
 class Progress:
-    """Prints a line for each task that ends, and in a notebook keeps a live table of the jobs."""
+    """Prints a line for each task that ends. In a notebook, it also keeps a table of the jobs."""
 
-    def __init__(self, plan: "Plan", folder: Path) -> None:
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._unfinished = {task.path: task for task in plan.to_do(folder)}
+        self._total = len(self._unfinished)
+        self._last_in_jobs: set[str] = set()
+        self._printed: set[str] = set()
+        #: The environment of the results that each implementation has so far.
+        self._environments: dict[str, Environment] = {}
+        self._display: Any = None
+        self._displayed_text = ""
 
-        self.folder, self.waiting = folder, {spec.path: spec for spec in plan.to_do(folder)}
-        self.total, self.seen = len(self.waiting), set[str]()
-        self.live: Any = None
-        self.shown, self.said = "", set[str]()
-        self.earlier: dict[str, Record] = {}  # the environment of each implementation's results
-        ended = []
-        runs = [] if plan.purpose is Purpose.ADVISE else plan.runs
-        for spec in (spec for spec in runs if spec.path not in self.waiting):
-            result = records.read(folder / spec.path / "result.json") or {}
-            if result.get("status") in records.FINISHED:
-                ended.append(result["ended_at"])
-                self.earlier[spec.config.implementation] = result["environment"]
-        if ended:
-            dates = [time.strftime("%Y-%m-%d %H:%M", time.localtime(f(ended))) for f in (min, max)]
-            self._say(f"Reusing {len(ended)} results from {' to '.join(dict.fromkeys(dates))}.")
-        for site in {found["site"] for found in self.earlier.values()} - {plan.site.name}:
-            self._say(f"WARNING: results from site {site} are reused; for new ones, change --out.")
-        self._say(
-            f"Launching {self.total} on {plan.site.name}." if self.total else "Nothing to run."
-        )
+    def announce(self) -> None:
+        """Say which results are reused, and how much is left to run."""
+        site = self._plan.site
+        runs = [] if self._plan.purpose is Purpose.ADVISE else self._plan.runs
+        end_times = []
+        for task in runs:
+            outcome = folders.outcome(self._folder / task.path)
+            if task.path not in self._unfinished and outcome["status"] in records.FINISHED:
+                end_times.append(outcome["ended_at"])
+                self._environments[task.config.implementation] = outcome["environment"]
+        if end_times:
+            self._print(f"Reusing {_counted(len(end_times), 'result')} from {_period(end_times)}.")
+        for name in {environment["site"] for environment in self._environments.values()}:
+            if name != site.name:
+                self._print(
+                    f"WARNING: results from site {name} are reused. For new ones, change --out."
+                )
+        if self._total:
+            place = "this machine" if site.name == "local" else site.name
+            self._print(f"Starting {_counted(self._total, 'task')} on {place}.")
+        else:
+            self._print("Nothing to run.")
 
-    def __call__(self, queue: "Queue") -> None:
+    def update(self, queue: Queue) -> None:
+        """Report what has happened since the last call."""
+        # While jobs are open, only their tasks can have news, so the others are not read.
         in_jobs = queue.task_paths
-        # While jobs are open, only their tasks can have news.
-        watched = self.seen | in_jobs if in_jobs else set(self.waiting)
-        self.seen = in_jobs
-        for path in sorted(watched & self.waiting.keys()):
-            if result := records.read(self.folder / path / "result.json"):
-                spec = self.waiting.pop(path)
-                self._say(f"[{self.total - len(self.waiting)}/{self.total}] {_line(spec, result)}")
-                if spec.kind == "run" and "environment" in result:
-                    self._warn_of_change(spec.config.implementation, result["environment"])
-        waits = {job.detail for job in queue.jobs if "(" in job.detail}  # PENDING (reason)
+        watched = self._last_in_jobs | in_jobs if in_jobs else set(self._unfinished)
+        self._last_in_jobs = in_jobs
+        for path in sorted(watched & self._unfinished.keys()):
+            if (self._folder / path / "result.json").exists():
+                self._report(self._unfinished.pop(path), folders.outcome(self._folder / path))
+        # Slurm gives a reason in brackets, as in PENDING (Resources).
+        reasons = {job.detail for job in queue.jobs if "(" in job.detail}
         if queue.trouble:
-            waits.add(queue.trouble)
-        for wait in sorted(waits):
-            self._say(f"Waiting: {wait}")
-        if repr(table := outcomes.jobs(queue.jobs)) != self.shown and get_ipython():
-            self.shown = repr(table)
-            self.live = self.live or display(table, display_id=True)
-            self.live.update(table)
+            reasons.add(queue.trouble)
+        for reason in sorted(reasons):
+            self._print(f"Waiting: {reason}")
+        self._show_jobs(queue)
 
-    def _warn_of_change(self, implementation: str, now: Record) -> None:
-        before = self.earlier.setdefault(implementation, now)
-        if changed := "; ".join(outcomes.changes(before, now)):
-            self._say(f"WARNING: not pooled with earlier results, as these changed: {changed}.")
+    def _report(self, task: Task, outcome: Outcome) -> None:
+        done = self._total - len(self._unfinished)
+        self._print(f"[{done}/{self._total}] {task.title}: {_summary(task, outcome)}")
+        if task.folder == RunTask.folder and "environment" in outcome:
+            now = outcome["environment"]
+            before = self._environments.setdefault(task.config.implementation, now)
+            if changes := "; ".join(outcomes.changes(before, now)):
+                self._print(
+                    f"WARNING: not pooled with earlier results, because these changed: {changes}."
+                )
 
-    def _say(self, line: str) -> None:
-        if line not in self.said:
-            self.said.add(line)
+    def _show_jobs(self, queue: Queue) -> None:
+        ipython = sys.modules.get("IPython")
+        table = jobs_table(queue.jobs)
+        if ipython and ipython.get_ipython() and repr(table) != self._displayed_text:
+            self._displayed_text = repr(table)
+            self._display = self._display or ipython.display.display(table, display_id=True)
+            self._display.update(table)
+
+    def _print(self, line: str) -> None:
+        """Each line is printed only once."""
+        if line not in self._printed:
+            self._printed.add(line)
             print(line, flush=True)
 
 
-def _line(spec: Task, result: Record) -> str:
-    config = spec.config
-    what = f"{config.model} on {dataset_label(config.dataset, config.synthetic)}"
-    what = "collectives" if config.phase == "collectives" else what
-    if spec.kind == "profile":
-        what = f"profile of {what}"
-    elif spec.kind == "doctor":
-        what = "the doctor's task"
-    else:
-        turn = f"repeat {spec.repeat}" if spec.kind == "run" else spec.kind
-        node = f", {spec.node}" if spec.node else ""
-        what = f"{config.implementation} x{config.workers}, {what}, {turn}{node}"
-    facts = [result["status"].upper() if result["status"] != "ok" else "ok", result["reason"]]
-    if spec.kind == "run" and result.get("samples_per_second"):
-        facts.append(f"{figure(result['samples_per_second'])} samples/s")
-    if result.get("accuracy") is not None:
-        facts.append(f"{result['accuracy']:.1%} accuracy")
-    if result.get("perplexity"):
-        facts.append(f"perplexity {figure(result['perplexity'])}")
-    return f"{what}: {', '.join(filter(None, facts))}"
+def _summary(task: Task, outcome: Outcome) -> str:
+    status = outcome["status"]
+    facts = [status if status == "ok" else status.upper()]
+    if reason := outcome.get("reason"):
+        facts.append(reason)
+    if isinstance(task, RunTask) and (rate := outcome.get("samples_per_second")):
+        facts.append(f"{figure(rate)} samples/s")
+    if (accuracy := outcome.get("accuracy")) is not None:
+        facts.append(f"{accuracy:.1%} accuracy")
+    if perplexity := outcome.get("perplexity"):
+        facts.append(f"perplexity {figure(perplexity)}")
+    return ", ".join(facts)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _period(times: list[float]) -> str:
+    first = time.strftime("%Y-%m-%d %H:%M", time.localtime(min(times)))
+    last = time.strftime("%Y-%m-%d %H:%M", time.localtime(max(times)))
+    return first if first == last else f"{first} to {last}"

@@ -1,27 +1,254 @@
-"""The order in which things are done: plan, save the plan, launch, and follow the jobs."""
+"""The order in which things happen. The commands, the notebooks and Python all come here.
 
+`run` executes the four notebooks. The first of them calls `prepare`, which plans the study and
+saves the plan. The third calls `benchmark`, which launches the tasks and follows them. The last
+reads the records, and its outputs become the report.
+"""
+
+import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from ddlbench.analysis import results
+from ddlbench.app.kernel import Kernel, shipped_notebook, start_kernel
+from ddlbench.app.progress import Progress
+from ddlbench.core import folder as folders
+from ddlbench.core import records
 from ddlbench.core.errors import InputError
-from ddlbench.launch import launchers
-from ddlbench.study import expansion
+from ddlbench.core.lock import locked
+from ddlbench.core.options import TRAINING
+from ddlbench.core.outcomes import Verdict
+from ddlbench.core.tasks import ProfileTask, RunTask, VerifyTask
+from ddlbench.launch import doctor, execution, launchers
+from ddlbench.launch.queue import Queue
+from ddlbench.study import expansion, reuse
 from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan, Purpose, make_plan
+from ddlbench.study.sites import Site
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def run(study: Study | str | Path, out: str | Path, /, **changes: Any) -> "pd.DataFrame":
+    """Run a study, leave its report in the folder `out`, and return its results.
+
+    `study` is a `Study`, a study file or the name of a shipped study, and `changes` replace its
+    keys. Only what is missing or failed is run. With `detach=True`, this returns as soon as the
+    jobs are submitted.
+    """
+    detach = changes.pop("detach", False)
+    if isinstance(study, Study):
+        study = Study(**study.given() | Study.by_key(changes))
+    else:
+        study = Study.load(study, **changes)
+    return results.load_results(run_notebooks(study, out, detach))
+
+
+def run_notebooks(study: Study, out: str | Path, detach: bool = False) -> Path:
+    """Execute the four notebooks for this study, and return its folder."""
+    expansion.combinations(study)  # This refuses too large a study before anything is started.
+    additions = folders.additions(out)
+    folder = folders.claim(out)
+    # Parameters that name the implementations are a whole study; see notebook.study_of.
+    parameters = {"implementations": study.implementations, **study.given(), "out": str(folder)}
+    notebooks = folder / "notebooks"
+    with locked(folder, "run"):
+        if not detach and _is_up_to_date(study, folder):
+            return folder
+        with start_kernel() as kernel:
+            try:
+                kernel.execute(shipped_notebook("1_prepare"), parameters, notebooks)
+            except InputError:
+                additions.remove()
+                raise
+            kernel.execute(shipped_notebook("2_models"), parameters, notebooks)
+            try:
+                parameters["detach"] = detach
+                kernel.execute(shipped_notebook("3_benchmark"), parameters, notebooks)
+            except KeyboardInterrupt:
+                Queue(folder).interrupt()
+                raise
+            if not Queue(folder).is_detached:
+                _write_report(kernel, [folder], folder / "report.html", save_in=notebooks)
+    return folder
 
 
 def plan_study(
     study: Study, folder: Path | None = None, purpose: Purpose = Purpose.BENCHMARK
 ) -> Plan:
     """With a study folder, data is downloaded and prepared in it. Without, nothing is written."""
-    expansion.combinations(study)
-    site = launchers.describe_site(study.site)
+    expansion.combinations(study)  # This refuses too large a study before torch is loaded.
+    site = _site_of(study)
     if folder:
         site.check_account()
-    states = launchers.node_states(site) if study.each_node else {}
-    in_service = [name for name, is_up in states.items() if is_up]
-    if states and not in_service:
+    is_in_service = launchers.node_states(site) if study.each_node else {}
+    nodes = [name for name, is_up in is_in_service.items() if is_up]
+    if is_in_service and not nodes:
         raise InputError("each_node: no node of the partition is in service")
-    plan = make_plan(study, site, folder, purpose, in_service)
-    if left_out := [name for name, is_up in states.items() if not is_up]:
+    plan = make_plan(study, site, folder, purpose, nodes)
+    if left_out := [name for name, is_up in is_in_service.items() if not is_up]:
         plan.notes.append(f"Not in service, and therefore left out: {', '.join(left_out)}.")
     return plan
+
+
+def prepare(study: Study, out: str | Path) -> Plan:
+    """Check the study, fetch and prepare its data, and save the plan. Nothing is submitted."""
+    folder = folders.claim(out)
+    with locked(folder):
+        plan = plan_study(study, folder)
+        plan.save(folder, Queue(folder).task_paths)
+    return plan
+
+
+def benchmark(plan: Plan, out: str | Path, detach: bool = False) -> None:
+    """Submit the tasks that are missing or failed, and follow them unless told to detach."""
+    folder = folders.claim(out)
+    with locked(folder):
+        if detach:
+            Progress(plan, folder).announce()
+            print(f"{execution.detach(plan, folder)} jobs are in the queue.", flush=True)
+        else:
+            _execute(plan, folder)
+
+
+def profile(study: Study, out: str | Path) -> None:
+    """Save the plan, and run only the short profiles that advice needs and the folder lacks."""
+    if TRAINING not in study.phase:
+        raise InputError("only training is predicted, and this study has none")
+    folder = folders.claim(out)
+    with locked(folder):
+        plan = plan_study(study, folder, Purpose.ADVISE)
+        queue = Queue(folder)
+        queue.refresh()
+        instead = f"use `ddlbench advise {out}`, or another --out"
+        profile_paths = {path for path in queue.task_paths if _is_of(ProfileTask.folder, path)}
+        if queue.is_detached or queue.task_paths != profile_paths:
+            raise InputError(f"{out} has jobs in the queue; {instead}")
+        dropped = set(folders.plan(folder)["tasks"]) - {task.path for task in plan.tasks}
+        dropped_runs = [path for path in dropped if _is_of(RunTask.folder, path)]
+        if any(records.is_finished(folder / path) for path in dropped_runs):
+            raise InputError(f"{out} has results that this study would put aside; {instead}")
+        plan.save(folder, queue.task_paths)
+        if plan.to_do(folder):
+            _execute(plan, folder)
+
+
+def verify(study: Study, out: str | Path) -> list[Verdict]:
+    """Verify each implementation afresh, on the study's own models and data."""
+    folder = folders.claim(out)
+    if any(_is_of(RunTask.folder, path) for path in folders.plan(folder)["tasks"]):
+        raise InputError(f"{out} holds a study; give verify a folder of its own")
+    with locked(folder):
+        plan = plan_study(study, folder, Purpose.VERIFY)
+        checks = [task for task in plan.tasks if isinstance(task, VerifyTask)]
+        for task in checks:
+            records.reset(folder / task.path)
+        plan.save(folder)
+        _execute(plan, folder)
+    return [task.verdict_from(folders.outcome(folder / task.path)) for task in checks]
+
+
+def examine_site(plan: Plan, out: str | Path) -> list[doctor.Check]:
+    """Run the doctor's plan, and return what it found."""
+    folder = folders.claim(out)
+    plan.save(folder)
+    _execute(plan, folder)
+    return doctor.checks(plan, folder)
+
+
+def report(
+    studies: Sequence[Path],
+    out: Path | None = None,
+    public: bool = False,
+    notebook: Path | None = None,
+    export: Path | None = None,
+) -> Path:
+    """Rebuild the report from the records, and return its path.
+
+    `notebook` is a user's copy of the analysis notebook. `export` is a folder for the charts and
+    tables as separate files.
+    """
+    studies = [study.expanduser().resolve() for study in studies]
+    for study in studies:
+        folders.plan(study)  # This reports a wrong folder before a kernel is started.
+    is_usual_report = len(studies) == 1 and not (out or public or notebook)
+    out = out or _default_report_path(studies, public, notebook)
+    if out.is_dir():
+        raise InputError(f"{out} is a folder; --out names the report's file")
+    if export and export.exists() and (not export.is_dir() or any(export.iterdir())):
+        raise InputError(f"{export} exists and is not an empty folder; name a new one")
+    if notebook:
+        _check_notebook(notebook, out)
+    # Only a study's usual report also replaces the analysis notebook that is stored with it.
+    save_in = studies[0] / "notebooks" if is_usual_report else None
+    with start_kernel() as kernel:
+        _write_report(kernel, studies, out, public, notebook, save_in, export)
+    return out
+
+
+def _execute(plan: Plan, folder: Path) -> None:
+    progress = Progress(plan, folder)
+    progress.announce()
+    execution.execute(plan, folder, progress.update)
+
+
+def _write_report(
+    kernel: Kernel,
+    studies: Sequence[Path],
+    out: Path,
+    public: bool = False,
+    notebook: Path | None = None,
+    save_in: Path | None = None,
+    export: Path | None = None,
+) -> None:
+    from ddlbench.analysis import report as page  # This loads the chart renderer.
+
+    first, *others = map(str, studies)
+    parameters = {"out": first, "more_folders": others, "public": public}
+    executed = kernel.execute(notebook or shipped_notebook("4_analysis"), parameters, save_in)
+    records.write_text(out, page.render(executed))
+    if export:
+        page.export(executed, export)
+
+
+def _default_report_path(studies: Sequence[Path], public: bool, notebook: Path | None) -> Path:
+    name = "report-public" if public else "report"
+    if notebook:
+        name += f"-{notebook.stem}"
+    folder = studies[0] if len(studies) == 1 else Path()
+    return folder / f"{name}.html"
+
+
+def _check_notebook(notebook: Path, out: Path) -> None:
+    try:
+        cells = json.loads(notebook.read_bytes())["cells"]
+    except FileNotFoundError:
+        raise InputError(f"{notebook} does not exist") from None
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{notebook} is not a Jupyter notebook") from None
+    if not any("parameters" in cell.get("metadata", {}).get("tags", []) for cell in cells):
+        raise InputError(f"{notebook} has no cell tagged parameters; start from 4_analysis.ipynb")
+    if out.resolve() == notebook.resolve():
+        raise InputError(f"--out would overwrite {notebook}")
+
+
+def _is_up_to_date(study: Study, folder: Path) -> bool:
+    """Whether running the notebooks again would change nothing. If so, this says what is reused."""
+    if not reuse.has_current_report(study, folder) or Queue(folder).jobs:
+        return False
+    plan = reuse.stored_plan(study, _site_of(study), folder)
+    if plan is None or plan.to_do(folder):
+        return False
+    Progress(plan, folder).announce()
+    return True
+
+
+def _site_of(study: Study) -> Site:
+    may_use_gpus = study.device != ["cpu"]
+    return launchers.describe_site(study.site, count_gpus=may_use_gpus)
+
+
+def _is_of(task_folder: str, path: str) -> bool:
+    return path.startswith(f"{task_folder}/")

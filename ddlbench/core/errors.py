@@ -1,11 +1,14 @@
-"""The errors that ddlbench words for its users."""
+"""The errors that ddlbench explains to its users, without a traceback."""
 
 import difflib
 from collections.abc import Iterable
 
+_MOST_NAMES_LISTED = 12
+_LONGEST_REASON = 500
+
 
 class InputError(ValueError):
-    """Something the user gave cannot be used. Raised before anything is submitted."""
+    """Something that the user gave cannot be used. It is raised before anything is submitted."""
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this instead of a traceback."""
@@ -13,26 +16,27 @@ class InputError(ValueError):
 
 
 class Trouble(RuntimeError):
-    """Something other than the input stopped a command."""
+    """Something other than the user's input stopped a command."""
 
 
 class Unsupported(Exception):
-    """This one configuration cannot be done; the rest of the study can."""
+    """This one configuration cannot be run. The rest of the study can."""
 
 
 class Unavailable(Exception):
-    """What a run needs is not installed, or not present, where it runs."""
+    """Something that a run needs is not installed, or not present, where it runs."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """A message for a name that is not known, with the nearest that is."""
+    """The message for an unknown name. It suggests the nearest known one."""
     names = list(known)
-    if nearest := difflib.get_close_matches(name.lower(), names, n=5):
-        # Of the near names, one with the same letters in another order is the likeliest meant.
-        best = max(nearest, key=lambda near: sorted(near) == sorted(name.lower()))
-        return f'unknown {kind} "{name}"; did you mean "{best}"?'
-    more = ", ..." if len(names) > 12 else ""
-    return f'unknown {kind} "{name}"; choose from {", ".join(names[:12])}{more}'
+    if similar := difflib.get_close_matches(name.lower(), names, n=5):
+        # A name with the same letters in another order is the most likely to have been meant.
+        anagrams = [other for other in similar if sorted(other) == sorted(name.lower())]
+        return f'unknown {kind} "{name}"; did you mean "{(anagrams or similar)[0]}"?'
+    if len(names) > _MOST_NAMES_LISTED:
+        names = [*names[:_MOST_NAMES_LISTED], "..."]
+    return f'unknown {kind} "{name}"; choose from {", ".join(names)}'
 
 
 def one_line(error: BaseException) -> str:
@@ -40,8 +44,11 @@ def one_line(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if not lines:
+        return type(error).__name__
     if isinstance(error, InputError | Unsupported | Unavailable):
         return lines[0]
-    if lines and lines[0].startswith("Caught "):  # a loader process's traceback, sent as text
-        return lines[-1][:500]
-    return ": ".join([type(error).__name__, *lines[:1]])[:500]
+    # torch sends a loader process's error as the text of its traceback, which ends in the cause.
+    if lines[0].startswith("Caught "):
+        return lines[-1][:_LONGEST_REASON]
+    return f"{type(error).__name__}: {lines[0]}"[:_LONGEST_REASON]

@@ -182,3 +182,5 @@ class PlanRecord(TypedDict, total=False):
     site: str
     #: By site, because a folder may keep results from a site that the study named earlier.
     prices: dict[str, Prices]
+    #: A digest of everything that the plan was made from.
+    inputs: str

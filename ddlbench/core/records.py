@@ -1,4 +1,4 @@
-"""Records: the JSON files that are all the driver and the worker share."""
+"""Records: the JSON files through which the driver and the worker communicate."""
 
 import codecs
 import contextlib
@@ -16,9 +16,10 @@ from typing import Any
 from ddlbench.core.errors import InputError, Trouble
 
 FORMAT_VERSION = 1
+#: JSON as it was read. core/outcomes.py has the types that other modules pass around.
 Record = dict[str, Any]
 
-#: Outcomes that another attempt would only repeat.
+#: The statuses that another attempt would only repeat.
 FINISHED = ("ok", "diverged")
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -32,7 +33,7 @@ def file_digest(path: Path) -> str:
 
 
 def decode(content: bytes) -> str:
-    """Text as editors save it: UTF-8, UTF-16 with its mark, or else Windows' own encoding."""
+    """Text as editors save it: UTF-8, UTF-16 with a byte order mark, or else Windows-1252."""
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return content.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -49,14 +50,22 @@ def plain(value: Any) -> Any:
     return value
 
 
+def without_nan(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def dumps(record: Mapping[str, object], indent: int | None = None) -> str:
-    return (
-        json.dumps(without_nan({"format_version": FORMAT_VERSION, **record}), indent=indent) + "\n"
-    )
+    versioned = {"format_version": FORMAT_VERSION, **record}
+    return json.dumps(without_nan(versioned), indent=indent) + "\n"
 
 
 def write_text(path: Path, text: str, replace: bool = True) -> None:
-    """Write a file whole or not at all. With `replace` off, the first writer wins."""
+    """Write a file whole or not at all. If `replace` is false, the first writer wins."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
@@ -66,7 +75,7 @@ def write_text(path: Path, text: str, replace: bool = True) -> None:
             return
         try:
             os.link(draft, path)
-        except OSError:  # it exists already, or this file system has no hard links
+        except OSError:  # The file exists already, or this file system has no hard links.
             if not path.exists():
                 draft.replace(path)
     finally:
@@ -91,62 +100,60 @@ def read(path: Path) -> Record | None:
 
 
 def read_lines(path: Path) -> list[Record]:
-    """The complete lines of a JSON Lines file; its writer may have been cut off."""
-    found = []
-    for line in (path.read_bytes() if path.exists() else b"").split(b"\n")[:-1]:
+    """The complete lines of a JSON Lines file. Its writer may have been stopped in mid-line."""
+    if not path.exists():
+        return []
+    *complete_lines, _ = path.read_bytes().split(b"\n")
+    parsed = []
+    for line in complete_lines:
         with contextlib.suppress(ValueError):
-            found.append(json.loads(line))
-    return found
+            parsed.append(json.loads(line))
+    return parsed
 
 
-def is_finished(task: Path) -> bool:
-    return (read(task / "result.json") or {}).get("status") in FINISHED
+def is_finished(task_folder: Path) -> bool:
+    result = read(task_folder / "result.json") or {}
+    return result.get("status") in FINISHED
 
 
-def end(task: Path, status: str, reason: str, **more: Any) -> None:
-    """Give a task its outcome, unless it already has one, with all that is known of its start."""
-    record = (read(task / "started.json") or {}) | more | {"ended_at": time.time()}
+def end(task_folder: Path, status: str, reason: str, **details: Any) -> None:
+    """Give a task its outcome, unless it has one. What is known of its start is included."""
+    started = read(task_folder / "started.json") or {}
+    record = {**started, **details, "ended_at": time.time(), "status": status, "reason": reason}
     try:
-        write(task / "result.json", record | {"status": status, "reason": reason}, replace=False)
+        write(task_folder / "result.json", record, replace=False)
     except OSError as error:
         if error.errno not in _DISK_FULL:
             raise
-        free_reserve(task.parents[1])
-        reason = f"the study folder's disk is full ({error.strerror})"
-        write(task / "result.json", record | {"status": "failed", "reason": reason}, replace=False)
+        free_reserve(task_folder.parents[1])
+        record.update(status="failed", reason=f"the study folder's disk is full ({error.strerror})")
+        write(task_folder / "result.json", record, replace=False)
 
 
-def reset(task: Path) -> None:
-    """Forget an unfinished attempt. Its logs stay, and its curve joins them."""
-    if (task / "metrics.jsonl").exists() and (attempt := attempts(task)):
-        (task / "metrics.jsonl").replace(task / "logs" / f"attempt{attempt}" / "metrics.jsonl")
-    for name in ("result.json", "started.json", "metrics.jsonl"):
-        (task / name).unlink(missing_ok=True)
+def reset(task_folder: Path) -> None:
+    """Forget an unfinished attempt. Its logs stay, and its curve is moved in with them."""
+    curve = task_folder / "metrics.jsonl"
+    if curve.exists() and (attempt := attempts(task_folder)):
+        curve.replace(task_folder / "logs" / f"attempt{attempt}" / curve.name)
+    for name in ("result.json", "started.json", curve.name):
+        (task_folder / name).unlink(missing_ok=True)
 
 
-def attempts(task: Path) -> int:
-    return len(list(task.glob("logs/attempt*")))
+def attempts(task_folder: Path) -> int:
+    return len(list(task_folder.glob("logs/attempt*")))
 
 
 def keep_reserve(study: Path) -> None:
-    """Space set aside, so that there is room to record that the disk is full."""
+    """Set some disk space aside, so that it is still possible to record that the disk is full."""
     if not (study / ".reserve").exists():
         try:
+            # The bytes are random, because some file systems compress their files.
             write_text(study / ".reserve", os.urandom(2**17).hex())
         except OSError as error:
             if error.errno not in _DISK_FULL:
                 raise
-            raise Trouble(f"the disk of {study} is full; make room and run again") from None
+            raise Trouble(f"the disk of {study} is full; free some space and run again") from None
 
 
 def free_reserve(study: Path) -> None:
     (study / ".reserve").unlink(missing_ok=True)
-
-
-def without_nan(value: Any) -> Any:
-    """JSON has no NaN or infinity; they become null."""
-    if isinstance(value, dict):
-        return {key: without_nan(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [without_nan(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,4 +1,7 @@
-"""Pipeline schedules, as pure functions. A stage's `depth` is the stages from it to the last."""
+"""Pipeline schedules, as pure functions.
+
+A stage's `depth` is the number of stages from it to the end, so the last stage has depth 1.
+"""
 
 from collections.abc import Iterator
 from enum import Enum

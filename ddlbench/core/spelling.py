@@ -1,10 +1,10 @@
-"""Values as people type them. Each function takes one spelling or raises ValueError."""
+"""Parsers of values as people type them. Each raises ValueError with the reason if it cannot."""
 
 import math
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,8 +16,27 @@ Number = TypeVar("Number", int, float)
 BASE: ContextVar[Path | None] = ContextVar("BASE", default=None)
 _NUMBER = re.compile(r"([-+]?[\d_]*\.?[\d_]*(?:e[-+]?\d+)?)\s*([a-z%]*)")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
-_BYTES = {f"{p}{unit}": base**n for n, p in enumerate("kmgt", 1) for unit, base in
-          (("", 1024), ("ib", 1024), ("b", 1000))}  # fmt: skip
+_BYTES_PER_UNIT = {
+    "b": 1,
+    "k": 2**10,
+    "kib": 2**10,
+    "kb": 10**3,
+    "m": 2**20,
+    "mib": 2**20,
+    "mb": 10**6,
+    "g": 2**30,
+    "gib": 2**30,
+    "gb": 10**9,
+    "t": 2**40,
+    "tib": 2**40,
+    "tb": 10**12,
+}
+_SECONDS_PER_UNIT = {
+    **dict.fromkeys(["s", "sec", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "minutes"], 60),
+    **dict.fromkeys(["h", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
 
 
 def is_blank(value: Any) -> bool:
@@ -30,23 +49,27 @@ def text(value: Any) -> str:
     return str(value).strip()
 
 
-def number(value: Any, units: dict[str, float] | None = None) -> float:
-    spelt = text(value).lower().replace("\N{MINUS SIGN}", "-")
-    if re.fullmatch(r"[1-9]\d{0,2}([,\s']\d{3})+", spelt):
-        spelt = re.sub(r"\D", "", spelt)
-    match, units = _NUMBER.fullmatch(spelt), {"": 1, **(units or {})}
+def number(value: Any, units: Mapping[str, float] | None = None) -> float:
+    """A number, which may end in one of these units. They map to the factor that they stand for."""
+    typed = text(value).lower().replace("\N{MINUS SIGN}", "-")
+    has_thousands_separators = re.fullmatch(r"[1-9]\d{0,2}([,\s']\d{3})+", typed)
+    if has_thousands_separators:
+        typed = re.sub(r"\D", "", typed)
+    factors = {"": 1, **(units or {})}
+    parts = _NUMBER.fullmatch(typed)
     try:
-        result = float(match[1]) * units[match[2]] if match else math.nan
+        result = float(parts[1]) * factors[parts[2]] if parts else math.nan
     except (ValueError, KeyError):
         result = math.nan
     if not math.isfinite(result):
-        hint = "; write decimals with a point" if re.fullmatch(r"\d+,\d+.*", spelt) else ""
+        hint = "; write decimals with a point" if re.fullmatch(r"\d+,\d+.*", typed) else ""
         raise ValueError(f'"{value}" is not a number{hint}')
     return result
 
 
 def integer(value: Any) -> int:
-    if re.fullmatch(r"0\d+", text(value)):  # the tail of "1,024" in a list; octal to papermill
+    # This may be the end of "1,024" in a list, and papermill would read it as octal.
+    if re.fullmatch(r"0\d+", text(value)):
         raise ValueError(f'"{value}" is ambiguous; write numbers without commas or leading zeros')
     if re.fullmatch(r"[1-9]\d{0,2}\.\d00", text(value)):
         raise ValueError(f'"{value}" is ambiguous; write thousands without a point')
@@ -98,35 +121,42 @@ def decimal_number(**bounds: float) -> Callable[[Any], float]:
 
 
 def seconds(value: Any) -> float:
-    """90s, 10min, 2h, or with colons as Slurm has it. A bare number is seconds."""
+    """A duration such as 90s, 10min or 2h, or with colons as in Slurm. A bare number is seconds."""
     if match := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)", text(value)):
         days, hours, minutes, rest = (float(part or 0) for part in match.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + rest
-    names = {1: "s sec seconds", 60: "m min minutes", 3600: "h hour hours", 86400: "d day days"}
-    return number(value, {name: unit for unit, spelt in names.items() for name in spelt.split()})
+    return number(value, _SECONDS_PER_UNIT)
 
 
 def size(value: Any) -> int:
-    return round(number(value, {"b": 1, **_BYTES}))
+    """Bytes. 1G and 1GiB are binary, as in Slurm, and 1GB is decimal."""
+    return round(number(value, _BYTES_PER_UNIT))
 
 
 def bandwidth(value: Any) -> float:
-    """Bytes a second. Only its case tells Gb from GB, so "gb" and a bare number are refused."""
-    units = r"(?i:([kmgt])(bits?|bytes?|be))|([kKMGT])([bB])|([kmgt])(b)(?=ps)"
-    if not (match := re.fullmatch(rf"(.*\d)\s*(?:{units})(?:/s|/sec|ps)?", text(value))):
+    """Bytes per second. Only the case tells Gb from GB, so "gb" and a bare number are refused."""
+    spelt_out = r"(?i:([kmgt])(bits?|bytes?|be))"  # As in 25Gbit, 3gbytes or 10GbE.
+    abbreviated = r"([kKMGT])([bB])"  # As in 25Gb or 3GB.
+    lower_case_bits = r"([kmgt])(b)(?=ps)"  # As in 25gbps.
+    pattern = rf"(.*\d)\s*(?:{spelt_out}|{abbreviated}|{lower_case_bits})(?:/s|/sec|ps)?"
+    parts = re.fullmatch(pattern, text(value))
+    if not parts:
         raise ValueError(f'"{value}" needs a clear unit, as in 25Gbit or 3GB/s')
-    amount, prefix, unit = filter(None, match.groups())
-    bits = 8 if unit == "B" or unit.lower().startswith("by") else 1
-    if (rate := number(amount) * 1000 ** ("kmgt".index(prefix.lower()) + 1) * bits / 8) < 1:
+    amount, prefix, unit = filter(None, parts.groups())
+    rate = number(amount) * _BYTES_PER_UNIT[f"{prefix.lower()}b"]
+    is_in_bytes = unit == "B" or unit.lower().startswith("byte")
+    if not is_in_bytes:
+        rate /= 8
+    if rate < 1:
         raise ValueError(f'"{value}" is too little to carry anything')
     return rate
 
 
 def boolean(value: Any) -> bool:
-    spelt = text(value).lower()
-    if spelt not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+    typed = text(value).lower()
+    if typed not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError(f'"{value}" is neither true nor false')
-    return spelt in ("true", "yes", "on", "1")
+    return typed in ("true", "yes", "on", "1")
 
 
 def squash(name: str) -> str:
@@ -134,11 +164,14 @@ def squash(name: str) -> str:
     return re.sub(r"[-_\s]", "", unicodedata.normalize("NFKC", name).lower())
 
 
-def match(spelt: str, names: Iterable[str]) -> str | None:
-    return next((name for name in names if squash(name) == squash(spelt)), None)
+def match(typed: str, names: Iterable[str]) -> str | None:
+    """The one of these names that was meant, whatever its case, hyphens and underscores."""
+    return next((name for name in names if squash(name) == squash(typed)), None)
 
 
 def choice(kind: str, names: Iterable[str]) -> Callable[[Any], str]:
+    """A parser of one of these names. `kind` is what error messages call it."""
+
     def parse(value: Any) -> str:
         if name := match(text(value), names):
             return name
@@ -148,29 +181,34 @@ def choice(kind: str, names: Iterable[str]) -> Callable[[Any], str]:
 
 
 def path(value: Any) -> Path:
-    start, spelt = BASE.get() or Path.cwd(), Path(text(value)).expanduser()
-    if not os.path.exists(start / spelt):  # noqa: PTH110 (Path.exists raises on very long names)
-        spelt = Path(str(spelt).replace("\\", "/"))
-    return (start / spelt).resolve()
+    """An absolute path. Backslashes are taken for Windows' separators, unless a name has them."""
+    start = BASE.get() or Path.cwd()
+    typed = Path(text(value)).expanduser()
+    # Unlike Path.exists, this does not raise an error for a very long name.
+    if not os.path.exists(start / typed):  # noqa: PTH110
+        typed = Path(str(typed).replace("\\", "/"))
+    return (start / typed).resolve()
 
 
 def numbers(value: Any) -> list[Any]:
     """The items of a list of whole numbers, which may be one string: "1,2,4" or "1 2 4"."""
     if not isinstance(value, str):
         return items(value)
-    spelt = value.strip().strip("[]()")
-    if _THOUSANDS.fullmatch(grouped := re.sub(r"\s", ",", spelt)):
+    typed = value.strip().strip("[]()")
+    if _THOUSANDS.fullmatch(grouped := re.sub(r"\s", ",", typed)):
         parts = grouped.split(",")
         if any(part.startswith("0") for part in parts):
-            return [spelt]
-        if any(int(part).bit_count() != 1 for part in parts):  # 64,128 can only mean two sizes
+            return [typed]
+        # Powers of two, as in 64,128, can only be a list of sizes.
+        if any(int(part).bit_count() != 1 for part in parts):
             raise ValueError(
                 f'"{value}" is ambiguous; write {"".join(parts)} or [{", ".join(parts)}]'
             )
-    return [part for part in re.split(r"[,;\s]+", spelt) if part]
+    return [part for part in re.split(r"[,;\s]+", typed) if part]
 
 
 def decimals(value: Any) -> list[Any]:
+    """The items of a list of decimal numbers. A decimal comma is refused."""
     if isinstance(value, str) and re.fullmatch(r"\d+,\d+(e-?\d+)?\s*%?", value.strip().lower()):
         raise ValueError(f'"{value}" is ambiguous; write decimals with a point, and lists in [ ]')
     # YAML reads [0,01] as two items. Reading both first reports that, and not that 0 is too small.

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, TypeVar
 from ddlbench.core import records
 from ddlbench.core.config import Config, dataset_label
 from ddlbench.core.data import Data, Model
-from ddlbench.core.outcomes import Verdict
+from ddlbench.core.outcomes import Outcome, Verdict
 
 SomeTask = TypeVar("SomeTask", bound="Task")
 #: A verdict does not name the settings that the report shows anyway, or those with these values.
@@ -354,6 +354,23 @@ class VerifyTask(TrainerTask):
     @property
     def title(self) -> str:
         return self._titled(self.subject, "verification")
+
+    def verdict_from(self, outcome: Outcome) -> Verdict:
+        """A check that crashed counts as failed. One that could not be made has no verdict."""
+        verdict = self.blank_verdict()
+        verdict["model"] = self.subject
+        verdict["reason"] = outcome.get("reason")
+        if self.config.layout:
+            verdict["layout"] = outcome.get("layout", self.config.layout)
+        if outcome["status"] == "ok":
+            verdict["verified"] = outcome["verified"]
+            verdict["error"] = outcome["error"]
+            verdict["limit"] = outcome["limit"]
+            verdict["steps"] = outcome["steps"]
+            verdict["tensors"] = outcome["tensors"]
+        elif outcome["status"] not in ("unsupported", "unavailable"):
+            verdict["verified"] = False
+        return verdict
 
 
 _CLASSES: dict[str, type[Task]] = {

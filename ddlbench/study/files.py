@@ -1,4 +1,4 @@
-"""Reading study and site files, and the base of the two models that validate them."""
+"""Reading study files and site files, and the base class of `Study` and `Site`."""
 
 import json
 import re
@@ -17,7 +17,7 @@ MAX_FILE_BYTES = 2**20
 
 
 class Parameters(pydantic.BaseModel):
-    """Frozen values that raise `InputError`, with one line, when they are wrong."""
+    """An immutable set of keys. A wrong key or value raises `InputError` with a single line."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
@@ -30,17 +30,19 @@ class Parameters(pydantic.BaseModel):
             message = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
             if error["type"] != "value_error":
                 message += f", not {error['input']}"
-            is_clear = not error["loc"] or message.startswith("unknown")
-            raise InputError(message if is_clear else f"{error['loc'][0]}: {message}") from None
+            # A message such as "unknown model" already says which key it is about.
+            if error["loc"] and not message.startswith("unknown"):
+                message = f"{error['loc'][0]}: {message}"
+            raise InputError(message) from None
 
     @classmethod
     def by_key(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """With each key spelt as the model spells it."""
+        """The same values, with each key in its usual spelling."""
         result: dict[str, Any] = {}
-        for spelt, value in values.items():
-            key = spelling.match(spelt, cls.model_fields)
+        for typed, value in values.items():
+            key = spelling.match(typed, cls.model_fields)
             if key is None:
-                raise InputError(unknown("key", spelt, cls.model_fields))
+                raise InputError(unknown("key", typed, cls.model_fields))
             if key in result:
                 raise InputError(f'key "{key}" is given twice')
             result[key] = value
@@ -48,7 +50,7 @@ class Parameters(pydantic.BaseModel):
 
     @classmethod
     def from_values(cls, values: dict[str, Any], file: Path, base: Path | None) -> Self:
-        """Relative paths start from `base`, or from the working folder."""
+        """The keys of a file. Relative paths start from `base`, or else from the working folder."""
         token = spelling.BASE.set(base)
         try:
             with naming(file.name):
@@ -59,6 +61,7 @@ class Parameters(pydantic.BaseModel):
 
 @contextmanager
 def naming(source: str) -> Iterator[None]:
+    """Put the name of a file or a flag in front of any `InputError`."""
     try:
         yield
     except InputError as error:
@@ -81,24 +84,28 @@ class _Loader(yaml.BaseLoader):
         is_alias = self.check_event(yaml.AliasEvent)
         node: Any = super().compose_node(parent, index)
         # Aliases of aliases can make a small file stand for a vast one.
-        if (
-            is_alias
-            and node.id != "scalar"
-            and any(getattr(n, "id", "") != "scalar" for n in node.value)
-        ):
+        if is_alias and not _is_flat(node):
             raise InputError("an alias may stand for a value or a list of values only")
         return node
 
 
+def _is_flat(node: yaml.Node) -> bool:
+    if isinstance(node, yaml.ScalarNode):
+        return True
+    return all(isinstance(item, yaml.ScalarNode) for item in node.value)
+
+
 def parse(text: str) -> Any:
-    """YAML or JSON, with the quotes and spaces that word processors put in."""
+    """Parse YAML or JSON, even with the quotes and spaces that word processors put in."""
     text = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{ZERO WIDTH SPACE}", "")
-    text = re.sub(r"(?m)^```\w*\s*?$", "", text)  # as copied from a Markdown page
+    text = re.sub(r"(?m)^```\w*\s*?$", "", text)  # It may be copied from a Markdown page.
     try:
         json.loads(text)
-        text = text.replace("\t", " ")  # JSON allows tabs between tokens, and YAML does not
+        text = text.replace("\t", " ")  # JSON allows tabs between tokens, and YAML does not.
     except (ValueError, RecursionError):
-        text = re.sub("[\u201c\u201d]", '"', re.sub("(?<!\\w)\u2018|\u2019(?!\\w)", "'", text))
+        # Curly quotes become straight ones. An apostrophe within a word is left alone.
+        text = re.sub("(?<!\\w)\u2018|\u2019(?!\\w)", "'", text)
+        text = re.sub("[\u201c\u201d]", '"', text)
         text = text.expandtabs(4)
     try:
         documents = [d for d in yaml.load_all(text, _Loader) if d != ""]
@@ -120,7 +127,7 @@ def read(path: Path) -> dict[str, Any]:
         except OSError as error:
             raise InputError(f"cannot be read: {error.strerror}") from None
         if len(content) > MAX_FILE_BYTES:
-            raise InputError("is over 1 MiB, so not a file of parameters")
+            raise InputError("is over 1 MiB, which is too large for a study or a site")
         values = parse(records.decode(content))
         if not isinstance(values, dict):
             raise InputError("is empty" if values is None else "must hold lines of `key: value`")

@@ -13,7 +13,7 @@ from ddlbench.core.data import Data, Model
 from ddlbench.core.errors import InputError, Unsupported
 from ddlbench.core.options import TRAINING
 from ddlbench.core.outcomes import PlanRecord, Prices
-from ddlbench.core.resources import commit
+from ddlbench.core.resources import PACKAGE, SHIPPED, commit
 from ddlbench.core.tasks import CollectivesTask, ProfileTask, RunTask, Task, TrainerTask, recast
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.study import planners
@@ -48,6 +48,8 @@ class Plan:
     #: By the model's name and the dataset's label: the inspected model, or why they do not fit.
     inspections: dict[tuple[str, str], "Inspection | str"] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    #: See `digest_of_inputs`.
+    inputs: str = ""
 
     @property
     def runs(self) -> list[Task]:
@@ -95,6 +97,7 @@ class Plan:
             site=site.name,
             prices=folders.plan(folder).get("prices", {}) | {site.name: prices},
             tasks=[task.path for task in self.tasks],
+            inputs=self.inputs,
         )
         records.write(folder / "plan.json", record)
 
@@ -116,13 +119,30 @@ def make_plan(
     for model in models_of(study).values():
         if model.code:
             usercode.load(model.code)
-    plan = Plan(study, site, purpose)
-    templates = [_template(plan, each) for each in configurations(study, site, folder)]
+    everything = configurations(study, site, folder)
+    plan = Plan(study, site, purpose, inputs=digest_of_inputs(study, site, purpose, everything))
+    templates = [_template(plan, configuration) for configuration in everything]
     if purpose is Purpose.VERIFY:
         plan.tasks = _verification_tasks(plan, templates)
     else:
         plan.tasks = _benchmark_tasks(plan, templates, nodes)
     return plan
+
+
+def digest_of_inputs(
+    study: Study, site: Site, purpose: Purpose, everything: Sequence[Configuration]
+) -> str:
+    """This changes with the study, the site, the user's code and data, and ddlbench itself."""
+    ddlbench_files = sorted([*PACKAGE.rglob("*.py"), *SHIPPED.glob("notebooks/*.ipynb")])
+    return records.digest(
+        [
+            study.to_yaml(),
+            repr(site),
+            purpose.name,
+            [configuration.config.id for configuration in everything],
+            [records.file_digest(file) for file in ddlbench_files],
+        ]
+    )
 
 
 def _template(plan: Plan, configuration: Configuration) -> Task:

@@ -10,12 +10,12 @@ from ddlbench.app.explore.viewer import Viewer
 
 
 def explore() -> widgets.Tab:
-    """Study files are saved in the working folder, and studies under its results/."""
+    """The front end. It saves study files in the working folder, and runs them in results/."""
     viewer = Viewer()
 
-    def started(folder: Path, driver: subprocess.Popen) -> None:
+    def on_start(folder: Path, driver: subprocess.Popen) -> None:
         viewer.follow(folder, driver)
         tabs.selected_index = 1
 
-    tabs = widgets.Tab([Designer(started).box, viewer.box], titles=["Design", "Watch"])
+    tabs = widgets.Tab([Designer(on_start).box, viewer.box], titles=["Design", "Watch"])
     return tabs

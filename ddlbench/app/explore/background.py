@@ -1,43 +1,46 @@
-"""Work that must not hold the kernel up, and how its outcome is shown."""
+"""Work that must not hold up the kernel, and how its outcome is shown."""
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import ipywidgets as widgets
 
-from ddlbench.analysis.tables import Text
+from ddlbench.analysis.tables import Table, Text
 from ddlbench.core.errors import one_line
 
 STYLE = {"description_width": "8em"}
+_BOX_STYLE = "line-height:1.4;display:inline-block;max-width:100%;overflow:auto;max-height:30em"
+_REFRESH_SECONDS = 2
 
 
-def html(*parts: Any) -> str:
-    """Tables and texts, which escape what they hold."""
-    shown = "".join((Text(part) if isinstance(part, str) else part)._repr_html_() for part in parts)
-    style = "line-height:1.4;display:inline-block;max-width:100%;overflow:auto;max-height:30em"
-    return f'<div class="jp-RenderedHTMLCommon" style="{style}">{shown}</div>'
+def html(*parts: str | Text | Table) -> str:
+    """These parts as HTML. Whatever they hold is escaped."""
+    content = "".join((Text(it) if isinstance(it, str) else it)._repr_html_() for it in parts)
+    return f'<div class="jp-RenderedHTMLCommon" style="{_BOX_STYLE}">{content}</div>'
 
 
 class Refresher:
-    """Calls `work` on a thread when asked, and again every `seconds` for as long as it returns
-    True. Requests that come meanwhile become one. An error is shown in `place`."""
+    """Calls `work` on a thread when asked, and again every few seconds while it returns True.
 
-    def __init__(
-        self, work: Callable[[], bool | None], place: widgets.HTML, seconds: float = 2
-    ) -> None:
-        self._asked = threading.Event()
-        threading.Thread(target=self._serve, args=(work, place, seconds), daemon=True).start()
+    Requests that arrive during a call become one request. An error is shown in `error_place`.
+    """
 
-    def ask(self, *_: Any) -> None:
-        self._asked.set()
+    def __init__(self, work: Callable[[], bool | None], error_place: widgets.HTML) -> None:
+        self._work = work
+        self._error_place = error_place
+        self._is_asked = threading.Event()
+        threading.Thread(target=self._serve, daemon=True).start()
 
-    def _serve(self, work: Callable[[], bool | None], place: widgets.HTML, seconds: float) -> None:
-        again = None
+    def ask(self, *_: object) -> None:
+        self._is_asked.set()
+
+    def _serve(self) -> None:
+        is_repeating: bool | None = False
         while True:
-            self._asked.wait(seconds if again else None)
-            self._asked.clear()
+            self._is_asked.wait(_REFRESH_SECONDS if is_repeating else None)
+            self._is_asked.clear()
             try:
-                again = work()
+                is_repeating = self._work()
             except Exception as error:
-                again, place.value = None, html(one_line(error))
+                is_repeating = False
+                self._error_place.value = html(one_line(error))

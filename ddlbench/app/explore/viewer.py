@@ -1,34 +1,42 @@
-"""A study folder, live while it runs: its runs, their charts and their logs."""
+"""The Watch tab: a study folder's runs, charts and logs, kept current while the study runs."""
 
 import math
 import subprocess
 import threading
 import time
 from pathlib import Path
-from typing import Any
 
 import ipywidgets as widgets
 
-from ddlbench.analysis import courses, outcomes, results, scaling
+from ddlbench.analysis import outcomes, results
 from ddlbench.analysis.report import CHART
-from ddlbench.analysis.summary import workloads
+from ddlbench.analysis.results import StoredRun
+from ddlbench.analysis.sections import live_figures
 from ddlbench.analysis.tables import Table, Text, figure
 from ddlbench.app.explore.background import STYLE, Refresher, html
-from ddlbench.core import folder as folders
-from ddlbench.core.records import Record
+from ddlbench.core import records
+from ddlbench.core.lock import is_driven
 from ddlbench.launch.queue import Queue
 
 FILTERS = ("status", "implementation", "model", "dataset")
-SHOWN_RUNS, LOG_BYTES, SLURM_SECONDS = 200, 8000, 30
+MOST_RUNS_SHOWN = 200
+MOST_LOGS_SHOWN = 9
+LOG_BYTES_SHOWN = 8000
+#: While no driver is following the jobs, the scheduler is asked about them this often.
+SCHEDULER_SECONDS = 30
 
 
 class Viewer:
     def __init__(self) -> None:
-        wide, wrap = widgets.Layout(width="40em"), widgets.Layout(flex_flow="row wrap")
+        wide = widgets.Layout(width="40em")
+        wrapping = widgets.Layout(flex_flow="row wrap")
         self.study = widgets.Combobox(
-            description="study folder", placeholder="choose one, or type a path", options=_found(),
-            style=STYLE, layout=wide,
-        )  # fmt: skip
+            description="study folder",
+            placeholder="choose one, or type a path",
+            options=_nearby_studies(),
+            style=STYLE,
+            layout=wide,
+        )
         self.filters = {
             key: widgets.Dropdown(options=["all"], description=key, style=STYLE) for key in FILTERS
         }
@@ -36,147 +44,174 @@ class Viewer:
             options=[("", "")], description="log of", style=STYLE, layout=wide
         )
         self.cancel_button = widgets.Button(description="Cancel", icon="stop", disabled=True)
-        self.state, self.table, self.log = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self.state = widgets.HTML()
+        self.table = widgets.HTML()
+        self.log = widgets.HTML()
         self.charts = widgets.Output()
-        self._drawn: Any = None
-        self._asked_slurm = -math.inf
-        self._driver: subprocess.Popen | None = None  # the last that was started from here
-        self._driven: Path | None = None
-        self._cancelling: Path | None = None
+
+        #: The status and the length of the curve of each run, when the charts were last drawn.
+        self._drawn: list[tuple[Path, str, int]] | None = None
+        self._asked_scheduler_at = -math.inf
+        #: The last driver that was started from this notebook, and its folder.
+        self._driver: subprocess.Popen | None = None
+        self._driver_folder: Path | None = None
+        self._folder_being_cancelled: Path | None = None
 
         self.refresher = Refresher(self._refresh, self.state)
         for control in (self.study, self.run, *self.filters.values()):
             control.observe(self.refresher.ask, "value")
         self.cancel_button.on_click(lambda _: threading.Thread(target=self._cancel).start())
-        top = widgets.Box([self.study, self.cancel_button], layout=wrap)
-        filters = widgets.Box([*self.filters.values()], layout=wrap)
+        top = widgets.Box([self.study, self.cancel_button], layout=wrapping)
+        filters = widgets.Box(list(self.filters.values()), layout=wrapping)
         self.box = widgets.VBox(
             [top, self.state, filters, self.table, self.run, self.log, self.charts]
         )
 
     def follow(self, folder: Path, driver: subprocess.Popen) -> None:
-        self._driven, self._driver = folder, driver
-        self.study.options, self.study.value = _found(), str(folder)
+        self._driver = driver
+        self._driver_folder = folder
+        self.study.options = _nearby_studies()
+        self.study.value = str(folder)
         self.refresher.ask()
 
+    def _folder(self) -> Path:
+        return Path(self.study.value).expanduser().resolve()
+
+    def _driver_of(self, folder: Path) -> subprocess.Popen | None:
+        return self._driver if folder == self._driver_folder else None
+
     def _cancel(self) -> None:
-        """A driver that is still preparing would submit afterwards, so it is stopped too."""
-        folder = self._cancelling = Path(self.study.value).expanduser().resolve()
+        folder = self._folder_being_cancelled = self._folder()
         try:
-            if folder == self._driven and self._driver:
-                self._driver.terminate()
-                self._driver.wait()
+            # A driver that is still preparing would submit its jobs afterwards.
+            if driver := self._driver_of(folder):
+                driver.terminate()
+                driver.wait()
             Queue(folder).cancel("cancelled in JupyterLab")
         finally:
-            self._cancelling = None
+            self._folder_being_cancelled = None
             self.refresher.ask()
 
     def _refresh(self) -> bool:
-        """True while there is more to come."""
+        """Show the folder as it is now. Returns whether the study is still running."""
         if not self.study.value.strip():
             return False
-        folder = Path(self.study.value).expanduser().resolve()
-        is_ours = (
-            folder == self._driven and self._driver is not None and self._driver.poll() is None
-        )
-        queue, is_driven = Queue(folder), is_ours or folders.is_driven(folder)
-        if not is_driven and time.monotonic() - self._asked_slurm > SLURM_SECONDS:
-            self._asked_slurm = time.monotonic()
-            queue.refresh()
-        runs = results.launches(folder)
-        is_live = is_driven or bool(queue.jobs)
-        self.cancel_button.disabled = not is_live or self._cancelling == folder
-        said = (
-            _tail(folder / "driver.log").strip().splitlines()[-1:] if folder == self._driven else []
-        )
-        self.state.value = html(Text(outcomes.tally(runs), "h4"), *said)
-        for key, menu in self.filters.items():
-            _offer(menu, ["all", *sorted({run[key] for run in runs})])
-        chosen = [
-            r for r in runs if all(m.value in ("all", r[key]) for key, m in self.filters.items())
-        ]
-        more = [f"The first {SHOWN_RUNS} of {len(chosen):,}."] * (len(chosen) > SHOWN_RUNS)
-        self.table.value = html(*more, Table([*map(_row, chosen[:SHOWN_RUNS])]))
-        self._show_log(folder, chosen)
+        folder = self._folder()
+        is_running = self._is_running(folder)
+        self.cancel_button.disabled = not is_running or self._folder_being_cancelled == folder
+        runs = results.stored_runs(folder)
+        driver_output = _tail(folder / "driver.log") if self._driver_of(folder) else ""
+        last_line = driver_output.strip().splitlines()[-1:]
+        self.state.value = html(Text(outcomes.tally(runs), "h4"), *last_line)
+        chosen = self._filtered(runs)
+        self._show_table(chosen)
+        self._show_log(chosen)
         self._draw(chosen)
-        return is_live
+        return is_running
 
-    def _show_log(self, folder: Path, runs: list[Record]) -> None:
-        begun = sorted(
-            (r for r in runs if r["status"] != "pending"), key=lambda r: r["status"] == "ok"
-        )
-        _offer(
-            self.run,
-            [
-                ("", ""),
-                *((f"{r['run_id']} ({r['status']})", r["run_id"]) for r in begun[:SHOWN_RUNS]),
-            ],
-        )
-        parts = []
-        for run in (run for run in begun if run["run_id"] == self.run.value):
-            attempts = sorted(
-                run["folder"].glob("logs/attempt*"), key=lambda path: (len(path.name), path)
-            )
-            files = sorted(attempts[-1].glob("*.log"))[:9] if attempts else []
-            files += [log for log in folder.glob("jobs/*.log") if log.name in (run["reason"] or "")]
-            texts = {file.name: text for file in files if (text := _tail(file))}
-            parts += [
-                part
-                for name, text in texts.items()
-                for part in (Text(name, "h5"), Text(text, "pre"))
-            ]
-            parts = parts or [Text(run["reason"] or "Its logs are empty.")]
-        self.log.value = html(*parts)
+    def _is_running(self, folder: Path) -> bool:
+        queue = Queue(folder)
+        driver = self._driver_of(folder)
+        if (driver and driver.poll() is None) or is_driven(folder):
+            return True
+        if time.monotonic() - self._asked_scheduler_at > SCHEDULER_SECONDS:
+            self._asked_scheduler_at = time.monotonic()
+            queue.refresh()
+        return bool(queue.jobs)
 
-    def _draw(self, chosen: list[Record]) -> None:
-        """Only on news: drawing again would undo what the reader had picked on the charts."""
-        curves = [run["folder"] / "metrics.jsonl" for run in chosen]
-        news = [
-            (r["status"], c, c.exists() and c.stat().st_size)
-            for r, c in zip(chosen, curves, strict=True)
+    def _filtered(self, runs: list[StoredRun]) -> list[StoredRun]:
+        """Offer these runs' values in the menus, and return the runs that the menus let through."""
+        rows = [_row(run) for run in runs]
+        for key, menu in self.filters.items():
+            names = ["all", *sorted({str(row[key]) for row in rows})]
+            _offer(menu, [(name, name) for name in names])
+        return [
+            run
+            for run, row in zip(runs, rows, strict=True)
+            if all(menu.value in ("all", row[key]) for key, menu in self.filters.items())
         ]
-        if news != self._drawn:
-            self._drawn, found = news, workloads(chosen)
-            figures = [*list(courses.learning(found))[:1], *scaling.throughput(found)]
+
+    def _show_table(self, runs: list[StoredRun]) -> None:
+        table = Table([_row(run) for run in runs[:MOST_RUNS_SHOWN]])
+        if len(runs) > MOST_RUNS_SHOWN:
+            self.table.value = html(f"The first {MOST_RUNS_SHOWN} of {len(runs):,}.", table)
+        else:
+            self.table.value = html(table)
+
+    def _show_log(self, runs: list[StoredRun]) -> None:
+        started = [run for run in runs if run.status != "pending"]
+        started.sort(key=lambda run: run.status == "ok")  # Runs with a problem come first.
+        options = [(f"{run.task.id} ({run.status})", run.task.id) for run in started]
+        _offer(self.run, [("", ""), *options[:MOST_RUNS_SHOWN]])
+        chosen = next((run for run in started if run.task.id == self.run.value), None)
+        self.log.value = html(*_logs(chosen)) if chosen else html()
+
+    def _draw(self, runs: list[StoredRun]) -> None:
+        """Draw only when there is news, because it undoes what the reader picked on the charts."""
+        progress = [(run.curve_file, run.status, _size(run.curve_file)) for run in runs]
+        if progress != self._drawn:
+            self._drawn = progress
             self.charts.outputs = tuple(
-                {"output_type": "display_data", "data": {CHART: f.to_dict()}, "metadata": {}}
-                for f in figures
+                {"output_type": "display_data", "data": {CHART: chart.to_dict()}, "metadata": {}}
+                for chart in live_figures(runs)
             )
 
 
-def _found() -> list[str]:
-    """The latest first. A notebook's working folder is its own, so its parent is searched too."""
-    patterns = ("*/plan.json", "results/*/plan.json")
+def _nearby_studies() -> list[str]:
+    """The latest comes first. A notebook runs in its own folder, so the parent is searched too."""
     plans = {
-        p
+        plan
         for top in (Path.cwd(), Path.cwd().parent)
-        for pattern in patterns
-        for p in top.glob(pattern)
+        for pattern in ("*/plan.json", "results/*/plan.json")
+        for plan in top.glob(pattern)
     }
     return [str(plan.parent) for plan in sorted(plans, key=lambda plan: -plan.stat().st_mtime)]
 
 
-def _offer(menu: widgets.Dropdown, options: list[Any]) -> None:
-    """New options, with the choice kept if it is among them."""
+def _offer(menu: widgets.Dropdown, options: list[tuple[str, str]]) -> None:
+    """Give a menu these labels and values. Its choice is kept if it is among them."""
     if list(menu.options) != options:
-        values, chosen = [o if isinstance(o, str) else o[1] for o in options], menu.value
+        chosen = menu.value
+        values = [value for _, value in options]
         menu.options = options
         menu.value = chosen if chosen in values else values[0]
 
 
-def _row(run: Record) -> Record:
-    row = {
-        key: run[key]
-        for key in ("implementation", "workers", "model", "dataset", "repeat", "status")
+def _row(run: StoredRun) -> dict[str, str | int | None]:
+    rate = run.outcome.get("samples_per_second")
+    accuracy = run.outcome.get("accuracy")
+    return {
+        "implementation": run.config.implementation,
+        "workers": run.config.workers,
+        "model": run.model,
+        "dataset": run.dataset,
+        "repeat": run.task.repeat,
+        "status": run.status,
+        "samples/s": figure(rate) if rate else None,
+        "accuracy": None if accuracy is None else f"{accuracy:.1%}",
+        "reason": run.reason,
     }
-    row["samples/s"] = run["samples_per_second"] and figure(run["samples_per_second"])
-    row["accuracy"] = None if run["accuracy"] is None else f"{run['accuracy']:.1%}"
-    return row | {"reason": run["reason"]}
+
+
+def _logs(run: StoredRun) -> list[Text]:
+    """The ends of the logs of a run's last attempt, and of any job log that its reason names."""
+    attempt = run.task_folder / "logs" / f"attempt{records.attempts(run.task_folder)}"
+    files = sorted(attempt.glob("*.log"))[:MOST_LOGS_SHOWN]
+    files += [log for log in run.study_folder.glob("jobs/*.log") if log.name in (run.reason or "")]
+    parts = []
+    for file in files:
+        if text := _tail(file):
+            parts += [Text(file.name, "h5"), Text(text, "pre")]
+    return parts or [Text(run.reason or "Its logs are empty.")]
+
+
+def _size(file: Path) -> int:
+    return file.stat().st_size if file.exists() else 0
 
 
 def _tail(file: Path) -> str:
     if not file.exists():
         return ""
     with file.open("rb") as stream:
-        stream.seek(max(file.stat().st_size - LOG_BYTES, 0))
+        stream.seek(max(_size(file) - LOG_BYTES_SHOWN, 0))
         return stream.read().decode(errors="replace")
