@@ -42,17 +42,17 @@ class Progress:
                 end_times.append(outcome["ended_at"])
                 self._environments[task.config.implementation] = outcome["environment"]
         if end_times:
-            self._print(f"Reusing {_counted(len(end_times), 'result')} from {_period(end_times)}.")
+            self.say(f"Reusing {_counted(len(end_times), 'result')} from {_period(end_times)}.")
         for name in {environment["site"] for environment in self._environments.values()}:
             if name != site.name:
-                self._print(
+                self.say(
                     f"WARNING: results from site {name} are reused. For new ones, change --out."
                 )
         if self._total:
-            place = "this machine" if site.name == "local" else site.name
-            self._print(f"Starting {_counted(self._total, 'task')} on {place}.")
+            place = "this machine" if site.is_one_machine else site.name
+            self.say(f"Starting {_counted(self._total, 'task')} on {place}.")
         else:
-            self._print("Nothing to run.")
+            self.say("Nothing to run.")
 
     def update(self, queue: Queue) -> None:
         """Report what has happened since the last call."""
@@ -68,17 +68,17 @@ class Progress:
         if queue.trouble:
             reasons.add(queue.trouble)
         for reason in sorted(reasons):
-            self._print(f"Waiting: {reason}")
+            self.say(f"Waiting: {reason}")
         self._show_jobs(queue)
 
     def _report(self, task: Task, outcome: Outcome) -> None:
         done = self._total - len(self._unfinished)
-        self._print(f"[{done}/{self._total}] {task.title}: {_summary(task, outcome)}")
+        self.say(f"[{done}/{self._total}] {task.title}: {_summary(task, outcome)}")
         if task.folder == RunTask.folder and "environment" in outcome:
             now = outcome["environment"]
             before = self._environments.setdefault(task.config.implementation, now)
             if changes := "; ".join(outcomes.changes(before, now)):
-                self._print(
+                self.say(
                     f"WARNING: not pooled with earlier results, because these changed: {changes}."
                 )
 
@@ -90,7 +90,7 @@ class Progress:
             self._display = self._display or ipython.display.display(table, display_id=True)
             self._display.update(table)
 
-    def _print(self, line: str) -> None:
+    def say(self, line: str) -> None:
         """Each line is printed only once."""
         if line not in self._printed:
             self._printed.add(line)

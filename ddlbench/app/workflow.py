@@ -107,8 +107,9 @@ def benchmark(plan: Plan, out: str | Path, detach: bool = False) -> None:
     folder = folders.claim(out)
     with locked(folder):
         if detach:
-            Progress(plan, folder).announce()
-            print(f"{execution.detach(plan, folder)} jobs are in the queue.", flush=True)
+            progress = Progress(plan, folder)
+            progress.announce()
+            progress.say(f"{execution.detach(plan, folder, progress.say)} jobs are in the queue.")
         else:
             _execute(plan, folder)
 
@@ -191,7 +192,7 @@ def report(
 def _execute(plan: Plan, folder: Path) -> None:
     progress = Progress(plan, folder)
     progress.announce()
-    execution.execute(plan, folder, progress.update)
+    execution.execute(plan, folder, progress.update, progress.say)
 
 
 def _write_report(

@@ -63,7 +63,7 @@ def _with_machine(config: Config, keys: Combination, site: Site) -> Config:
     if device == "auto":
         device = "cuda" if site.gpus_per_node else "cpu"
     threads = keys.get(options.THREADS, default_threads(site, device))
-    if site.is_local or description.one_process:
+    if site.is_one_machine or description.one_process:
         per_node = config.workers
     else:
         per_node = even_share(config.workers, node_capacity(site, device, threads))

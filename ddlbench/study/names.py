@@ -7,8 +7,8 @@ from typing import Any
 
 from ddlbench.core import options, spelling
 from ddlbench.core.errors import unknown
-from ddlbench.core.resources import shipped_yaml
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.study import sites
 from ddlbench.workloads import catalog
 
 
@@ -24,7 +24,7 @@ class Names:
 
 def _site(value: Any) -> str:
     typed = spelling.text(value)
-    known = ["local", "slurm", *shipped_yaml("slurm/sites")]
+    known = sites.names()
     if name := spelling.match(typed, known):
         return name
     if spelling.path(typed).is_file():

@@ -30,7 +30,7 @@ def _data_refusal(config: Config, data: Data) -> str | None:
 
 
 def _site_refusal(config: Config, site: Site) -> str | None:
-    if config.backend == "mpi" and site.is_local:
+    if config.backend == "mpi" and not site.can_start_mpi:
         return "MPI ranks are started by srun, so they need a Slurm site"
     if site.nodes and config.nodes > site.nodes:
         return f"it needs {config.nodes} nodes, and {site.name} has {site.nodes}"
@@ -41,7 +41,7 @@ def _site_refusal(config: Config, site: Site) -> str | None:
     cores_per_node = config.workers_per_node * config.threads
     if site.gpus_per_node and gpus_per_node > site.gpus_per_node:
         needed, available = f"{gpus_per_node} GPUs", site.gpus_per_node
-    elif not site.is_local and cores_per_node > (site.cores_per_node or 1):
+    elif not site.may_oversubscribe_cores and cores_per_node > (site.cores_per_node or 1):
         needed, available = f"{cores_per_node} cores", site.cores_per_node or 1
     else:
         return None

@@ -16,10 +16,9 @@ from ddlbench.core import folder as folders
 from ddlbench.core import records, spelling
 from ddlbench.core.errors import InputError, one_line
 from ddlbench.core.lock import is_driven
-from ddlbench.core.resources import shipped_yaml
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.launch.execution import jobs_of
-from ddlbench.study import files
+from ddlbench.study import files, sites
 from ddlbench.study.parameters import Study
 from ddlbench.workloads import catalog
 
@@ -59,7 +58,7 @@ class Designer:
             "site": widgets.Combobox(
                 description="site",
                 placeholder="local; or slurm, a name, a file",
-                options=["local", "slurm", *shipped_yaml("slurm/sites")],
+                options=sites.names(),
                 style=STYLE,
             ),
             "workers": _text_box("workers", "1, 2"),
@@ -150,5 +149,5 @@ class Designer:
         plan = workflow.plan_study(study)
         jobs = jobs_of(plan, plan.to_do(None))
         heading = Text(f"The plan: {len(plan.runs):,} runs in {len(jobs):,} jobs", "h4")
-        cost = [] if plan.site.name == "local" else [overview.cost_bound(jobs)]
+        cost = [overview.cost_bound(jobs)] if plan.site.enforces_time_limits else []
         self.plan.value = html(heading, *cost, *overview.runs(plan))
