@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol, Required, TypedDict
+from typing import Required, TypedDict
 
 from ddlbench.analysis.labels import counted
 from ddlbench.analysis.results import StoredRun
@@ -13,9 +13,6 @@ from ddlbench.core import records
 from ddlbench.core.config import dataset_label
 from ddlbench.core.outcomes import Environment
 from ddlbench.core.tasks import RunTask
-
-#: Past this many, jobs in one state share a line.
-LISTED_JOBS = 30
 
 
 class RunBrief(TypedDict, total=False):
@@ -108,18 +105,3 @@ def changes(before: Environment, after: Environment) -> list[str]:
         for key in before | after
         if before.get(key) != after.get(key)
     ]
-
-
-class ListedJob(Protocol):
-    """What the table of jobs shows of each."""
-
-    name: str
-    job_id: str | None
-    detail: str
-
-
-def jobs(queued: Sequence[ListedJob]) -> Table:
-    if len(queued) <= LISTED_JOBS:
-        return Table([{"job": j.name, "id": j.job_id, "state": j.detail} for j in queued])
-    counts = Counter(job.detail for job in queued)
-    return Table([{"jobs": count, "state": state} for state, count in counts.most_common()])

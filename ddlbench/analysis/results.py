@@ -328,25 +328,3 @@ def _frame_of_points(
         about_run = {column: row[column] for column in run_columns}
         table += [about_run | point for point in points]
     return pd.DataFrame(table, columns=[*run_columns, *point_columns])
-
-
-# The untyped forms, for the callers that have not yet moved to those above.
-
-
-def tasks(
-    study: str | Path, kind: str = "runs", earlier: bool = False
-) -> Iterator[tuple[Path, Task, Any]]:
-    return _read_tasks(Path(study).expanduser(), kind, earlier)
-
-
-def launches(*studies: str | Path, earlier: bool = False) -> list[Any]:
-    return [
-        {
-            **_row(run),
-            "folder": run.task_folder,
-            "spec": run.task,
-            "outcome": run.outcome,
-            "stored": run,
-        }
-        for run in stored_runs(*studies, earlier=earlier)
-    ]

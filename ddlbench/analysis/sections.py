@@ -158,11 +158,6 @@ class Analysis:
             print(f"results.csv was not written: {error.strerror}")
 
     @property
-    def runs(self) -> list[Any]:
-        """For the callers that have not yet moved to `stored_runs`."""
-        return results.rows_of(self.stored_runs)
-
-    @property
     def workloads(self) -> list["WorkloadView"]:
         """Only for copies of the released reference notebook. Use `tables` instead."""
         from ddlbench.analysis.released import WorkloadView
@@ -184,8 +179,3 @@ def _heading(workload: ResultTables) -> Text:
 
 def _unless_empty(table: Table) -> Section:
     return [table] if table.rows else []
-
-
-def verdict_row(verdict: Any) -> Any:
-    """For the callers that have not yet moved to `verification_table`."""
-    return verification_table([verdict]).rows[0]

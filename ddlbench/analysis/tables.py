@@ -4,10 +4,10 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any, TypeVar
+from typing import Any
 
 #: The media type under which a notebook's output carries a table's CSV and Markdown, for export.
 TABLE = "application/vnd.ddlbench.table+json"
@@ -122,13 +122,3 @@ def _html_cell(text: str) -> str:
 def _escaped(text: str) -> str:
     """Jupyter would take the text between two bare dollar signs for mathematics."""
     return escape(text).replace("$", "<span>$</span>")
-
-
-T = TypeVar("T")
-
-
-def group(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
-    groups: dict[Any, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
