@@ -58,6 +58,7 @@ quick: setup
 
 bench: $(QUICKSTART) $(call extra,deepspeed lightning)
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/quickstart.py
 	$(BIN)/python benchmarks/pipeline.py
 	$(BIN)/python benchmarks/partitioner.py

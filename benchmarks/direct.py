@@ -5,7 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -95,7 +95,7 @@ def launch(task: Task, study: Path) -> Outcome:
         sys.executable,
     ]
     subprocess.run(command, cwd=study, env=os.environ | {"DDLBENCH_JOB": "direct"}, check=False)
-    result = cast(Outcome, folders.outcome(study / task.path))
+    result = folders.outcome(study / task.path)
     if result["status"] != "ok":
         raise RuntimeError(f"{task.id}: {result['status']}: {result.get('reason')}")
     return result

@@ -14,7 +14,7 @@ from pathlib import Path
 from links import LINKS, ROOT, on_each_link, run_on
 
 from ddlbench.analysis.public import study_text
-from ddlbench.app import driver
+from ddlbench.app import workflow
 
 HOME = ROOT / "reference"
 PARTS = (*LINKS, "accuracy")
@@ -51,7 +51,7 @@ def rebuild(into: Path) -> None:
     with tempfile.TemporaryDirectory() as name:
         folders = unpack(Path(name))
         files = Path(name, "exported")
-        driver.report(folders, into / "report.html", notebook=HOME / "report.ipynb", export=files)
+        workflow.report(folders, into / "report.html", notebook=HOME / "report.ipynb", export=files)
         shutil.copyfile(min(files.glob("*.svg")), into / "rates.svg")
 
 

@@ -140,7 +140,7 @@ def inputs(study: Path) -> None:
 
 def photographs(study: Path, count: int = 1024) -> Data:
     """Textured files of ImageNet's usual size: 500 by 375 pixels, and about 110 kB."""
-    from ddlbench.workloads.sources.classfolders import Files, Split
+    from ddlbench.workloads.sources.imagefiles import ImageFiles, Split
     from ddlbench.workloads.sources.tree import Folder
 
     root, generator = study / "photographs", np.random.default_rng(0)
@@ -151,7 +151,7 @@ def photographs(study: Path, count: int = 1024) -> Data:
         coarse.resize((500, 375), Image.Resampling.BICUBIC).save(root / name, quality=88)
     data, tree = replace(DATASETS["imagenet"], train=count, location="."), Folder(root)
     split = Split(names, np.arange(count) % 2, np.array([tree.place(name) for name in names]))
-    return replace(data, source=Files(tree, {"train": split}, data).save(study))
+    return replace(data, source=ImageFiles(tree, {"train": split}, data).save(study))
 
 
 def start(study: Path) -> None:

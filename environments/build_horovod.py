@@ -3,7 +3,7 @@
     python build_horovod.py [--nccl] [--mpi] [--optional]
 
 Horovod 0.28.1 predates today's torch and compilers, so a few lines of its build files are edited
-first, and one fault in its choice of network is mended. The wheel is cached, so it compiles once.
+first, and one fault in its choice of network is fixed. The wheel is cached, so it compiles once.
 """
 
 import argparse
@@ -46,7 +46,9 @@ def cache_folder(nccl: bool, mpi: bool) -> Path:
     ).stdout
     recipe = hashlib.sha256(Path(__file__).read_bytes() + torch_build).hexdigest()[:10]
     name = [sys.implementation.cache_tag, platform.machine(), f"torch{torch_version()}"]
-    kind = ("nccl" if nccl else "cpu") + "-mpi" * mpi
+    kind = "nccl" if nccl else "cpu"
+    if mpi:
+        kind += "-mpi"
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return root / "ddlbench" / "horovod" / "-".join([*name, kind, recipe])
 

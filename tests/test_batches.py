@@ -14,7 +14,7 @@ from ddlbench.core.records import plain
 from ddlbench.workloads import images
 from ddlbench.workloads.batches import Batches, crop_and_flip
 from ddlbench.workloads.catalog import DATASETS, learning_rate
-from ddlbench.workloads.sources.classfolders import Files, Split
+from ddlbench.workloads.sources.imagefiles import ImageFiles, Split
 from ddlbench.workloads.sources.prepare import prepare
 from ddlbench.workloads.sources.tree import Folder
 
@@ -131,6 +131,8 @@ def test_a_dataset_of_imagenets_size_takes_a_rank_under_300_mb(tmp_path, kind):
         (tmp_path / name).parent.mkdir(parents=True)
         Image.new("RGB", (500, 375)).save(tmp_path / name)
         split = Split([name] * count, np.arange(count) % 1000, np.full((count, 2), -1))
-        data = replace(data, source=Files(Folder(tmp_path), {"train": split}, data).save(tmp_path))
+        data = replace(
+            data, source=ImageFiles(Folder(tmp_path), {"train": split}, data).save(tmp_path)
+        )
     program = GROWTH.format(data=plain(data), folder=str(tmp_path))
     assert int(subprocess.check_output([sys.executable, "-c", program])) < 300e6

@@ -14,7 +14,7 @@ from made_up import BASE
 from ddlbench import InputError, Study, load_collectives
 from ddlbench.analysis.results import rows
 from ddlbench.analysis.sections import Analysis
-from ddlbench.app import overview
+from ddlbench.app.support import implementations_table
 from ddlbench.core.config import Config
 from ddlbench.core.data import Model
 from ddlbench.implementations.world import World
@@ -100,7 +100,9 @@ def test_recomputing_keeps_far_less_for_the_backward_pass():
 
 
 def test_the_manuals_support_table_is_the_codes():
-    assert overview.support().to_markdown() in (ROOT / "docs" / "implementations.md").read_text()
+    assert (
+        implementations_table().to_markdown() in (ROOT / "docs" / "implementations.md").read_text()
+    )
 
 
 OUTSIDE = {

@@ -20,6 +20,7 @@ from ddlbench.analysis.sections import Analysis
 from ddlbench.app.workflow import plan_study
 from ddlbench.core import folder as folders
 from ddlbench.core.errors import Trouble
+from ddlbench.core.lock import is_driven, locked
 from ddlbench.core.resources import commit
 from ddlbench.launch.execution import execute
 from ddlbench.launch.launcher import OpenJob
@@ -388,8 +389,8 @@ def test_a_job_whose_sbatch_got_no_answer_is_not_submitted_again(tmp_path, keys,
 
 def test_a_driver_on_another_host_holds_the_folder_until_its_lease_ends(tmp_path):
     (tmp_path / ".driver.lock").write_text("login2")
-    with pytest.raises(InputError, match="on login2"), folders.lock(tmp_path):
+    with pytest.raises(InputError, match="on login2"), locked(tmp_path):
         pass
     os.utime(tmp_path / ".driver.lock", (0, 0))
-    with folders.lock(tmp_path):
-        assert folders.is_driven(tmp_path)
+    with locked(tmp_path):
+        assert is_driven(tmp_path)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ddlbench import InputError, Study
 from ddlbench.app.workflow import plan_study
-from ddlbench.study import cluster, files
+from ddlbench.study import files
 from ddlbench.study.expansion import combinations
 
 
@@ -24,7 +24,7 @@ def planned(**keys):
 
 
 def configs(**keys):
-    return [spec.config for spec in planned(**keys).runs]
+    return [task.config for task in planned(**keys).runs]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_an_ignored_key_neither_multiplies_nor_enters_the_id():
 
 def test_ids_survive_growth_and_moving_but_not_editing(tmp_path):
     def ids(folder, **keys):
-        return {spec.id for spec in planned(**folder | keys).runs}
+        return {task.id for task in planned(**folder | keys).runs}
 
     here, there = ((tmp_path / name).mkdir() or write_workload(tmp_path / name) for name in "ab")
     assert ids(here) == ids(there) < ids(here, repeats=2, implementations="pytorch,ddp", timeout=9)
@@ -225,13 +225,6 @@ def test_a_users_folder_cannot_pass_for_a_published_dataset(tmp_path):
         configs(datasets=str(tmp_path / "mnist"), batch_size=4)[0].dataset
         == f"{tmp_path.name}/mnist"
     )
-
-
-@pytest.mark.parametrize(
-    ("gres", "count"), [("(null)", 0), ("gpu:4", 4), ("gpu:a100:4(S:0,1),nvme:3500", 4)]
-)
-def test_gpus_are_counted_from_sinfo(gres, count):
-    assert cluster.count_gpus(gres) == count
 
 
 def test_a_study_copied_from_a_page_or_typed_in_wide_letters(tmp_path):

@@ -148,7 +148,7 @@ def _read_tasks(
             task = load_task(task_folder)
         except FileNotFoundError as error:
             raise InputError(f"{error}; run the study again to restore it") from None
-        yield task_folder, task, cast(Outcome, folders.outcome(task_folder))
+        yield task_folder, task, folders.outcome(task_folder)
 
 
 def verdicts(study: str | Path, tasks: Iterable[Task] = ()) -> list[Verdict]:

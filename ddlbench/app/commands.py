@@ -117,7 +117,7 @@ def status(arguments: Namespace) -> int:
     print(outcomes.tally(runs))
     if queue.trouble:
         print(f"Slurm does not answer: {queue.trouble}", file=sys.stderr)
-    for table in (jobs_table(queue.jobs), outcomes.problems([r for r in runs if "model" in r])):
+    for table in (jobs_table(queue.jobs), outcomes.problems(runs)):
         if table.rows:
             print(f"\n{table}")
     return 0
@@ -181,7 +181,7 @@ def compare(arguments: Namespace) -> int:
 
 def verify(arguments: Namespace) -> int:
     """check each implementation's updates against serial training, on the study's own models"""
-    from ddlbench.analysis.sections import verification_table
+    from ddlbench.analysis.verification import verification_table
     from ddlbench.app import workflow
 
     study = _study(arguments)

@@ -133,15 +133,6 @@ class Task:
             parts.append(self.node)
         return ", ".join(parts)
 
-    def __getattr__(self, name: str) -> Any:
-        """Callers that do not yet ask for a task's class get the fields of the other kinds."""
-        blank: dict[str, Any] = {"requests": {}, "save_weights": False}
-        blank |= dict.fromkeys(["verdict", "partition", "layers", "profile"])
-        blank |= {"data": Data("noise", [], 0, 0, 0, "", "plain"), "model": Model("none")}
-        if name not in blank:
-            raise AttributeError(name)
-        return blank[name]
-
 
 @dataclass(frozen=True, kw_only=True)
 class CollectivesTask(Task):

@@ -144,7 +144,7 @@ class Description:
         return len(self.pieces(range(batch), microbatches)) == microbatches
 
 
-def _fsdp_mesh(config: Config) -> Mesh:
+def fsdp_mesh(config: Config) -> Mesh:
     shards = config.workers_per_node if config.sharding == "node" else config.workers
     return Mesh([config.workers], shards=shards)
 
@@ -244,7 +244,7 @@ _BUILT_IN = (
         trainer="ddlbench.implementations.fsdp:FSDP",
         cost_model="ddlbench.advisor.data_parallel:FSDPCosts",
         options=(*_DATA_PARALLEL, "sharding"),
-        mesh=_fsdp_mesh,
+        mesh=fsdp_mesh,
         even_nodes=True,
         channels_last=False,
         fused=("adamw",),

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from ddlbench.core.mesh import Mesh
 from ddlbench.implementations.base import State
+from ddlbench.implementations.descriptions import fsdp_mesh, mesh_of_layout
 from ddlbench.implementations.distributed import Distributed
 from ddlbench.workloads import blocks
 
@@ -15,7 +16,11 @@ class FSDP(Distributed):
     predict = Distributed.predict_together
 
     def wrap(self) -> nn.Module:
-        device_mesh = _device_mesh(self.setup.mesh, self.setup.config.device)
+        mesh = self.setup.mesh
+        if self.setup.description.mesh is mesh_of_layout:
+            # A plug-in that uses this trainer without naming a mesh still expects it to shard.
+            mesh = fsdp_mesh(self.setup.config)
+        device_mesh = _device_mesh(mesh, self.setup.config.device)
         blocks.keep_weights_in_place(self.module)
         for unit in [*blocks.shards(self.module), self.module]:
             fully_shard(unit, mesh=device_mesh)

@@ -8,7 +8,7 @@ from typing import cast
 from ddlbench.core import folder as folders
 from ddlbench.core import records
 from ddlbench.core.config import Config
-from ddlbench.core.outcomes import NodeFindings, Outcome
+from ddlbench.core.outcomes import NodeFindings
 from ddlbench.core.resources import SHIPPED
 from ddlbench.core.tasks import DoctorTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
@@ -98,7 +98,7 @@ class _Examination:
     def __init__(self, task: DoctorTask, site: Site, folder: Path) -> None:
         self.task = task
         self.site = site
-        self.outcome = cast(Outcome, folders.outcome(folder / task.path))
+        self.outcome = folders.outcome(folder / task.path)
         self.reason = self.outcome.get("reason") or ""
         self.logs = folder / task.path / "logs" / "attempt1"
         implementation = task.config.implementation

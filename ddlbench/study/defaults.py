@@ -10,7 +10,7 @@ from ddlbench.core.mesh import even_share
 from ddlbench.study.expansion import Combination
 from ddlbench.study.parameters import Study
 from ddlbench.study.sites import Site
-from ddlbench.workloads.catalog import ONLY_NOISE, RECIPES, Recipe
+from ddlbench.workloads.catalog import ONLY_SYNTHETIC, RECIPES, Recipe
 
 #: Inference has enough steps for a 99th percentile of the latency.
 DEFAULT_STEPS = {options.TRAINING: 20, options.INFERENCE: 200}
@@ -37,7 +37,7 @@ def synthetic_kind(keys: Combination) -> str | None:
     """The value of `Config.synthetic`."""
     if keys[options.SYNTHETIC] == "jpeg":
         return "jpeg"
-    is_synthetic = keys[options.SYNTHETIC] or keys[options.DATASETS] in ONLY_NOISE
+    is_synthetic = keys[options.SYNTHETIC] or keys[options.DATASETS] in ONLY_SYNTHETIC
     return "noise" if is_synthetic else None
 
 

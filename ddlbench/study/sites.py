@@ -206,10 +206,6 @@ class Site(SiteFile):
     #: Whether jobs are ended at a time limit, and therefore have to ask for one.
     enforces_time_limits: bool
 
-    @property
-    def is_local(self) -> bool:
-        return self.is_one_machine
-
     def check_account(self) -> None:
         if self.needs_account and not self.account:
             raise InputError(

@@ -12,10 +12,10 @@ from ddlbench.core import records
 from ddlbench.core.errors import Unavailable, one_line
 from ddlbench.core.outcomes import NodeFindings, Outcome
 from ddlbench.core.tasks import DoctorTask
+from ddlbench.implementations.base import trainer_class
 from ddlbench.implementations.world import World
 from ddlbench.worker import position, staging
 from ddlbench.worker.session import Session
-from ddlbench.worker.training import trainer_class
 
 
 def run(session: Session[DoctorTask]) -> None:

@@ -19,7 +19,7 @@ from ddlbench.core.tasks import Task
 from ddlbench.implementations.world import PATIENCE, World
 from ddlbench.worker import position
 from ddlbench.worker.cores import machine, pin, quota, usable_cores
-from ddlbench.worker.position import Position
+from ddlbench.worker.position import ProcessPlace
 
 LOOPBACK = "127.0.0.1"
 #: Linux's request for the IPv4 address of a network interface.
@@ -80,7 +80,7 @@ def take_cores(world: World, task: Task) -> bool:
     return any(world.gather(is_short))
 
 
-def _check_position(here: Position, task: Task) -> None:
+def _check_position(here: ProcessPlace, task: Task) -> None:
     if here.size != task.processes:
         raise RuntimeError(f"{here.size} ranks were started, not the {task.processes} asked for")
     per_node = task.config.workers_per_node
@@ -146,7 +146,7 @@ def _address_of(interface: str) -> str | None:
     return socket.inet_ntoa(reply[20:24])
 
 
-def _store(here: Position, address: str, logs: Path) -> dist.Store:
+def _store(here: ProcessPlace, address: str, logs: Path) -> dist.Store:
     """The key-value store through which the ranks meet. Rank 0 serves it, and writes where."""
     if here.size == 1:
         return dist.HashStore()

@@ -16,7 +16,7 @@ NODES_VARIABLE = "DDLBENCH_NODES"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Position:
+class ProcessPlace:
     rank: int
     #: Its number among the ranks of its node.
     local_rank: int
@@ -33,15 +33,15 @@ def rank() -> int:
     return int(os.environ["SLURM_PROCID" if is_under_srun() else RANK_VARIABLE])
 
 
-def locate(planned_size: int) -> Position:
+def locate(planned_size: int) -> ProcessPlace:
     if is_under_srun():
-        return Position(
+        return ProcessPlace(
             rank=rank(),
             local_rank=int(os.environ["SLURM_LOCALID"]),
             size=int(os.environ["SLURM_STEP_NUM_TASKS"]),
             node=int(os.environ["SLURM_NODEID"]),
         )
-    return Position(rank=rank(), local_rank=rank(), size=planned_size, node=0)
+    return ProcessPlace(rank=rank(), local_rank=rank(), size=planned_size, node=0)
 
 
 def node_name() -> str:

@@ -163,8 +163,3 @@ def _slurm_allocation() -> dict[str, str]:
         if value := os.environ.get(f"SLURM_{name}"):
             allocation[name.removeprefix("JOB_").lower()] = value
     return allocation
-
-
-def describe_check(task: Task) -> records.Record:
-    """`TrainerTask.blank_verdict` replaces this."""
-    return {key: value for key, value in task.blank_verdict().items() if key != "verified"}

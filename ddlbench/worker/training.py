@@ -25,7 +25,6 @@ from ddlbench.core.data import Data
 from ddlbench.core.outcomes import CurvePoint, Outcome
 from ddlbench.implementations import meter
 from ddlbench.implementations.base import Trainer
-from ddlbench.implementations.base import trainer_class as trainer_class
 from ddlbench.worker import heartbeat
 from ddlbench.worker.clock import Clock, StepTimes
 from ddlbench.worker.evaluation import evaluate

@@ -132,7 +132,6 @@ DATASETS = {
 }
 #: The datasets that exist only as synthetic data.
 ONLY_SYNTHETIC = ("highres", "tokens")
-ONLY_NOISE = ONLY_SYNTHETIC
 #: What `datasets: all` means.
 IMAGE_DATASETS = tuple(name for name, data in DATASETS.items() if data.kind != "tokens")
 

@@ -22,8 +22,6 @@ from ddlbench.workloads.sources.contents import HELD_OUT_NAMES, TRAIN_NAMES
 from ddlbench.workloads.sources.imagefiles import ImageFiles, Split
 from ddlbench.workloads.sources.tree import Folder
 
-Files = ImageFiles
-
 #: A set whose pixels take no more than this is decoded while it is prepared.
 DECODED_BYTES = 2**30
 #: If its files take no more than this, each is opened and checked. Otherwise only some are.
