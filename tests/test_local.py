@@ -131,7 +131,7 @@ def test_ranks_are_pinned_and_private_and_stop_when_told(tmp_path, keys, name):
 
 def test_a_new_driver_takes_over_the_job_of_one_that_was_killed(tmp_path, keys):
     driver, family = start_and_stall(tmp_path, keys)
-    kernel = next(process for process in family if "ipykernel_launcher" in process.cmdline())
+    kernel = next(process for process in family if "ipykernel" in " ".join(process.cmdline()))
     driver.kill()
     driver.wait()
     wait_for(lambda: not kernel.is_running() or kernel.status() == "zombie", 30)

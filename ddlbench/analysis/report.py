@@ -6,8 +6,11 @@ The HTML file shows no code, and fetches nothing from the network.
 import base64
 import json
 import re
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -45,15 +48,26 @@ def bundle(chart: VegaLite) -> dict[str, Any]:
 def render(notebook: Path) -> str:
     blocks = list(_blocks(notebook))
     contents = _link_headings(blocks)
-    scripts = ""
-    if any(block.chart for block in blocks):
-        scripts = vl_convert.javascript_bundle()  # type: ignore[call-arg]
-        # This text would otherwise end the element that holds the scripts.
-        scripts = re.sub("</(script)", r"<\\/\1", scripts, flags=re.IGNORECASE)
+    scripts = chart_scripts() if any(block.chart for block in blocks) else ""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     page = environment.from_string(Path(__file__).with_name("report.html.j2").read_text("utf-8"))
     return page.render(blocks=blocks, contents=contents, scripts=scripts, version=__version__)
+
+
+@cache
+def chart_scripts() -> str:
+    """Vega and Vega-Lite, as the content of one script element.
+
+    Another process bundles them, because that would block all of this one's threads for seconds.
+    """
+    program = (
+        "import sys, vl_convert; sys.stdout.buffer.write(vl_convert.javascript_bundle().encode())"
+    )
+    command = [sys.executable, "-P", "-c", program]
+    scripts = subprocess.check_output(command, encoding="utf-8")
+    # This text would otherwise end that element.
+    return re.sub("</(script)", r"<\\/\1", scripts, flags=re.IGNORECASE)
 
 
 def _link_headings(blocks: list[_Block]) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ddlbench.app import commands
-from ddlbench.app.kernel import SLOW_OPTIONAL_IMPORT
+from ddlbench.app.kernel import GARBAGE_THRESHOLD, SLOW_OPTIONAL_IMPORT
 from ddlbench.core.errors import InputError, Trouble
 from ddlbench.core.version import __version__
 
@@ -41,8 +41,8 @@ def _set_up_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The locale of a job may lack some of the letters in a user's names.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Collecting garbage during large imports finds nothing, and takes a second.
-    gc.set_threshold(100_000)
+    # These two make imports faster, as they do in the kernel.
+    gc.set_threshold(GARBAGE_THRESHOLD)
     sys.modules.setdefault(SLOW_OPTIONAL_IMPORT, None)  # type: ignore[arg-type]
 
 

@@ -20,10 +20,15 @@ SHARED_KERNEL = "DDLBENCH_SHARED_KERNEL"
 #: Importing jsonschema, which papermill and Altair do, builds this package's parser if it is
 #: installed. That takes about as long as importing torch, and only serves to validate IRIs.
 SLOW_OPTIONAL_IMPORT = "rfc3987_syntax"
-_START_KERNEL = (
-    f"import sys; sys.modules[{SLOW_OPTIONAL_IMPORT!r}] = None; "
-    "from ipykernel.kernelapp import launch_new_instance; launch_new_instance()"
-)
+#: Collecting garbage during large imports finds nothing and takes a second, so it is done rarely.
+GARBAGE_THRESHOLD = 100_000
+_START_KERNEL = f"""
+import gc, sys
+gc.set_threshold({GARBAGE_THRESHOLD})
+sys.modules[{SLOW_OPTIONAL_IMPORT!r}] = None
+from ipykernel.kernelapp import launch_new_instance
+launch_new_instance()
+"""
 
 
 def shipped_notebook(name: str) -> Path:

@@ -7,6 +7,7 @@ reads the records, and its outputs become the report.
 
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +53,8 @@ def run_notebooks(study: Study, out: str | Path, detach: bool = False) -> Path:
     additions = folders.additions(out)
     folder = folders.claim(out)
     # Parameters that name the implementations are a whole study; see notebook.study_of.
-    parameters = {"implementations": study.implementations, **study.given(), "out": str(folder)}
+    study = Study(**{"implementations": study.implementations, **study.given()})
+    parameters = {**study.given(), "out": str(folder)}
     notebooks = folder / "notebooks"
     with locked(folder, "run"):
         if not detach and _is_up_to_date(study, folder):
@@ -208,7 +210,10 @@ def _write_report(
 
     first, *others = map(str, studies)
     parameters = {"out": first, "more_folders": others, "public": public}
-    executed = kernel.execute(notebook or shipped_notebook("4_analysis"), parameters, save_in)
+    with ThreadPoolExecutor(1) as background:
+        # Building the page's scripts takes two seconds, in which the kernel can draw the charts.
+        background.submit(page.chart_scripts)
+        executed = kernel.execute(notebook or shipped_notebook("4_analysis"), parameters, save_in)
     records.write_text(out, page.render(executed))
     if export:
         page.export(executed, export)
