@@ -265,7 +265,8 @@ def test_a_users_model_that_does_not_fit_the_data_is_refused(tmp_path):
         inspect(model, replace(VECTORS, shape=[5]))
 
 
-def test_editing_an_imported_neighbour_changes_the_model(tmp_path):
+def test_editing_an_imported_neighbour_changes_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", False)  # This is Python's default.
     fingerprints = []
     for width in (5, 6):
         (tmp_path / "sizes.py").write_text(f"WIDTH = {width}")

@@ -1,5 +1,6 @@
 """A second `run` skips the notebooks only if they would change nothing."""
 
+import json
 import os
 import shutil
 
@@ -94,6 +95,14 @@ def test_a_changed_file_is_noticed(work, monkeypatch, change):
 def test_a_deleted_file_is_noticed(work, monkeypatch, pattern):
     assert skips_the_notebooks(work, monkeypatch)
     next((work / "out").glob(pattern)).unlink()
+    assert not skips_the_notebooks(work, monkeypatch)
+
+
+def test_a_run_that_finished_before_weights_were_asked_for_is_noticed(work, monkeypatch):
+    (task_folder,) = work.glob("out/runs/*")
+    stored = json.loads((task_folder / "spec.json").read_text())
+    (task_folder / "spec.json").write_text(json.dumps(stored | {"save_weights": False}))
+    (task_folder / "weights.pt").unlink()
     assert not skips_the_notebooks(work, monkeypatch)
 
 

@@ -30,7 +30,9 @@ class RunBrief(TypedDict, total=False):
 
 def brief(study: Path) -> list[RunBrief]:
     """The state of each run. This is quicker than `stored_runs`, which loads every task."""
-    paths = [path for path in folders.plan(study)["tasks"] if path.startswith(f"{RunTask.folder}/")]
+    paths = [
+        path for path in folders.plan(study)["tasks"] if path.startswith(f"{RunTask.subfolder}/")
+    ]
     return [_read_brief(study / path) for path in paths]
 
 

@@ -130,7 +130,7 @@ def stored_tasks(
     """The study's tasks of one class, with their outcomes. `earlier` adds those of past plans."""
     return [
         (task, outcome)
-        for _, task, outcome in _read_tasks(Path(study).expanduser(), task_class.folder, earlier)
+        for _, task, outcome in _read_tasks(Path(study).expanduser(), task_class.subfolder, earlier)
         if isinstance(task, task_class)
     ]
 
@@ -188,7 +188,7 @@ def stored_runs(*studies: str | Path, earlier: bool = False) -> list[StoredRun]:
 
 
 def _runs_of(study: Path, name: str, earlier: bool) -> Iterator[StoredRun]:
-    stored = list(_read_tasks(study, RunTask.folder, earlier))
+    stored = list(_read_tasks(study, RunTask.subfolder, earlier))
     verified = _verified_implementations(verdicts(study, [task for _, task, _ in stored]))
     memory_peaks = {
         (task.config.id, outcome.get("platform_id")): outcome.get("peak_memory_bytes")

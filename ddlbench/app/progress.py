@@ -74,7 +74,7 @@ class Progress:
     def _report(self, task: Task, outcome: Outcome) -> None:
         done = self._total - len(self._unfinished)
         self.say(f"[{done}/{self._total}] {task.title}: {_summary(task, outcome)}")
-        if task.folder == RunTask.folder and "environment" in outcome:
+        if task.subfolder == RunTask.subfolder and "environment" in outcome:
             now = outcome["environment"]
             before = self._environments.setdefault(task.config.implementation, now)
             if changes := "; ".join(outcomes.changes(before, now)):

@@ -1,6 +1,6 @@
 """The order in which things happen. The commands, the notebooks and Python all come here.
 
-`run` executes the four notebooks. The first of them calls `prepare`, which plans the study and
+`run_notebooks` executes the four notebooks. The first calls `prepare`, which plans the study and
 saves the plan. The third calls `benchmark`, which launches the tasks and follows them. The last
 reads the records, and its outputs become the report.
 """
@@ -100,7 +100,7 @@ def prepare(study: Study, out: str | Path) -> Plan:
     folder = folders.claim(out)
     with locked(folder):
         plan = plan_study(study, folder)
-        plan.save(folder, Queue(folder).task_paths)
+        plan.save(folder)
     return plan
 
 
@@ -126,14 +126,14 @@ def profile(study: Study, out: str | Path) -> None:
         queue = Queue(folder)
         queue.refresh()
         instead = f"use `ddlbench advise {out}`, or another --out"
-        profile_paths = {path for path in queue.task_paths if _is_of(ProfileTask.folder, path)}
+        profile_paths = {path for path in queue.task_paths if _is_of(ProfileTask.subfolder, path)}
         if queue.is_detached or queue.task_paths != profile_paths:
             raise InputError(f"{out} has jobs in the queue; {instead}")
         dropped = set(folders.plan(folder)["tasks"]) - {task.path for task in plan.tasks}
-        dropped_runs = [path for path in dropped if _is_of(RunTask.folder, path)]
+        dropped_runs = [path for path in dropped if _is_of(RunTask.subfolder, path)]
         if any(records.is_finished(folder / path) for path in dropped_runs):
             raise InputError(f"{out} has results that this study would put aside; {instead}")
-        plan.save(folder, queue.task_paths)
+        plan.save(folder)
         if plan.to_do(folder):
             _execute(plan, folder)
 
@@ -141,7 +141,7 @@ def profile(study: Study, out: str | Path) -> None:
 def verify(study: Study, out: str | Path) -> list[Verdict]:
     """Verify each implementation afresh, on the study's own models and data."""
     folder = folders.claim(out)
-    if any(_is_of(RunTask.folder, path) for path in folders.plan(folder)["tasks"]):
+    if any(_is_of(RunTask.subfolder, path) for path in folders.plan(folder)["tasks"]):
         raise InputError(f"{out} holds a study; give verify a folder of its own")
     with locked(folder):
         plan = plan_study(study, folder, Purpose.VERIFY)
@@ -256,5 +256,5 @@ def _site_of(study: Study) -> Site:
     return launchers.describe_site(study.site, count_gpus=may_use_gpus)
 
 
-def _is_of(task_folder: str, path: str) -> bool:
-    return path.startswith(f"{task_folder}/")
+def _is_of(subfolder: str, path: str) -> bool:
+    return path.startswith(f"{subfolder}/")

@@ -54,7 +54,7 @@ class Task:
     #: The name of this kind of task in spec.json.
     kind: ClassVar[str]
     #: The subfolder of the study that holds tasks of this kind.
-    folder: ClassVar[str]
+    subfolder: ClassVar[str]
     #: The worker's function that each rank runs, as module:function. It is named rather than
     #: imported, because it needs torch.
     runner: ClassVar[str]
@@ -86,7 +86,7 @@ class Task:
 
     @property
     def path(self) -> str:
-        return f"{self.folder}/{self.id}"
+        return f"{self.subfolder}/{self.id}"
 
     @property
     def title(self) -> str:
@@ -114,15 +114,16 @@ class Task:
         """What it reads outside the study folder. A container has to mount these."""
         return []
 
-    def is_done(self, study: Path) -> bool:
-        return records.is_finished(study / self.path)
+    def is_done(self, study_folder: Path) -> bool:
+        return records.is_finished(study_folder / self.path)
 
-    def save(self, study: Path) -> None:
+    def save(self, study_folder: Path) -> None:
         record = {"run_id": self.id, "config_id": self.config.id, "kind": self.kind}
+        record.update(_BLANK_FIELDS)
         for member in fields(self):
             stored_name = _STORED_AS.get(member.name, member.name)
             record[stored_name] = _to_json(getattr(self, member.name))
-        records.write(study / self.path / "spec.json", record)
+        records.write(study_folder / self.path / "spec.json", record)
 
     def load_runner(self) -> Callable[..., Any]:
         return resolve_name(self.runner)
@@ -139,7 +140,7 @@ class CollectivesTask(Task):
     """One repeat of timing the collective operations. It has no model and no data."""
 
     kind = "run"
-    folder = "runs"
+    subfolder = "runs"
     runner = "ddlbench.worker.collectives:run"
 
     @property
@@ -152,7 +153,7 @@ class DoctorTask(Task):
     """A check of one of a site's Python environments, on the compute nodes."""
 
     kind = "doctor"
-    folder = "doctor"
+    subfolder = "doctor"
     runner = "ddlbench.worker.checkup:run"
 
     #: The implementations that use this environment.
@@ -199,7 +200,7 @@ class ModelTask(Task):
     @property
     def profile_path(self) -> str:
         """Where that profile is stored, if it has been made."""
-        return f"{ProfileTask.folder}/{self.profile_id}"
+        return f"{ProfileTask.subfolder}/{self.profile_id}"
 
     @property
     def outside_paths(self) -> list[str]:
@@ -213,7 +214,7 @@ class ProfileTask(ModelTask):
     """Times a model's layers and the links, and chooses the cuts of the pipelines."""
 
     kind = "profile"
-    folder = "profiles"
+    subfolder = "profiles"
     runner = "ddlbench.worker.profiling:run"
     is_preparation = True
 
@@ -279,7 +280,7 @@ class RunTask(TrainerTask):
     """One timed repeat of training or inference."""
 
     kind = "run"
-    folder = "runs"
+    subfolder = "runs"
     runner = "ddlbench.worker.runs:timed"
 
     save_weights: bool = False
@@ -290,9 +291,9 @@ class RunTask(TrainerTask):
     def title(self) -> str:
         return self._titled(self.subject, f"repeat {self.repeat}")
 
-    def is_done(self, study: Path) -> bool:
-        lacks_weights = self.save_weights and not (study / self.path / "weights.pt").exists()
-        return super().is_done(study) and not lacks_weights
+    def is_done(self, study_folder: Path) -> bool:
+        lacks_weights = self.save_weights and not (study_folder / self.path / "weights.pt").exists()
+        return super().is_done(study_folder) and not lacks_weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -300,7 +301,7 @@ class TraceTask(TrainerTask):
     """A few steps of a pipeline, in which every pass is recorded for the timeline."""
 
     kind = "trace"
-    folder = "traces"
+    subfolder = "traces"
     runner = "ddlbench.worker.runs:traced"
 
     @property
@@ -313,7 +314,7 @@ class MemoryTask(TrainerTask):
     """An untimed run that returns freed memory to the system, so that its peak can be compared."""
 
     kind = "memory"
-    folder = "memory"
+    subfolder = "memory"
     runner = "ddlbench.worker.runs:for_memory"
 
     @property
@@ -322,11 +323,11 @@ class MemoryTask(TrainerTask):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProfilerTask(TrainerTask):
+class TorchProfilerTask(TrainerTask):
     """A few steps under torch.profiler."""
 
     kind = "profiler"
-    folder = "profiler"
+    subfolder = "profiler"
     runner = "ddlbench.worker.runs:under_profiler"
 
     @property
@@ -339,7 +340,7 @@ class VerifyTask(TrainerTask):
     """A comparison with serial training, on the study's own model and data."""
 
     kind = "verify"
-    folder = "checks"
+    subfolder = "checks"
     runner = "ddlbench.worker.runs:verifying"
 
     @property
@@ -370,7 +371,7 @@ _CLASSES: dict[str, type[Task]] = {
         RunTask,
         TraceTask,
         MemoryTask,
-        ProfilerTask,
+        TorchProfilerTask,
         VerifyTask,
         ProfileTask,
         DoctorTask,
@@ -378,6 +379,25 @@ _CLASSES: dict[str, type[Task]] = {
 }
 #: The fields that spec.json stores under another name.
 _STORED_AS = {"batch_sizes": "rows", "node_capacity": "room"}
+#: In format 1, every spec.json has these fields, whatever its kind of task. Jobs that version 0.1.0
+#: has queued read them, and so does that version when it opens the folder.
+_BLANK_FIELDS: dict[str, Any] = {
+    "data": records.plain(
+        Data(kind="noise", shape=[], classes=0, train=0, held_out=0, fingerprint="", recipe="plain")
+    ),
+    "model": records.plain(Model("none")),
+    "save_weights": False,
+    "verdict": None,
+    "partition": None,
+    "layers": None,
+    "profile": None,
+    "requests": {},
+    "rows": [],
+    "probe": {},
+    "datasets": {},
+    "room": None,
+    "thorough": False,
+}
 _FROM_JSON: dict[str, Callable[[Any], Any]] = {
     "config": Config.from_settings,
     "data": Data.from_record,

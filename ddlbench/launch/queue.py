@@ -134,7 +134,7 @@ class Queue:
             records.end(self.folder / path, "cancelled", reason)
         self.jobs = self._load_jobs()
         self._stop_jobs(Ending("cancelled", reason))
-        return sum(Path(path).parent.name == RunTask.folder for path in unfinished)
+        return sum(Path(path).parent.name == RunTask.subfolder for path in unfinished)
 
     def without_outcome(self, task_paths: Sequence[str]) -> list[str]:
         return [path for path in task_paths if not (self.folder / path / "result.json").exists()]

@@ -20,7 +20,7 @@ from ddlbench.workloads.sources.prepare import prepare
 
 
 @dataclass(frozen=True)
-class Configuration:
+class PreparedConfig:
     """A test of collectives has no data and no model."""
 
     config: Config
@@ -40,7 +40,7 @@ def data_dir_of(study: Study, site: Site) -> Path:
     return Path(study.data_dir or site.data_dir or "data").resolve()
 
 
-def configurations(study: Study, site: Site, folder: Path | None) -> list[Configuration]:
+def configurations(study: Study, site: Site, folder: Path | None) -> list[PreparedConfig]:
     """With a study folder, data is downloaded and prepared in it. Without, nothing is written."""
     models = models_of(study)
     dataset_names = _short_names(study.datasets)
@@ -53,7 +53,7 @@ def configurations(study: Study, site: Site, folder: Path | None) -> list[Config
     for keys in combinations(study):
         if keys[options.PHASE] == options.COLLECTIVES:
             config = defaults.configure_collectives(keys, site, study)
-            by_id[config.id] = Configuration(config)
+            by_id[config.id] = PreparedConfig(config)
             continue
         entry = keys[options.DATASETS]
         data = prepared(entry, defaults.synthetic_kind(keys))
@@ -61,12 +61,12 @@ def configurations(study: Study, site: Site, folder: Path | None) -> list[Config
             data = data.in_sequences(keys.get(options.SEQUENCE_LENGTH, SEQUENCE_LENGTH))
         model = models[keys[options.MODELS]]
         config = defaults.configure(keys, site, dataset_names[entry], data, model)
-        by_id[config.id] = Configuration(config, data, model)
+        by_id[config.id] = PreparedConfig(config, data, model)
     _check_batch_sizes(list(by_id.values()))
     return list(by_id.values())
 
 
-def _check_batch_sizes(everything: list[Configuration]) -> None:
+def _check_batch_sizes(everything: list[PreparedConfig]) -> None:
     """A dataset that is too small for even the smallest batch is a mistake in the study."""
     smallest: dict[str, tuple[int, Data]] = {}
     for each in everything:

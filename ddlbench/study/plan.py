@@ -1,6 +1,6 @@
 """The plan of a study: its data, its models, and every task that it calls for."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
@@ -17,7 +17,7 @@ from ddlbench.core.resources import PACKAGE, SHIPPED, commit
 from ddlbench.core.tasks import CollectivesTask, ProfileTask, RunTask, Task, TrainerTask, recast
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.study import planners
-from ddlbench.study.configurations import Configuration, configurations, models_of
+from ddlbench.study.configurations import PreparedConfig, configurations, models_of
 from ddlbench.study.parameters import Study
 from ddlbench.study.refusals import refusal
 from ddlbench.study.sites import Site
@@ -54,7 +54,7 @@ class Plan:
     @property
     def runs(self) -> list[Task]:
         """The tasks that are rows of the results."""
-        return [task for task in self.tasks if task.folder == RunTask.folder]
+        return [task for task in self.tasks if task.subfolder == RunTask.subfolder]
 
     def to_do(self, folder: Path | None) -> list[Task]:
         """The tasks that can be run and have not finished, after the tasks that they need."""
@@ -74,17 +74,14 @@ class Plan:
         }
         return [task for task in self.tasks if task.path in needed] + unfinished
 
-    def save(self, folder: Path, queued: Collection[str] = ()) -> None:
-        """Write the plan, its tasks, and the outcome of those that cannot be run.
-
-        Finished tasks are left as they are. So are the `queued` ones, whose jobs may run the
-        worker of an earlier release.
-        """
+    def save(self, folder: Path) -> None:
+        """Write the plan, its tasks, and the outcome of those that cannot be run."""
         snapshot.write(folder)
         for task in self.tasks:
             task_folder = folder / task.path
             is_finished = records.is_finished(task_folder)
-            is_settled = task.path in queued or (is_finished and not task.is_preparation)
+            # A finished run keeps the record of what it ran. A profile may be asked for more.
+            is_settled = is_finished and not task.is_preparation
             if not (is_settled and records.read(task_folder / "spec.json")):
                 task.save(folder)
             if task.config.id in self.unsupported and not (is_finished or task.is_preparation):
@@ -130,10 +127,12 @@ def make_plan(
 
 
 def digest_of_inputs(
-    study: Study, site: Site, purpose: Purpose, everything: Sequence[Configuration]
+    study: Study, site: Site, purpose: Purpose, everything: Sequence[PreparedConfig]
 ) -> str:
     """This changes with the study, the site, the user's code and data, and ddlbench itself."""
-    ddlbench_files = sorted([*PACKAGE.rglob("*.py"), *SHIPPED.glob("notebooks/*.ipynb")])
+    ddlbench_files = sorted(
+        [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.j2"), *SHIPPED.glob("notebooks/*.ipynb")]
+    )
     return records.digest(
         [
             study.to_yaml(),
@@ -145,10 +144,10 @@ def digest_of_inputs(
     )
 
 
-def _template(plan: Plan, configuration: Configuration) -> Task:
+def _template(plan: Plan, configuration: PreparedConfig) -> Task:
     """The task that a configuration's repeats are copies of. If they cannot run, note why."""
     config, data, model = configuration.config, configuration.data, configuration.model
-    task: Task = CollectivesTask(
+    task = Task(
         config=config,
         site=plan.site.name,
         processes=IMPLEMENTATIONS[config.implementation].processes(config.workers),
@@ -166,6 +165,8 @@ def _template(plan: Plan, configuration: Configuration) -> Task:
             reason = reason or inspection.refusal(config)
             model = inspection.model
         task = recast(task, RunTask, data=data, model=model)
+    else:
+        task = recast(task, CollectivesTask)
     if reason:
         plan.unsupported[config.id] = reason
     return task

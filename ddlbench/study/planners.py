@@ -1,6 +1,6 @@
 """The planners: pure functions that turn configurations into tasks.
 
-Each takes one `RunTask` or `CollectivesTask` per configuration, which stands for all its repeats.
+They work on templates. A template is one task that stands for all the repeats of a configuration.
 """
 
 from collections import defaultdict
@@ -14,10 +14,10 @@ from ddlbench.core.errors import InputError
 from ddlbench.core.options import TRAINING
 from ddlbench.core.tasks import (
     MemoryTask,
-    ProfilerTask,
     ProfileTask,
     RunTask,
     Task,
+    TorchProfilerTask,
     TraceTask,
     TrainerTask,
     VerifyTask,
@@ -56,7 +56,7 @@ def untimed_runs(run: RunTask, study: Study) -> Iterator[Task]:
     if study.memory_run:
         yield recast(run, MemoryTask)
     if study.profile:
-        yield recast(run, ProfilerTask)
+        yield recast(run, TorchProfilerTask)
 
 
 def verdict_paths(possible: Sequence[RunTask], worker_code: str) -> dict[str, str]:

@@ -4,11 +4,14 @@ Planning has to import torch and inspect each model, which takes most of the tim
 has nothing to do. These checks need neither. Whenever they cannot be sure, they answer no.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 from ddlbench.core import folder as folders
+from ddlbench.core.options import TRAINING
 from ddlbench.core.resources import SHIPPED
-from ddlbench.core.tasks import load_task
+from ddlbench.core.tasks import RunTask, Task, load_task
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.study.configurations import configurations
 from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan, Purpose, digest_of_inputs
@@ -35,15 +38,27 @@ def stored_plan(study: Study, site: Site, folder: Path) -> Plan | None:
     No model is inspected, so this plan does not know which configurations are unsupported. They
     count as left to do, and a study that has any is therefore always planned again.
     """
+    # A factory has to be called to know its data, the nodes in service change by the hour, and
+    # another package can change without ddlbench knowing.
     has_dataset_factory = any(":" in entry for entry in study.datasets)
-    # A factory has to be called to know its data, and the nodes in service change by the hour.
-    if has_dataset_factory or study.each_node:
+    has_plug_in = any(
+        not IMPLEMENTATIONS[name].trainer.startswith("ddlbench.") for name in study.implementations
+    )
+    if has_dataset_factory or study.each_node or has_plug_in:
         return None
     stored = folders.plan(folder)
     current = digest_of_inputs(study, site, Purpose.BENCHMARK, configurations(study, site, folder))
     if stored.get("inputs") != current:
         return None
     try:
-        return Plan(study, site, tasks=[load_task(folder / path) for path in stored["tasks"]])
+        tasks = [load_task(folder / path) for path in stored["tasks"]]
     except FileNotFoundError:
         return None
+    return Plan(study, site, tasks=[_as_now_asked(task, study) for task in tasks])
+
+
+def _as_now_asked(task: Task, study: Study) -> Task:
+    """A finished run's record is never rewritten, so it may predate `save_weights`."""
+    if isinstance(task, RunTask) and task.config.phase == TRAINING:
+        return replace(task, save_weights=study.save_weights)
+    return task

@@ -17,8 +17,8 @@ from ddlbench.core.mesh import Mesh
 from ddlbench.core.outcomes import Outcome
 from ddlbench.core.tasks import (
     MemoryTask,
-    ProfilerTask,
     RunTask,
+    TorchProfilerTask,
     TraceTask,
     TrainerTask,
     VerifyTask,
@@ -69,7 +69,7 @@ def for_memory(session: Session[MemoryTask]) -> None:
     session.finish(arrangement | figures)
 
 
-def under_profiler(session: Session[ProfilerTask]) -> None:
+def under_profiler(session: Session[TorchProfilerTask]) -> None:
     """A few steps under torch.profiler. Each rank leaves a Chrome trace."""
     setup, arrangement = _prepare(session)
     profiler = torch.profiler.profile(record_shapes=True)

@@ -50,11 +50,11 @@ def launch(task_folder: Path, python: list[str]) -> int:
     if records.is_finished(task_folder):
         return 0
     task = load_task(task_folder)
-    study = task_folder.parents[1]
+    study_folder = task_folder.parents[1]
     records.reset(task_folder)
     start = Outcome(job_id=os.environ["DDLBENCH_JOB"], commit=task.commit)
 
-    if failure := _missing_prerequisite(task, study):
+    if failure := _missing_prerequisite(task, study_folder):
         _record_failure(task_folder, failure, start)
         return 1
 
@@ -70,7 +70,7 @@ def launch(task_folder: Path, python: list[str]) -> int:
         return 1
     if records.is_finished(task_folder):
         if failure:
-            _record_failed_verification(task, study, failure)
+            _record_failed_verification(task, study_folder, failure)
         return 0
     failure = failure or Failure("failed", "the ranks ended without leaving a result")
     _record_failure(task_folder, failure, start)
@@ -122,11 +122,11 @@ def _watch(ranks: RankProcesses, interrupted: threading.Event) -> Failure | None
     return None
 
 
-def _missing_prerequisite(task: Task, study: Path) -> Failure | None:
+def _missing_prerequisite(task: Task, study_folder: Path) -> Failure | None:
     """A task that lacks a record from its profile fails for the reason that the profile did."""
     for prerequisite in task.prerequisites:
-        if prerequisite.is_required and not (study / prerequisite.record).exists():
-            result = records.read(study / prerequisite.task / "result.json") or {}
+        if prerequisite.is_required and not (study_folder / prerequisite.record).exists():
+            result = records.read(study_folder / prerequisite.task / "result.json") or {}
             status = result.get("status", "failed")
             cause = result.get("reason") or "no partition was stored"
             return Failure(
@@ -140,13 +140,13 @@ def _record_failure(task_folder: Path, failure: Failure, start: Mapping[str, obj
     records.end(task_folder, failure.status, failure.reason, **start)
 
 
-def _record_failed_verification(task: Task, study: Path, failure: Failure) -> None:
+def _record_failed_verification(task: Task, study_folder: Path, failure: Failure) -> None:
     """A run verifies its implementation after its result is written. A failure at that point
     leaves the result as it is, and counts against the verification."""
     if isinstance(task, RunTask) and task.verdict:
         verdict = task.blank_verdict()
         verdict.update(Verdict(verified=False, reason=failure.reason))
-        records.write(study / task.verdict, verdict, replace=False)
+        records.write(study_folder / task.verdict, verdict, replace=False)
 
 
 def _catch_interruptions() -> threading.Event:

@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -45,13 +46,26 @@ def load(code: Code) -> Callable[..., Any]:
         sys.path.insert(0, code.root)
     try:
         is_file = origin.endswith(".py")
-        module = _import_file(Path(origin)) if is_file else importlib.import_module(origin)
+        with _writing_no_bytecode():
+            module = _import_file(Path(origin)) if is_file else importlib.import_module(origin)
     except Exception as error:
         raise InputError(f"{origin} cannot be imported: {one_line(error)}") from None
     factory = getattr(module, function, None)
     if not callable(factory):
         raise InputError(f"{origin}: {unknown('function', function, _public_functions(module))}")
     return factory
+
+
+@contextmanager
+def _writing_no_bytecode() -> Iterator[None]:
+    """Python would reuse a file's cached bytecode after an edit that was made within the same
+    second and kept its size. The old code would then run under the new code's id."""
+    before = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
 
 
 def _public_functions(module: ModuleType) -> list[str]:

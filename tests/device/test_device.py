@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ddlbench.core.data import Data
 from ddlbench.core.errors import Unavailable
 from ddlbench.core.mesh import Share
-from ddlbench.core.tasks import ProfilerTask, VerifyTask
+from ddlbench.core.tasks import TorchProfilerTask, VerifyTask
 from ddlbench.implementations.base import trainer_class
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
@@ -179,7 +179,7 @@ def test_every_rank_skips_the_updates_in_which_one_overflowed(study, name):
 def test_a_profiler_run_of_a_model_that_cannot_be_channels_last(study):
     (study / "own.py").write_text(OWN)
     task = task_of(
-        "pytorch", f"{study}/own.py:viewing", pixels(study), task_class=ProfilerTask, steps=99
+        "pytorch", f"{study}/own.py:viewing", pixels(study), task_class=TorchProfilerTask, steps=99
     )
     result = launch(task, study)
     assert "fused step" in result["tuning"] and "channels-last" not in result["tuning"]
