@@ -71,7 +71,7 @@ def test_a_second_run_does_only_what_is_missing_or_failed(tmp_path, keys, capsys
     capsys.readouterr()
     kept, diverged = benchmark(out, **keys, lr=[0.01, 1e38])
     assert kept == first
-    assert "Reusing 1 results" in capsys.readouterr().out
+    assert "Reusing 1 result from" in capsys.readouterr().out
     assert (diverged["status"], diverged["samples_per_second"]) == ("diverged", None)
     assert benchmark(out, **keys, lr=[0.01, 1e38]) == [kept, diverged]
 

@@ -91,7 +91,7 @@ def test_the_report_of_a_moved_study_draws_offline(out, tmp_path, chromium):
 @pytest.mark.parametrize("command", [["--help"], ["status"], ["results"]])
 def test_light_commands_load_no_torch(out, command):
     done = ddlbench(*command, out, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-    assert done.returncode == 0 and "ddlbench.cli" in done.stderr
+    assert done.returncode == 0 and "ddlbench.app.cli" in done.stderr
     assert " torch." not in done.stderr
 
 
@@ -117,7 +117,9 @@ def test_bare_papermill_gives_the_same_study(tmp_path):
         done = papermill(
             path.name, tmp_path, "-f", study, "-p", "out", "out", "-p", "verify", "false"
         )
-        assert done.returncode == 0 and "unknown parameter" not in done.stderr, done.stderr
+        assert done.returncode == 0, done.stderr
+        # papermill warns of keys that a notebook does not list, and the analysis lists none.
+        assert ("unknown parameter" in done.stderr) == (path.stem == "4_analysis")
     (before,) = csv.DictReader((tmp_path / "out" / "results.csv").open())
     assert (before["status"], before["verified"]) == ("ok", "")
     assert list(package.run(study, tmp_path / "out").job_id) == [before["job_id"]]  # it was reused
