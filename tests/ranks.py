@@ -1,17 +1,20 @@
-"""Runs many cases of test_verification.py in one group of ranks.
+"""Runs many cases of test_verification.py in a few groups of ranks.
 
     python ranks.py FOLDER
 
-It reads FOLDER/cases.json, and writes each case's result to FOLDER/resultsN.json, where N is the
-number of ranks. The ranks are forked, so torch and the frameworks are imported only once.
+It reads FOLDER/cases.json, and writes the results of each group to FOLDER/results-GROUP.json. The
+ranks are forked, so torch and the frameworks are imported only once.
 """
 
 import copy
+import faulthandler
+import gc
 import json
 import multiprocessing
 import os
 import sys
 import time
+from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
@@ -40,6 +43,8 @@ from ddlbench.workloads.workload import Workload
 VECTORS = Data("noise", [6], 3, train=53, held_out=37, fingerprint="", recipe="plain")
 #: How long each of two stages sleeps for a sample, in `sleep_in_stages`.
 SLEEP_SECONDS = (0.004, 0.03)
+#: A case takes a few seconds. One that takes this long has deadlocked.
+DEADLOCK_SECONDS = 120
 
 
 # Patches, which a case names. All but the last plant a fault.
@@ -186,23 +191,27 @@ def trained(setup):
     return training
 
 
-def run_rank(rank, size, cases):
+def run_rank(group, rank, size, cases):
+    """A rank that is stuck prints where it is, and exits. Each case restarts that countdown."""
+    faulthandler.dump_traceback_later(DEADLOCK_SECONDS, exit=True)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    store = dist.FileStore(f"store{size}", size)
+    store = dist.FileStore(f"store-{group}", size)
     world = World(rank, size, 0, "127.0.0.1", "lo", [torch.device("cpu")], store)
-    results = {
-        name: globals()[case["function"]](world, **case["arguments"])
-        for name, case in cases.items()
-    }
+    results = {}
+    for name, case in cases.items():
+        results[name] = globals()[case["function"]](world, **case["arguments"])
+        faulthandler.dump_traceback_later(DEADLOCK_SECONDS, exit=True)
     if rank == 0:
-        Path(f"results{size}.json").write_text(json.dumps(results))
+        Path(f"results-{group}.json").write_text(json.dumps(results))
     world.leave()
 
 
-def run_group(size, cases):
+def run_group(group, size, cases):
     """If a rank fails, the others are stopped, as they would wait for it for ever."""
     context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=run_rank, args=(rank, size, cases)) for rank in range(size)]
+    ranks = [
+        context.Process(target=run_rank, args=(group, rank, size, cases)) for rank in range(size)
+    ]
     for rank in ranks:
         rank.start()
     running = {rank.sentinel: rank for rank in ranks}
@@ -223,8 +232,14 @@ def main(folder):
     for case in cases.values():
         trainer_class(case["arguments"]["implementation"])
     torch.optim.SGD([torch.zeros(1)])  # The first optimiser imports much more of torch.
-    for size in sorted({case["ranks"] for case in cases.values()}):
-        run_group(size, {name: case for name, case in cases.items() if case["ranks"] == size})
+    gc.freeze()  # Otherwise every case's garbage collection walks through all of those imports.
+    # Every pipeline leaves process groups behind, whose threads wake up a hundred times a second.
+    # Each implementation therefore gets fresh ranks.
+    groups = defaultdict(dict)
+    for name, case in cases.items():
+        groups[case["arguments"]["implementation"], case["ranks"]][name] = case
+    for (implementation, size), cases_of_group in groups.items():
+        run_group(f"{implementation}-{size}", size, cases_of_group)
 
 
 if __name__ == "__main__":

@@ -116,7 +116,7 @@ def results(tmp_path_factory):
         start_new_session=True,
     )
     try:
-        assert parent.wait(timeout=400) == 0
+        assert parent.wait() == 0
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(parent.pid, signal.SIGKILL)
