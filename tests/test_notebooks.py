@@ -16,6 +16,7 @@ from playwright.sync_api import sync_playwright
 import ddlbench as package
 from ddlbench import InputError, Study, notebook
 from ddlbench.analysis.report import CHART
+from ddlbench.core import folder as folders
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("[1-4]_*.ipynb"))
 HOSTILE = "=1+1<img src=x onerror=alert(1)><!--<script>"
@@ -187,6 +188,39 @@ def test_a_refused_run_removes_only_what_it_made(tmp_path, out):
     done = ddlbench("run", "quickstart", "--out", out, "--set", "datasets=imagenet", cwd=tmp_path)
     assert done.returncode == 2 and "imagenet is not in" in done.stderr
     assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name", "is_study", "metadata"),
+    [
+        ("run quickstart --out .", "1_prepare", False, {}),
+        ("run quickstart --out .", "4_analysis", False, {"papermill": {}}),
+        # Bare papermill or `advise` has made a study of the folder that holds the user's copies.
+        ("run quickstart --out .", "3_benchmark", True, {}),
+        ("report .", "4_analysis", True, {}),
+    ],
+)
+def test_a_users_own_notebook_is_not_overwritten(tmp_path, arguments, name, is_study, metadata):
+    mine = tmp_path / "notebooks" / f"{name}.ipynb"
+    mine.parent.mkdir()
+    text = json.dumps({"cells": [], "metadata": metadata, "nbformat": 4, "nbformat_minor": 5})
+    mine.write_text(text)
+    if is_study:
+        folders.claim(tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+    done = ddlbench(*arguments.split(), cwd=tmp_path)
+    assert done.returncode == 2 and f"{mine} would be overwritten" in done.stderr
+    assert (sorted(tmp_path.rglob("*")), mine.read_text()) == (before, text)
+
+
+@slow
+def test_report_replaces_an_executed_or_damaged_notebook(out, tmp_path):
+    study = shutil.copytree(out, tmp_path / "copy", ignore=shutil.ignore_patterns("data", "code"))
+    folders.check_notebooks_are_replaceable(study, [path.stem for path in NOTEBOOKS])
+    analysis = study / "notebooks" / "4_analysis.ipynb"
+    analysis.write_text(analysis.read_text()[:100])
+    assert ddlbench("report", study).returncode == 0
+    assert "papermill" in json.loads(analysis.read_text())["metadata"]
 
 
 @slow

@@ -31,6 +31,8 @@ from ddlbench.study.sites import Site
 if TYPE_CHECKING:
     import pandas as pd
 
+_NOTEBOOKS = ("1_prepare", "2_models", "3_benchmark", "4_analysis")
+
 
 def run(study: Study | str | Path, out: str | Path, /, **changes: Any) -> "pd.DataFrame":
     """Run a study, leave its report in the folder `out`, and return its results.
@@ -50,6 +52,7 @@ def run(study: Study | str | Path, out: str | Path, /, **changes: Any) -> "pd.Da
 def run_notebooks(study: Study, out: str | Path, detach: bool = False) -> Path:
     """Execute the four notebooks for this study, and return its folder."""
     expansion.combinations(study)  # This refuses too large a study before anything is started.
+    folders.check_notebooks_are_replaceable(out, _NOTEBOOKS)
     additions = folders.additions(out)
     folder = folders.claim(out)
     # Parameters that name the implementations are a whole study; see notebook.study_of.
@@ -185,7 +188,10 @@ def report(
     if notebook:
         _check_notebook(notebook, out)
     # Only a study's usual report also replaces the analysis notebook that is stored with it.
-    save_in = studies[0] / "notebooks" if is_usual_report else None
+    save_in = None
+    if is_usual_report:
+        folders.check_notebooks_are_replaceable(studies[0], ["4_analysis"])
+        save_in = studies[0] / "notebooks"
     with start_kernel() as kernel:
         _write_report(kernel, studies, out, public, notebook, save_in, export)
     return out

@@ -1,7 +1,9 @@
 """The study folder. It is the only thing that the driver, the jobs and the analysis share."""
 
+import json
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +22,7 @@ def claim(out: str | Path) -> Path:
     if any(character in str(folder) for character in "\\\n\r"):
         raise InputError(f"{out!r} has a backslash or a line break, which job scripts cannot carry")
     try:
-        if (folder / "code").is_dir() and any(folder.glob("runs/*/spec.json")):
+        if _has_runs(folder):
             # This is a study. If its plan is damaged, planning will write it again.
             if not records.read(folder / "plan.json"):
                 records.write(folder / "plan.json", PlanRecord(tasks=[]))
@@ -34,11 +36,38 @@ def claim(out: str | Path) -> Path:
     return folder
 
 
+def _has_runs(folder: Path) -> bool:
+    return (folder / "code").is_dir() and any(folder.glob("runs/*/spec.json"))
+
+
 def _check_is_empty(folder: Path, out: str | Path) -> None:
     """Notebooks do not count, because papermill may already be writing its output there."""
     for entry in folder.glob("[!.]*"):
         if entry.name != "notebooks" and entry.suffix != ".ipynb":
             raise InputError(f"{out} is not a study folder, and holds {entry.name}; choose another")
+
+
+def check_notebooks_are_replaceable(out: str | Path, names: Iterable[str]) -> None:
+    """Refuse if saving these executed notebooks in `out` would overwrite a user's own.
+
+    Only what papermill wrote into a study may be replaced. Call this before `claim`.
+    """
+    folder = Path(out).expanduser().resolve()
+    for name in names:
+        notebook = folder / "notebooks" / f"{name}.ipynb"
+        if not os.path.lexists(notebook):
+            continue
+        is_study = (folder / "plan.json").exists() or _has_runs(folder)
+        if not is_study or _is_users_own(notebook):
+            raise InputError(f"{notebook} would be overwritten; move it, or choose another folder")
+
+
+def _is_users_own(notebook: Path) -> bool:
+    """papermill records itself in each notebook that it writes. A damaged one is of no use."""
+    try:
+        return "papermill" not in json.loads(notebook.read_bytes())["metadata"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 @dataclass(frozen=True)
