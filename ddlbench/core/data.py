@@ -52,6 +52,8 @@ class Data:
     metric: str = "accuracy"
     higher_is_better: bool = True
     notes: list[str] = field(default_factory=list)
+    #: The shape of one label: none for a class, and otherwise that of a mask or of the targets.
+    label_shape: list[int] = field(default_factory=list)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
