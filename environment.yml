@@ -21,8 +21,9 @@ dependencies:
   - numpy
   - pandas>=2.2
   - papermill>=2.6
-  - pillow
+  - pillow>=11
   - psutil
+  - pyarrow>=16
   - pydantic>=2.7
   - pyyaml
   - scipy

@@ -22,7 +22,7 @@ from ddlbench.core.errors import InputError
 from ddlbench.core.mesh import Share
 from ddlbench.workloads import sources
 from ddlbench.workloads.batches import Batches
-from ddlbench.workloads.sources import classfolders, formats, published
+from ddlbench.workloads.sources import formats, imagesets, published
 from ddlbench.workloads.sources.prepare import prepare
 
 RANDOM = np.random.default_rng(0)
@@ -168,7 +168,7 @@ def test_pixel_arrays_and_labels_in_their_usual_forms(tmp_path, read, labels):
         ({"y_test": None}, "lacks y_test"),
         ({"y_train": [0, 1, 0]}, "x_train has 4 samples but y_train has 3"),
         ({"y_test": [0, 1, 2, 2]}, r"y_test has \[2\]"),
-        ({"y_train": [0.5, 1, 0, 1]}, "fractions"),
+        ({"y_train": [np.nan, 1, 0, 1]}, "y_train holds NaN"),
         ({"x_test": np.ones((4, 3))}, "x_test is float32 of shape"),
         ({"x_train": np.full((4, 2), np.nan)}, "NaN"),
         ({"x_train": np.full((4, 2), 300)}, "0 to 255"),
@@ -204,7 +204,7 @@ def test_untidy_class_folders(tmp_path, read, monkeypatch, held_out, archive, st
     (root / "train" / ".ipynb_checkpoints").mkdir()
     red.save(root / "train" / ".ipynb_checkpoints" / "0.png")
     if streamed:
-        monkeypatch.setattr(classfolders, "DECODED_BYTES", 0)
+        monkeypatch.setattr(imagesets, "DECODED_BYTES", 0)
     data, x, y = read(pack(root, tmp_path / archive) if archive else root)
     assert (data.kind, data.shape, data.classes) == (
         "files" if streamed else "arrays",
@@ -342,7 +342,7 @@ XYZ_READER = """
 import numpy as np
 from ddlbench.workloads.sources.arrays import checked_arrays
 
-def read(path):
+def read(path, request):
     if path.suffix != ".xyz":
         return None
     table = np.loadtxt(path)

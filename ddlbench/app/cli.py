@@ -109,6 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = add(commands.summary)
     summary.add_argument("model", metavar="MODEL", help="a name, or file.py:factory")
     summary.add_argument("--dataset", help="for the input's shape (default: cifar10, or tokens)")
+    _add_set(summary, "columns, objective or sequence_length")
 
     add(commands.support)
     add(commands.keys)
@@ -126,6 +127,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_study(command: argparse.ArgumentParser) -> None:
     command.add_argument("study", metavar="STUDY", help="a file, or the name of a shipped study")
+    _add_set(command, "change a key")
+
+
+def _add_set(command: argparse.ArgumentParser, help: str) -> None:
     command.add_argument(
-        "--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help="change a key"
+        "--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help=help
     )

@@ -219,7 +219,7 @@ def summary(arguments: Namespace) -> int:
     """show a model's layers, shapes, parameters, FLOPs and activation bytes"""
     from ddlbench.app import model_summary
 
-    print(*model_summary.of_one(arguments.model, arguments.dataset), sep="\n")
+    print(*model_summary.of_one(arguments.model, arguments.dataset, _changes(arguments)), sep="\n")
     return 0
 
 
@@ -251,6 +251,13 @@ def build_horovod(arguments: Namespace) -> int:
 
 def _study(arguments: Namespace) -> "Study":
     """The study that STUDY names, with the changes of --set."""
+    from ddlbench.study.parameters import Study
+
+    return Study.load(arguments.study, **_changes(arguments))
+
+
+def _changes(arguments: Namespace) -> dict[str, object]:
+    """The keys that --set gives."""
     from ddlbench.study import files
     from ddlbench.study.parameters import Study
 
@@ -262,7 +269,7 @@ def _study(arguments: Namespace) -> "Study":
         with files.naming(f"--set {key}"):
             value = files.parse(text) if text.startswith(("[", "{")) else text
             changes.update(Study.by_key({key: value}))
-    return Study.load(arguments.study, **changes)
+    return changes
 
 
 @dataclass

@@ -1,16 +1,21 @@
 """A model's layers, for `ddlbench summary` and the second notebook."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ddlbench.analysis.tables import Table, Text, figure
 from ddlbench.core.data import LayerSummary
 from ddlbench.core.errors import InputError, one_line
-from ddlbench.study.configurations import models_of
+from ddlbench.study.configurations import at_length, models_of
 from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan
-from ddlbench.workloads.catalog import DATASETS, LANGUAGE_MODELS, SEQUENCE_LENGTH
+from ddlbench.workloads import channels
+from ddlbench.workloads.catalog import DATASETS, LANGUAGE_MODELS
 from ddlbench.workloads.sources.prepare import prepare
+
+#: The study keys that change what a model is given.
+_KEYS_OF_THE_INPUT = ("columns", "objective", "sequence_length")
 
 
 def of_plan(plan: Plan) -> list[Any]:
@@ -33,18 +38,27 @@ def of_plan(plan: Plan) -> list[Any]:
     return parts
 
 
-def of_one(model_entry: str, dataset_entry: str | None) -> list[Text | Table]:
+def of_one(
+    model_entry: str, dataset_entry: str | None, keys: Mapping[str, Any] | None = None
+) -> list[Text | Table]:
     """A text and a table for one model. Only the shape of a named dataset is used."""
     from ddlbench.workloads.inspection import inspect  # This imports torch.
 
+    keys = keys or {}
+    if unused := [key for key in keys if key not in _KEYS_OF_THE_INPUT]:
+        raise InputError(
+            f"summary does not use {unused[0]}; it takes {', '.join(_KEYS_OF_THE_INPUT)}"
+        )
     (model_entry,) = Study(models=[model_entry]).models
     usual_dataset = "tokens" if model_entry in LANGUAGE_MODELS else "cifar10"
-    study = Study(models=[model_entry], datasets=[dataset_entry or usual_dataset])
+    study = Study(models=[model_entry], datasets=[dataset_entry or usual_dataset], **keys)
     dataset_entry = study.datasets[0]
-    data = DATASETS.get(dataset_entry) or prepare(dataset_entry, None, Path("data"), None)
-    if data.kind == "tokens":
-        data = data.in_sequences(SEQUENCE_LENGTH)
+    data = DATASETS.get(dataset_entry) or prepare(
+        dataset_entry, None, Path("data"), None, study.columns, study.objective
+    )
     model = models_of(study)[model_entry]
+    length = study.sequence_length[0] if study.sequence_length else None
+    data = at_length(channels.arranged_for(model, data), length)
     try:
         layers = inspect(model, data).summary()
     except InputError:
@@ -52,7 +66,8 @@ def of_one(model_entry: str, dataset_entry: str | None) -> list[Text | Table]:
     except Exception as error:
         raise InputError(one_line(error)) from None
     title = f"{model.name} on {Path(dataset_entry).name}"
-    return [Text(title, "h3"), _totals(layers), _table(layers)]
+    notes = [Text(f"{Path(dataset_entry).name}: {note}.") for note in data.notes]
+    return [Text(title, "h3"), *notes, _totals(layers), _table(layers)]
 
 
 def _totals(layers: list[LayerSummary]) -> Text:

@@ -1,18 +1,17 @@
 """What a plan will do, in tables: for `ddlbench plan`, the first notebook and the front end."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ddlbench.advisor.step import Prediction
 from ddlbench.analysis.tables import Table, Text, figure, mebibytes
 from ddlbench.core.config import Config, Value, dataset_label, role_of
 from ddlbench.core.data import Data
-from ddlbench.core.options import OPTIONS, Role
-from ddlbench.core.tasks import Resources
+from ddlbench.core.options import OPTIONS, TRAINING, Role
+from ddlbench.core.tasks import ModelTask, Resources
 from ddlbench.launch.jobs import Job
 from ddlbench.study.plan import Plan
 from ddlbench.study.sites import Site
-from ddlbench.workloads.catalog import RECIPES
 
 _AUGMENTATIONS = {"none": "none", "crop": "pad, crop, flip", "resized_crop": "resized crop, flip"}
 #: The table of runs shows these settings in other words, or has no use for them.
@@ -20,26 +19,57 @@ _UNLISTED = ("workers", "workers_per_node", "batch_size", "data_fingerprint", "m
 
 
 def datasets(plan: Plan) -> list[Text | Table]:
-    if not plan.data:
+    """A row for each dataset, with the settings that the study's runs use on it."""
+    # Models may be given one dataset in different shapes, and each of those has a row.
+    forms: dict[tuple[str, str], Data] = {}
+    configs: dict[tuple[str, str], list[Config]] = {}
+    for task in plan.runs:
+        if isinstance(task, ModelTask):
+            key = (task.config.data_label, task.data.fingerprint)
+            forms[key] = task.data
+            configs.setdefault(key, []).append(task.config)
+    if not forms:
         return [Text("This study needs no data.")]
-    table = Table([_dataset_row(label, data) for label, data in plan.data.items()])
-    notes = [Text(f"{label}: {note}.") for label, data in plan.data.items() for note in data.notes]
-    return [table, *notes]
+    table = Table([_dataset_row(key[0], data, configs[key]) for key, data in forms.items()])
+    notes = [f"{label}: {note}." for (label, _), data in forms.items() for note in data.notes]
+    return [table, *map(Text, dict.fromkeys(notes))]
 
 
-def _dataset_row(label: str, data: Data) -> dict[str, str | int]:
-    recipe = RECIPES[data.recipe]
-    lr = f"lr {recipe.lr} at batch {recipe.lr_batch}" if recipe.lr_batch else f"lr {recipe.lr}"
-    settings = f"{recipe.optimizer}, batch {recipe.batch_size}, {lr}, momentum {recipe.momentum}"
+def _dataset_row(label: str, data: Data, configs: list[Config]) -> dict[str, str | int | None]:
+    is_regression = data.metric == "rmse" and not data.code
     return {
         "dataset": label,
         "shape": "x".join(map(str, data.shape)),
-        "classes": data.classes,
+        "classes": None if is_regression else data.classes,
+        "targets": data.classes if is_regression else None,
         "train": data.train,
         "held out": data.held_out,
         "augmentation": "its own" if data.code else _AUGMENTATIONS[data.augment],
-        "recipe": f"{data.recipe} ({settings})",
+        "settings": _settings_in_use(configs),
     }
+
+
+def _settings_in_use(configs: list[Config]) -> str:
+    """As in "sgd, batch 32 or 64, lr 0.1, momentum 0.9, weight decay 0"."""
+    batch = "batch " + _either(
+        f"{config.batch_size}{' per worker' if config.scaling == 'weak' else ''}"
+        for config in configs
+    )
+    training = [config for config in configs if config.phase == TRAINING]
+    if not training:
+        return batch
+    settings = [
+        _either(config.optimizer for config in training),
+        batch,
+        "lr " + _either(f"{config.peak_lr:g}" for config in training),
+        "momentum " + _either(f"{config.momentum:g}" for config in training),
+        "weight decay " + _either(f"{config.weight_decay:g}" for config in training),
+    ]
+    return ", ".join(settings)
+
+
+def _either(values: Iterable[str]) -> str:
+    return " or ".join(dict.fromkeys(values))
 
 
 def runs(plan: Plan) -> list[Text | Table]:

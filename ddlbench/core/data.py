@@ -6,6 +6,12 @@ from typing import Any, Self
 
 from ddlbench.core import records
 
+#: An axis that is longer than this is not taken for an image's channels.
+MOST_CHANNELS = 4
+#: In a prepared dataset that streams from a folder, this lists the files that jobs read from it.
+#: Their relative paths are separated by zero bytes.
+SOURCE_FILES = "source_files"
+
 
 @dataclass(frozen=True)
 class Code:
@@ -28,7 +34,7 @@ class Code:
 class Data:
     """A prepared dataset."""
 
-    #: How its samples are read: arrays, files, noise (random tensors), tokens or factory.
+    #: How its samples are read: arrays, files, noise (random tensors), tokens, texts or factory.
     kind: str
     shape: list[int]
     classes: int
@@ -54,6 +60,13 @@ class Data:
     notes: list[str] = field(default_factory=list)
     #: The shape of one label: none for a class, and otherwise that of a mask or of the targets.
     label_shape: list[int] = field(default_factory=list)
+    #: How many bits its 16-bit images really use.
+    bit_depth: int = 16
+    #: The number of word ids, if the inputs are padded texts that have labels.
+    vocabulary: int | None = None
+    #: Whether these are floats that were saved with their channels last, and are given to the model
+    #: with their channels first.
+    channels_moved: bool = False
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:

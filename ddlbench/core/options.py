@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 TRAINING, INFERENCE, COLLECTIVES = "training", "inference", "collectives"
 ALL_PHASES = (TRAINING, INFERENCE, COLLECTIVES)
+CLASSIFICATION, REGRESSION, CAUSAL_LM = "classification", "regression", "causal-lm"
 OPERATIONS = ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "point-to-point")
 
 
@@ -97,6 +98,27 @@ def _synthetic(value: Any) -> bool | str:
         raise ValueError(f'"{value}" is not true, false or jpeg') from None
 
 
+def _columns(value: Any) -> dict[str, str | list[str]]:
+    """The name, or the names, of the input's columns and of the label's."""
+    example = "{input: text, label: label}"
+    if not isinstance(value, dict) or not value:
+        raise ValueError(f"must be like {example}, not {value}")
+    columns: dict[str, str | list[str]] = {}
+    for typed, names in value.items():
+        role = spelling.match(str(typed).lower().removesuffix("s"), ["input", "label"])
+        if role is None or role in columns:
+            raise ValueError(f'takes input and label once each, as in {example}, not "{typed}"')
+        if isinstance(names, list | tuple):
+            if not names:
+                raise ValueError(f"{role} is empty")
+            columns[role] = [text(name) for name in names]
+        elif not spelling.is_blank(names):
+            columns[role] = text(names)
+    if not columns:
+        raise ValueError(f"names no column; it must be like {example}")
+    return columns
+
+
 _SMALL_COUNT = whole_number(at_least=1, at_most=2**16)
 _LARGE_COUNT = whole_number(at_least=1, at_most=10**9)
 _WITH_A_MODEL = (TRAINING, INFERENCE)
@@ -153,10 +175,24 @@ SYNTHETIC: Option[bool | str] = _declare(
 SEQUENCE_LENGTH = _declare(
     "sequence_length",
     _SMALL_COUNT,
-    "Tokens per sample, for text. The default is 70.",
+    "Tokens per sample, for text. The default is 70. For texts with labels, it is the length of "
+    "the longest, up to 256.",
     role=Role.WORKLOAD,
     phases=_WITH_A_MODEL,
     split=spelling.numbers,
+)
+COLUMNS = _declare(
+    "columns",
+    _columns,
+    "Which columns of a table to use, as in `{input: text, label: label}`. Each may be a list. "
+    "By default they are inferred.",
+    role=Role.STUDY,
+)
+OBJECTIVE = _declare(
+    "objective",
+    choice("objective", [CLASSIFICATION, REGRESSION, CAUSAL_LM]),
+    "`classification`, `regression` or `causal-lm`. By default it is inferred from the labels.",
+    role=Role.STUDY,
 )
 DATA_DIR = _declare(
     "data_dir",

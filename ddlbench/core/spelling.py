@@ -217,13 +217,15 @@ def decimals(value: Any) -> list[Any]:
 
 def items(value: Any) -> list[Any]:
     """A list, one value, or a string of values with commas between them."""
-    if (
-        isinstance(value, str)
-        and re.search(r"[,;\[]", value)
-        and not path(value.split(":")[0]).exists()
-    ):
+    if isinstance(value, str) and re.search(r"[,;\[]", value) and not _is_one_path(value):
         parts = re.split("[,;]", value.strip().removeprefix("[").removesuffix("]"))
         return [part.strip().strip("'\"") for part in parts if part.strip()]
     if isinstance(value, str | dict) or not isinstance(value, Iterable):
         return [value]
     return [item for item in value if not is_blank(item)]
+
+
+def _is_one_path(typed: str) -> bool:
+    """Whether all of it names a file or a folder, or one function in a file."""
+    file = re.sub(r":\w+$", "", typed.strip())
+    return any(os.path.exists(path(name)) for name in (typed, file))  # noqa: PTH110

@@ -1,7 +1,7 @@
 """A study's distinct configurations, each with its prepared data. No model is built here."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from ddlbench.study.expansion import combinations
 from ddlbench.study.parameters import Study
 from ddlbench.study.refusals import too_few_samples
 from ddlbench.study.sites import Site
-from ddlbench.workloads import usercode
+from ddlbench.workloads import channels, usercode
 from ddlbench.workloads.catalog import DATASETS, SEQUENCE_LENGTH
 from ddlbench.workloads.sources.prepare import prepare
 
@@ -47,7 +47,13 @@ def configurations(study: Study, site: Site, folder: Path | None) -> list[Prepar
 
     @cache
     def prepared(entry: str, synthetic: str | None) -> Data:
-        return prepare(entry, synthetic, data_dir_of(study, site), folder)
+        return prepare(
+            entry, synthetic, data_dir_of(study, site), folder, study.columns, study.objective
+        )
+
+    @cache
+    def prepared_for(model_entry: str, entry: str, synthetic: str | None) -> Data:
+        return channels.arranged_for(models[model_entry], prepared(entry, synthetic))
 
     by_id = {}
     for keys in combinations(study):
@@ -56,14 +62,20 @@ def configurations(study: Study, site: Site, folder: Path | None) -> list[Prepar
             by_id[config.id] = PreparedConfig(config)
             continue
         entry = keys[options.DATASETS]
-        data = prepared(entry, defaults.synthetic_kind(keys))
-        if data.kind == "tokens":
-            data = data.in_sequences(keys.get(options.SEQUENCE_LENGTH, SEQUENCE_LENGTH))
+        data = prepared_for(keys[options.MODELS], entry, defaults.synthetic_kind(keys))
+        data = at_length(data, keys.values.get(options.SEQUENCE_LENGTH.name))
         model = models[keys[options.MODELS]]
         config = defaults.configure(keys, site, dataset_names[entry], data, model)
         by_id[config.id] = PreparedConfig(config, data, model)
     _check_batch_sizes(list(by_id.values()))
     return list(by_id.values())
+
+
+def at_length(data: Data, length: int | None) -> Data:
+    """Text in sequences of this length, or of its default length. Other data is unchanged."""
+    if data.kind == "tokens":
+        return data.in_sequences(length or SEQUENCE_LENGTH)
+    return replace(data, shape=[length]) if data.vocabulary and length else data
 
 
 def _check_batch_sizes(everything: list[PreparedConfig]) -> None:

@@ -99,7 +99,7 @@ def _with_workload(
         dataset=dataset,
         data_fingerprint=data.fingerprint,
         synthetic=synthetic,
-        sequence_length=data.shape[0] if data.kind == "tokens" else None,
+        sequence_length=data.shape[0] if data.kind == "tokens" or data.vocabulary else None,
         stage_data=True if config.stage_data and has_files_to_stage else None,
         model=model.name,
         model_fingerprint=model.code.fingerprint if model.code else None,

@@ -66,6 +66,11 @@ def _read_exclusion(entry: Any) -> Exclusion:
     return exclusion
 
 
+def _read_columns(typed: Any) -> Any:
+    """papermill's -p, and a form's text box, give the mapping as a string."""
+    return options.COLUMNS.parse(files.parse(typed) if isinstance(typed, str) else typed)
+
+
 def _field(option: Option[Any]) -> tuple[Any, Any]:
     """The type and the default of a key, as pydantic takes them."""
     names = NAMES.get(option.name)
@@ -74,6 +79,8 @@ def _field(option: Option[Any]) -> tuple[Any, Any]:
     default = option.default
     if option is options.EXCLUDE:
         read, default = _read_exclusions, []
+    elif option is options.COLUMNS:
+        read = _read_columns
     elif option is options.COLLECTIVE_OPERATIONS:
         read = partial(_read_list, option, parse, options.OPERATIONS)
         default = list(options.OPERATIONS)

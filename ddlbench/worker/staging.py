@@ -5,7 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from ddlbench.core.data import Data
+from ddlbench.core.data import SOURCE_FILES, Data
 from ddlbench.core.errors import Unavailable
 from ddlbench.worker import heartbeat, position
 
@@ -41,7 +41,7 @@ def copy(data: Data, study: Path, scratch: str) -> None:
     shutil.rmtree(draft, ignore_errors=True)
     _copy_tree(study / (data.location or ""), draft)
     if source := _outside_source(data):
-        _copy_tree(source, draft / _SOURCE)
+        _copy_source(source, draft / _SOURCE, listing=draft / SOURCE_FILES)
     draft.rename(target)
 
 
@@ -58,6 +58,16 @@ def _outside_source(data: Data) -> Path | None:
     if data.source and Path(data.source).is_absolute():
         return Path(data.source)
     return None
+
+
+def _copy_source(source: Path, target: Path, listing: Path) -> None:
+    """A folder may hold much more than the dataset, so only the files that are listed are copied."""
+    if not listing.exists():
+        _copy_tree(source, target)
+        return
+    for name in map(os.fsdecode, listing.read_bytes().split(b"\0")):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        _copy_tree(source / name, target / name)
 
 
 def _copy_tree(source: Path, target: Path) -> None:

@@ -2,14 +2,16 @@
 
 import io
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from ddlbench.core.errors import InputError
+from ddlbench.workloads import bitdepth
 
 #: Pillow tells these apart by their content. Formats that it hands to another program are left out.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
@@ -26,6 +28,8 @@ SUFFIXES = (
     ".tiff",
     ".webp",
 )
+#: Pillow's names for the layouts of 16-bit pixels that it cuts down to their high bytes.
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16[BLN]")
 
 
 class _Box(NamedTuple):
@@ -40,7 +44,7 @@ def has_image_suffix(name: str) -> bool:
 
 
 @contextmanager
-def opened(content: bytes, name: str) -> Iterator[Image.Image]:
+def opened(content: bytes, name: str) -> Iterator[ImageFile.ImageFile]:
     """An error while the image is open becomes an InputError that names the file."""
     try:
         with Image.open(io.BytesIO(content), formats=FORMATS) as image:
@@ -60,7 +64,12 @@ def is_grey(image: Image.Image) -> bool:
 
 
 def pixels(
-    content: bytes, name: str, shape: list[int], augment: str, draws: np.ndarray | None = None
+    content: bytes,
+    name: str,
+    shape: list[int],
+    augment: str,
+    draws: np.ndarray | None = None,
+    bit_depth: int = 16,
 ) -> np.ndarray:
     """The image as bytes of this shape, with its channels first.
 
@@ -68,7 +77,7 @@ def pixels(
     `draws` are a training sample's five random numbers. Without them, the crop is the central one.
     """
     channels, height, width = shape
-    image = _decode(content, name, mode="L" if channels == 1 else "RGB")
+    image = _decode(content, name, mode="L" if channels == 1 else "RGB", bit_depth=bit_depth)
     if augment != "resized_crop":
         image = image.resize((width, height), Image.Resampling.BILINEAR)
         return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
@@ -77,8 +86,44 @@ def pixels(
     return _resized_crop(image, _random_box(*image.size, draws), height, width, flip=draws[4] < 0.5)
 
 
-def _decode(content: bytes, name: str, mode: str) -> Image.Image:
+def has_sixteen_bits(image: ImageFile.ImageFile) -> bool:
+    """This has to be asked before the image is loaded."""
+    return image.mode.startswith("I") or bool(_DEEP_COLOUR.fullmatch(_raw_mode(image)))
+
+
+def sixteen_bit_values(content: bytes, name: str) -> np.ndarray:
+    """The values of a 16-bit image, without its alpha channel."""
     with opened(content, name) as image:
+        if image.mode.startswith("I"):
+            return np.asarray(image).astype(np.int32).clip(0, bitdepth.VALUES - 1)
+        layout = _raw_mode(image)
+        high = np.asarray(image)[..., :3]
+    # Pillow keeps only the high byte of a colour. Told the other byte order, it keeps the low one.
+    # It knows only one order for grey with alpha, whose four bytes are therefore read as RGBA.
+    is_grey_with_alpha = layout.startswith("LA")
+    other_order = layout[:-1] + ("L" if layout.endswith("B") else "B")
+    with opened(content, name) as image:
+        raw_mode = "RGBA" if is_grey_with_alpha else other_order
+        image.tile = [_with_raw_mode(tile, raw_mode) for tile in image.tile]
+        low = np.asarray(image)[..., 1:2] if is_grey_with_alpha else np.asarray(image)[..., :3]
+    return high.astype(np.uint16) << 8 | low
+
+
+def _raw_mode(image: ImageFile.ImageFile) -> str:
+    """Pillow's name for the layout of the pixels in the file."""
+    arguments = image.tile[0].args if image.tile else ""
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+
+
+def _with_raw_mode(tile: Any, mode: str) -> Any:
+    return tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
+
+
+def _decode(content: bytes, name: str, mode: str, bit_depth: int) -> Image.Image:
+    with opened(content, name) as image:
+        if bit_depth < 16 and has_sixteen_bits(image):
+            values = sixteen_bit_values(content, name)
+            return Image.fromarray(bitdepth.as_bytes(values, bit_depth)).convert(mode)
         image.load()
         return image if image.mode == mode else _eight_bit(image).convert(mode)
 
@@ -88,7 +133,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
         raise ValueError("floating-point pixels have no known range")
     if image.mode.startswith("I"):
         # This is 16-bit grey, which `convert` would clip to white.
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return Image.fromarray(bitdepth.as_bytes(np.asarray(image), bits=16))
     return image.convert("RGBA") if image.mode == "P" else image
 
 

@@ -6,11 +6,13 @@ Those are all the randomness that it may use.
 
 import math
 import os
+import struct
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -30,6 +32,9 @@ IN_MEMORY_BYTES = 2**30
 ON_DEVICE_BYTES = 2**28
 #: The size of the pool that synthetic samples are cut from.
 SYNTHETIC_POOL_BYTES = 2**24
+#: Of the header before each member of a zip archive: its method of compression, and the lengths of
+#: its name and of its extra field.
+_ZIP_HEADER = struct.Struct("<8xH16xHH")
 
 
 @dataclass
@@ -50,8 +55,13 @@ class Samples:
             inputs = self.inputs(ids, draws)
             if self.data.is_pixels:
                 inputs = inputs.permute(0, 3, 1, 2)
+            elif self.data.channels_moved:
+                channels, height, width = self.data.shape
+                inputs = inputs.view(len(ids), height, width, channels).permute(0, 3, 1, 2)
         if wants_labels:
-            labels = torch.from_numpy(self.labels(ids, draws).astype(np.int64))
+            stored = self.labels(ids, draws)
+            is_target = stored.dtype.kind == "f"
+            labels = torch.from_numpy(stored.astype(np.float32 if is_target else np.int64))
         return inputs, labels
 
     def is_slow(self, wants_inputs: bool, wants_labels: bool) -> bool:
@@ -100,13 +110,31 @@ class SyntheticSamples(ArraySamples):
         return take(windows, starts).view(len(ids), *self.data.stored_shape)
 
     def labels(self, ids: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        return draws[:, 1] * self.data.classes
+        if not self.data.label_shape:
+            return (draws[:, 1] * self.data.classes).astype(np.int64)
+        size = math.prod(self.data.label_shape)
+        windows = np.lib.stride_tricks.sliding_window_view(self._all_labels, size)
+        starts = (draws[:, 1] * len(windows)).astype(int)
+        return windows[starts].reshape(len(ids), *self.data.label_shape)
+
+    @cached_property
+    def _all_labels(self) -> np.ndarray:
+        """The pool that masks, or targets for regression, are cut from."""
+        size = math.prod(self.data.label_shape) + SYNTHETIC_POOL_BYTES // 16
+        generator = np.random.default_rng([self.seed, 1])
+        if self.data.metric == "rmse":
+            return generator.standard_normal(size, dtype=np.float32)
+        return generator.integers(self.data.classes, size=size, dtype=np.int32)
 
     @cached_property
     def _all_inputs(self) -> Tensor:
-        """Data that is normalised is stored as bytes, and other data as 4-byte floats."""
+        """Data that is normalised is stored as bytes, words as ids, and other data as floats."""
         sample_size = math.prod(self.data.shape)
         generator = np.random.default_rng(self.seed)
+        if self.data.vocabulary:
+            size = sample_size + SYNTHETIC_POOL_BYTES // 8
+            # The id 0 is padding.
+            return torch.from_numpy(generator.integers(1, self.data.vocabulary, size=size))
         if self.data.mean is None:
             size = sample_size + SYNTHETIC_POOL_BYTES // 4
             return torch.from_numpy(generator.standard_normal(size, dtype=np.float32))
@@ -138,6 +166,26 @@ class TokenSamples(Samples):
         return generator.integers(self.data.classes, size=size, dtype=np.int32)
 
 
+class TextSamples(Samples):
+    """Texts that have labels. Each is cut to the sequence length, or padded to it with zeros."""
+
+    def inputs(self, ids: np.ndarray, draws: np.ndarray) -> Tensor:
+        (length,) = self.data.shape
+        places = self._edges[ids, np.newaxis] + np.arange(length)
+        is_word = places < self._edges[ids + 1, np.newaxis]
+        batch = np.zeros(places.shape, dtype=np.int64)
+        batch[is_word] = self._words[places[is_word]]
+        return torch.from_numpy(batch)
+
+    @cached_property
+    def _words(self) -> np.ndarray:
+        return self.array("x")
+
+    @cached_property
+    def _edges(self) -> np.ndarray:
+        return self.array("edges")
+
+
 class FileSamples(Samples):
     """Image files in a folder or an archive, which are decoded when they are needed.
 
@@ -152,7 +200,9 @@ class FileSamples(Samples):
         for place, sample_id in enumerate(ids):
             name, content = self._file(sample_id)
             augmentation = draws[place] if self.training else None
-            planes = images.pixels(content, name, self.data.shape, self.data.augment, augmentation)
+            planes = images.pixels(
+                content, name, self.data.shape, self.data.augment, augmentation, self.data.bit_depth
+            )
             batch[place] = planes.transpose(1, 2, 0)
         return torch.from_numpy(batch)
 
@@ -160,13 +210,17 @@ class FileSamples(Samples):
         """A file's name for messages, and its content."""
         root = self.folder / (self.data.source or "")
         # A synthetic dataset has fewer files than samples, so its files repeat.
-        name_start, name_stop, offset, size = self._index[sample_id % len(self._index)]
-        name = os.fsdecode(self._names[name_start:name_stop].tobytes())
+        name_start, name_stop, offset, size, *packing = self._index[sample_id % len(self._index)]
+        # sources/tree.py explains these fields. An index that version 0.1.0 wrote lacks them.
+        archive_length, zipped_size = packing or (0, 0)
+        path = self._names[name_start:name_stop].tobytes()
+        name = os.fsdecode(path)
         if offset < 0:  # It is not in an archive.
             return f"{root}/{name}", (root / name).read_bytes()
-        with root.open("rb") as archive:
+        where = f"{name} in {root}"
+        with (root / os.fsdecode(path[:archive_length])).open("rb") as archive:
             archive.seek(offset)
-            return f"{name} in {root}", archive.read(size)
+            return where, _unzip(archive, zipped_size, where) if zipped_size else archive.read(size)
 
     @cached_property
     def _names(self) -> np.ndarray:
@@ -175,6 +229,17 @@ class FileSamples(Samples):
     @cached_property
     def _index(self) -> np.ndarray:
         return self.array("index")
+
+
+def _unzip(archive: IO[bytes], zipped_size: int, where: str) -> bytes:
+    """The member that starts here. zipfile would keep the whole directory in every process."""
+    try:
+        method, name_length, extra_length = _ZIP_HEADER.unpack(archive.read(_ZIP_HEADER.size))
+        archive.seek(name_length + extra_length, os.SEEK_CUR)
+        content = archive.read(zipped_size)
+        return zlib.decompress(content, wbits=-zlib.MAX_WBITS) if method else content
+    except (struct.error, zlib.error) as error:
+        raise InputError(f"{where} cannot be unpacked ({error})") from None
 
 
 class FactorySamples(Samples):
@@ -212,6 +277,7 @@ _READERS: dict[str, type[Samples]] = {
     "arrays": ArraySamples,
     "noise": SyntheticSamples,
     "tokens": TokenSamples,
+    "texts": TextSamples,
     "files": FileSamples,
     "factory": FactorySamples,
 }

@@ -2,24 +2,26 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from ddlbench.core.data import Data
+from ddlbench.core.data import MOST_CHANNELS, Data
 from ddlbench.core.errors import InputError
+from ddlbench.workloads import bitdepth
+from ddlbench.workloads.sources.labels import standard_labels, with_labels
 
 #: The arrays' names. Fingerprints depend on their order.
 ARRAY_NAMES = ("x_train", "y_train", "x_test", "y_test")
 #: The mean and the deviation are estimated from at most about this many values.
 _STATISTICS_VALUES = 2**24
-_MOST_CHANNELS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class LabelledArrays:
-    """Inputs are float32, or else bytes with their channels first. Labels count from 0."""
+    """Inputs are float32, or else bytes with their channels first. labels.py describes labels."""
 
     x_train: np.ndarray
     y_train: np.ndarray
@@ -32,12 +34,12 @@ class LabelledArrays:
         is_bytes = self.x_train.dtype == np.uint8
         mean, std = _channel_statistics(self.x_train) if is_bytes else (None, None)
         is_colour_image = is_bytes and len(shape) == 3 and shape[0] == 3
-        return Data(
+        data = Data(
             kind="arrays",
             shape=shape,
-            classes=int(self.y_train.max()) + 1,
-            train=len(self.y_train),
-            held_out=len(self.y_test),
+            classes=0,
+            train=0,
+            held_out=0,
             fingerprint=self._fingerprint(),
             recipe="cifar10" if is_colour_image else "plain",
             augment="crop" if is_colour_image else "none",
@@ -45,6 +47,7 @@ class LabelledArrays:
             std=std,
             notes=self.notes,
         )
+        return with_labels(data, self.y_train, self.y_test)
 
     def save(self, prepared: Path) -> None:
         for name in ARRAY_NAMES:
@@ -64,33 +67,41 @@ class LabelledArrays:
 
 
 def checked_arrays(
-    path: Path, *, x_train: np.ndarray, y_train: np.ndarray, x_test: np.ndarray, y_test: np.ndarray
+    path: Path,
+    *,
+    x_train: np.ndarray,
+    y_train: np.ndarray,
+    x_test: np.ndarray,
+    y_test: np.ndarray,
+    objective: str | None = None,
+    notes: Sequence[str] = (),
 ) -> LabelledArrays:
     """Check the arrays that were read from `path`, and bring them to the standard form."""
+    notes = list(notes)
+    if all(x.dtype == np.uint16 and x.ndim > 2 for x in (x_train, x_test)):
+        counts = sum(bitdepth.histogram(image) for x in (x_train, x_test) for image in x)
+        bits = bitdepth.bits_in_use(np.asarray(counts))
+        x_train, x_test = bitdepth.as_bytes(x_train, bits), bitdepth.as_bytes(x_test, bits)
+        notes.append(bitdepth.note(bits))
     x_train = _standard_inputs(x_train, f"{path}: x_train")
     x_test = _standard_inputs(x_test, f"{path}: x_test")
-    y_train = _standard_labels(y_train, f"{path}: y_train")
-    y_test = _standard_labels(y_test, f"{path}: y_test")
-
     for split, x, y in (("train", x_train, y_train), ("test", x_test, y_test)):
-        if len(x) != len(y):
+        if y.ndim and len(x) != len(y):
             raise InputError(f"{path}: x_{split} has {len(x)} samples but y_{split} has {len(y)}")
     if _sample_type(x_train) != _sample_type(x_test):
         raise InputError(
             f"{path}: x_train is {_sample_type(x_train)} but x_test is {_sample_type(x_test)}"
         )
 
-    classes = np.unique(y_train)
-    if unseen := sorted(set(y_test.tolist()) - set(classes.tolist())):
-        raise InputError(f"{path}: classes differ; y_test has {unseen[:5]}, y_train does not")
-    if len(classes) < 2:
-        raise InputError(f"{path}: y_train has only one class")
+    labels = standard_labels(y_train, y_test, objective, str(path), names=("y_train", "y_test"))
+    if labels.train.ndim > 2:
+        _check_masks_fit(path, x_train.shape[1:], labels.train.shape[1:])
     return LabelledArrays(
         x_train=x_train,
-        y_train=np.searchsorted(classes, y_train).astype(np.int64),
+        y_train=labels.train,
         x_test=x_test,
-        y_test=np.searchsorted(classes, y_test).astype(np.int64),
-        notes=_renumbering_notes(classes),
+        y_test=labels.test,
+        notes=notes + labels.notes,
     )
 
 
@@ -98,13 +109,13 @@ def _sample_type(x: np.ndarray) -> str:
     return f"{x.dtype} of shape {x.shape[1:]}"
 
 
-def _renumbering_notes(classes: np.ndarray) -> list[str]:
-    if classes.tolist() == list(range(len(classes))):
-        return []
-    shown = [str(label) for label in classes[:5]]
-    if len(classes) > 5:
-        shown.append("...")
-    return [f"labels {', '.join(shown)} are numbered from 0 in that order"]
+def _check_masks_fit(path: Path, sample: tuple[int, ...], mask: tuple[int, ...]) -> None:
+    """A mask has the shape of its input, apart from the channels."""
+    if mask not in (sample, sample[1:], sample[:-1]):
+        raise InputError(
+            f"{path}: masks of shape {mask} do not fit inputs of shape {sample}; "
+            "a mask has one class number for each pixel"
+        )
 
 
 def _standard_inputs(x: np.ndarray, where: str) -> np.ndarray:
@@ -122,36 +133,17 @@ def _standard_inputs(x: np.ndarray, where: str) -> np.ndarray:
 
 
 def _channels_first(pixels: np.ndarray, where: str) -> np.ndarray:
-    if pixels.ndim == 3:
-        # Grey images get a channel axis.
+    is_cube = pixels.ndim == 4 and MOST_CHANNELS < min(pixels.shape[1:]) == max(pixels.shape[1:])
+    if pixels.ndim == 3 or is_cube:
+        # Grey images and volumes get a channel axis.
         return pixels[:, np.newaxis]
     if pixels.ndim != 4:
         return pixels
-    may_be_first = pixels.shape[1] <= _MOST_CHANNELS
-    may_be_last = pixels.shape[3] <= _MOST_CHANNELS
+    may_be_first = pixels.shape[1] <= MOST_CHANNELS
+    may_be_last = pixels.shape[3] <= MOST_CHANNELS
     if may_be_first == may_be_last:
         raise InputError(f"{where}: which axis of {pixels.shape} is colour? Save it as floats")
     return pixels if may_be_first else pixels.transpose(0, 3, 1, 2)
-
-
-def _standard_labels(y: np.ndarray, where: str) -> np.ndarray:
-    """One integer or string for each sample."""
-    if y.ndim == 2 and y.shape[1] == 1:
-        y = y[:, 0]
-    elif _is_one_hot(y):
-        y = y.argmax(axis=1)
-    if y.ndim != 1:
-        raise InputError(
-            f"{where} has shape {y.shape}; it needs one label per sample, or one-hot rows"
-        )
-    if y.dtype.kind == "f" and not (np.isfinite(y) & (y == y.round())).all():
-        raise InputError(f"{where} holds fractions or NaN, not classes; use a dataset factory")
-    is_text = y.dtype.kind in "SU"
-    return y.astype(str) if is_text else y.astype(np.int64)
-
-
-def _is_one_hot(y: np.ndarray) -> bool:
-    return bool(y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all())
 
 
 def _channel_statistics(x: np.ndarray) -> tuple[list[float], list[float]]:

@@ -1,5 +1,7 @@
 """What the readers of all formats have in common."""
 
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -10,14 +12,49 @@ TRAIN_NAMES = ("train", "training")
 #: If several of these are present, the first is held out.
 HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing")
 
+TAR_SUFFIX = re.compile(r"\.(tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
+TABLE_SUFFIX = re.compile(
+    r"\.(parquet|parq|pq|arrow|(csv|tsv|jsonl|ndjson|json)(\.gz)?)$", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the study says about how a dataset is to be read."""
+
+    #: The published description, if the dataset is known by name.
+    as_published: Data | None = None
+    #: The names that `columns` gives. Where there are none, the reader infers them.
+    inputs: list[str] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    objective: str | None = None
+
+    @property
+    def names_columns(self) -> bool:
+        return bool(self.inputs or self.labels)
+
 
 class Contents(Protocol):
     """A dataset that has been read and checked.
 
-    `LabelledArrays`, `ImageFiles` and `TokenStreams` are the forms that jobs can read.
+    `LabelledArrays`, `ImageFiles`, `TokenStreams` and `LabelledTexts` are the forms that jobs read.
     """
 
     def describe(self) -> Data: ...
 
     def save(self, prepared: Path) -> str | None:
         """Write the files that jobs read into this empty folder. Return `Data.source`."""
+
+
+@dataclass(frozen=True)
+class WithOtherFiles:
+    """A dataset that also depends on files outside its path, such as the images of a table."""
+
+    contents: Contents
+    files: list[str]
+
+    def describe(self) -> Data:
+        return self.contents.describe()
+
+    def save(self, prepared: Path) -> str | None:
+        return self.contents.save(prepared)

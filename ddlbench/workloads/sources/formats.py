@@ -1,11 +1,11 @@
 """The registry of file formats, and the order in which they are tried.
 
 A reader is named as "module:function", so that its libraries are imported only when it is tried.
-It returns one of three things:
+It is given a path or a `Folder`, and the study's `Request`. It returns one of three things:
 
-    Contents   the dataset, if the format is its own
-    None       if the format is not its own, so that the next reader is tried
-    a Path     if the dataset is somewhere else, so that the search starts again from there
+    Contents             the dataset, if the format is its own
+    None                 if the format is not its own, so that the next reader is tried
+    a Path or a Folder   if the dataset is somewhere else, so that the search starts again there
 
 If the format is its own but the data is faulty, it raises an InputError that names the file.
 """
@@ -15,64 +15,104 @@ import tarfile
 from pathlib import Path
 from pkgutil import resolve_name
 
-from ddlbench.core.data import Data
 from ddlbench.core.errors import InputError
-from ddlbench.workloads.sources.contents import Contents
-from ddlbench.workloads.sources.tree import Archive, Folder
+from ddlbench.workloads.sources.contents import TAR_SUFFIX, Contents, Request
+from ddlbench.workloads.sources.tars import TarArchive, WithTarsOpened
+from ddlbench.workloads.sources.tree import Folder
+from ddlbench.workloads.sources.zips import ZipArchive
 
 #: These are given the path of a single file.
 FILE_READERS = (
     "text:read",
     "npz:read",
-    "formats:folder_of_idx_file",
+    "idx:read_file",
+    "formats:imagenet_download",
+    "tables:read_file",
 )
-_KNOWN_FILES = "a folder, a tar archive, an .npz file or a .txt file"
+_KNOWN_FILES = (
+    "a folder, a tar archive, a zip archive, an .npz file, a .txt file, "
+    "or a table in Parquet, CSV, TSV or JSON Lines"
+)
 
-#: These are given a folder or a tar archive, as a `Folder`. If the dataset is known by name, they
-#: are also given its published description, and otherwise None.
+#: These are given a folder or an archive, as a `Folder`.
 FOLDER_READERS = (
+    "tables:read_if_asked",
     "idx:read",
     "cifar:read",
+    "classfolders:read_if_evident",
+    "tinyimagenet:read",
+    "imagenet:read",
     "formats:only_packed_file",
+    "webdataset:read",
     "text:read_folder",
+    "tables:read_folder",
+    "npz:read_folder",
     "classfolders:read",
+    "formats:only_zip_file",
 )
-_KNOWN_LAYOUTS = "class folders under train/ and val/, IDX files or CIFAR batches"
+_KNOWN_LAYOUTS = (
+    "class folders under train/ and val/, tables or texts named train and valid, WebDataset "
+    "shards, IDX files, CIFAR batches, or ImageNet's archives"
+)
 
 #: The suffix of a file that holds a whole dataset. Such a file is also found in `data_dir` under
 #: a published dataset's name, and when it is alone in a folder.
-PACKED_SUFFIX = re.compile(r"\.(npz|tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
+PACKED_SUFFIX = re.compile(r"\.(npz|zip|tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
+IMAGENET_TRAIN_TAR = "ILSVRC2012_img_train.tar"
+_IMAGENET_DOWNLOADS = (IMAGENET_TRAIN_TAR, "ILSVRC2012_img_val.tar", "ILSVRC2012_devkit_t12.tar.gz")
 
 
-def read(path: Path, as_published: Data | None) -> Contents:
-    answer = _first_answer(FILE_READERS, path) if path.is_file() else None
+def read(source: Path | Folder, request: Request) -> Contents:
+    answer: Contents | Path | Folder | None = None
+    if isinstance(source, Path) and source.is_file():
+        answer = _first_answer(FILE_READERS, source, request)
     if answer is None:
-        answer = _first_answer(FOLDER_READERS, _open_as_folder(path), as_published)
-    if answer is None:
-        raise InputError(f"{path} holds no dataset; expected {_KNOWN_LAYOUTS}")
-    return read(answer, as_published) if isinstance(answer, Path) else answer
+        tree = _open_as_folder(source) if isinstance(source, Path) else source
+        answer = _first_answer(FOLDER_READERS, tree, request)
+        if answer is None:
+            raise InputError(f"{tree.path} holds no dataset; expected {_KNOWN_LAYOUTS}")
+    return read(answer, request) if isinstance(answer, Path | Folder) else answer
 
 
-def extent(path: Path) -> Path:
-    """The file or folder that holds all of this dataset. One IDX file stands for its whole set."""
-    return path.parent if path.is_file() and "idx" in path.name else path
+def extent(path: Path) -> list[Path]:
+    """The files or folders that hold all of this dataset. One file may stand for its whole set."""
+    if path.name in _IMAGENET_DOWNLOADS:
+        return [path.with_name(name) for name in _IMAGENET_DOWNLOADS]
+    if path.is_file() and "idx" in path.name.lower():
+        return [each for each in sorted(path.parent.iterdir()) if "idx" in each.name.lower()]
+    return [path]
 
 
-def folder_of_idx_file(path: Path) -> Path | None:
-    """The other files of an IDX set are beside the one that the user named."""
-    is_idx_file = "idx" in path.name and not PACKED_SUFFIX.search(path.name)
-    return path.parent if is_idx_file else None
-
-
-def only_packed_file(tree: Folder, as_published: Data | None) -> Path | None:
-    """A folder with one packed dataset and no subfolders stands for that file."""
-    if isinstance(tree, Archive) or any("/" in name for name in tree.names):
+def imagenet_download(path: Path, request: Request) -> Folder | None:
+    """One of ImageNet's three archives stands for them all, whatever else is in their folder."""
+    if path.name not in _IMAGENET_DOWNLOADS:
         return None
-    packed = [name for name in tree.names if PACKED_SUFFIX.search(name)]
-    return tree.path / packed[0] if len(packed) == 1 else None
+    return Folder(path.parent, [file.name for file in extent(path) if file.exists()])
 
 
-def _first_answer(readers: tuple[str, ...], *arguments: object) -> Contents | Path | None:
+def only_packed_file(tree: Folder, request: Request) -> Path | Folder | None:
+    """A folder with one tar archive or .npz file, and no subfolders, stands for that file."""
+    if any("/" in name for name in tree.names):
+        return None
+    packed = [name for name in tree.names if PACKED_SUFFIX.search(name) and not _is_zip(name)]
+    if len(packed) != 1:
+        return None
+    if tree.path.is_dir():
+        return tree.path / packed[0]
+    return WithTarsOpened(tree, packed) if TAR_SUFFIX.search(packed[0]) else None
+
+
+def only_zip_file(tree: Folder, request: Request) -> Path | None:
+    """This comes last, because a zip archive is often kept beside what was unpacked from it."""
+    zips = [name for name in tree.names if _is_zip(name) and "/" not in name]
+    return tree.path / zips[0] if len(zips) == 1 and tree.path.is_dir() else None
+
+
+def _is_zip(name: str) -> bool:
+    return name.lower().endswith(".zip")
+
+
+def _first_answer(readers: tuple[str, ...], *arguments: object) -> Contents | Path | Folder | None:
     for name in readers:
         reader = resolve_name(f"ddlbench.workloads.sources.{name}")
         answer = reader(*arguments)
@@ -84,7 +124,9 @@ def _first_answer(readers: tuple[str, ...], *arguments: object) -> Contents | Pa
 def _open_as_folder(path: Path) -> Folder:
     if path.is_dir():
         return Folder(path)
+    if _is_zip(path.name):
+        return ZipArchive(path)
     # A file with a tar archive's suffix is opened even if it is damaged, for a better message.
-    if path.is_file() and not PACKED_SUFFIX.search(path.name) and not tarfile.is_tarfile(path):
+    if path.is_file() and not TAR_SUFFIX.search(path.name) and not tarfile.is_tarfile(path):
         raise InputError(f"{path} is not {_KNOWN_FILES}")
-    return Archive(path)
+    return TarArchive(Folder(path.parent, [path.name]), path.name)

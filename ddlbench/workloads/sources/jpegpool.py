@@ -17,11 +17,20 @@ def make(data: Data, data_dir: Path) -> ImageFiles:
     """The samples are the pool's files, over and over. Each sample has a label of its own."""
     folder = jpeg_pool_folder(data, data_dir)
     generator = np.random.default_rng(0)
-    labels = generator.integers(data.classes, size=data.train)
+    labels = _random_labels(data, generator)
     if not has_jpeg_pool(data, data_dir):
         _write_images(folder, data.shape, generator)
     tree = Folder(folder)
     return ImageFiles(tree, {"train": Split.of(tree, JPEG_POOL_NAMES, labels)}, data)
+
+
+def _random_labels(data: Data, generator: np.random.Generator) -> np.ndarray:
+    shape = (data.train, *data.label_shape)
+    if data.metric == "rmse":
+        return generator.standard_normal(shape, dtype=np.float32)
+    if data.label_shape:
+        return generator.integers(data.classes, size=shape, dtype=np.int16)
+    return generator.integers(data.classes, size=shape)
 
 
 def _write_images(folder: Path, shape: list[int], generator: np.random.Generator) -> None:

@@ -1,23 +1,84 @@
-"""A file that numpy.savez wrote, with x_train, y_train, x_test and y_test."""
+"""Files that numpy.savez wrote: one that holds the whole dataset, or one for each array."""
 
 import zipfile
 import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ddlbench.core.errors import InputError
 from ddlbench.workloads.sources.arrays import ARRAY_NAMES, LabelledArrays, checked_arrays
+from ddlbench.workloads.sources.contents import TRAIN_NAMES, Request
+from ddlbench.workloads.sources.filesets import find_set
+from ddlbench.workloads.sources.splits import HELD_OUT_NOTE, draw_held_out
+from ddlbench.workloads.sources.tree import Folder
+
+#: What the parts of an array's name may be, the preferred first. MedMNIST has train_images.
+_WORDS = {
+    "x": ("x", "images", "image", "imgs", "inputs", "features", "data"),
+    "y": ("y", "labels", "label", "targets", "target", "masks", "mask"),
+    "train": TRAIN_NAMES,
+    "test": ("test", "val", "valid", "validation"),
+}
+#: KMNIST and Kuzushiji-49 are published with a file for each array.
+_SEPARATE_FILES = {
+    f"{split}-{part}.npz": rf"[^/]*{split}.{pattern}\.npz"
+    for split in ("train", "test")
+    for part, pattern in (("imgs", "(imgs|images)"), ("labels", "labels"))
+}
 
 
-def read(path: Path) -> LabelledArrays | None:
+def read(path: Path, request: Request) -> LabelledArrays | None:
     if path.suffix.lower() != ".npz":
         return None
+    return _read_whole(Folder(path.parent, [path.name]), path.name, request)
+
+
+def read_folder(tree: Folder, request: Request) -> LabelledArrays | None:
+    files = [name for name in tree.names if name.lower().endswith(".npz")]
+    if len(files) == 1 and not tree.path.is_dir():
+        return _read_whole(tree, files[0], request)
+    names = find_set(tree, _SEPARATE_FILES, ".npz")
+    if not names:
+        return None
+    if len(files) > len(names):
+        raise InputError(
+            f"{tree.path} holds several sets of .npz files ({', '.join(files[:8])}); "
+            "put the four that you want in a folder of their own"
+        )
+    arrays = {}
+    for array_name, name in zip(ARRAY_NAMES, names, strict=True):
+        with _opened(tree, name) as file:
+            if len(file.files) != 1:
+                raise InputError(f"{tree.describe(name)} must hold exactly one array")
+            arrays[array_name] = file[file.files[0]]
+    return checked_arrays(tree.path, **arrays, objective=request.objective, notes=[])
+
+
+def _read_whole(tree: Folder, name: str, request: Request) -> LabelledArrays:
+    path = tree.path / name
+    with _opened(tree, name) as file:
+        stored_names = _stored_names(path, file.files)
+        arrays = {name: file[stored] for name, stored in stored_names.items()}
+        unused = [name for name in file.files if name not in stored_names.values()]
+    notes = []
+    if "x_test" not in arrays:
+        arrays = _divided(path, arrays["x_train"], arrays["y_train"], request.objective)
+        notes.append(HELD_OUT_NOTE)
+    elif unused:
+        notes.append(f"{stored_names['x_test']} is held out; not used: {', '.join(unused)}")
+    return checked_arrays(path, **arrays, objective=request.objective, notes=notes)
+
+
+@contextmanager
+def _opened(tree: Folder, name: str) -> Iterator[Any]:
     try:
         # Unpickling could run code from the file.
-        with np.load(path, allow_pickle=False) as file:
-            stored_names = _stored_names(path, file.files)
-            arrays = {name: file[stored] for name, stored in stored_names.items()}
+        with tree.open(name) as stream, np.load(stream, allow_pickle=False) as file:
+            yield file
     except InputError:
         # It is a ValueError too, but it already has its message.
         raise
@@ -26,19 +87,46 @@ def read(path: Path) -> LabelledArrays | None:
             problem = "holds Python objects, which are never loaded; save numbers or strings"
         else:
             problem = "is truncated, or was not written by numpy.savez"
-        raise InputError(f"{path} {problem}") from None
-    return checked_arrays(path, **arrays)
+        raise InputError(f"{tree.describe(name)} {problem}") from None
 
 
 def _stored_names(path: Path, in_file: list[str]) -> dict[str, str]:
-    """What the file calls each array. Case is ignored, and val or valid can stand in for test."""
+    """What the file calls each array. A file that has only x and y gives no held-out arrays."""
     by_lower_case = {name.lower(): name for name in in_file}
-    stored_names: dict[str, str] = {}
+
+    def first_present(spellings: Iterable[str]) -> str | None:
+        return next((by_lower_case[each] for each in spellings if each in by_lower_case), None)
+
+    stored_names = {}
     for name in ARRAY_NAMES:
-        for spelling in (name, name.replace("test", "val"), name.replace("test", "valid")):
-            if spelling in by_lower_case:
-                stored_names.setdefault(name, by_lower_case[spelling])
+        if stored := first_present(_spellings(name)):
+            stored_names[name] = stored
+    x, y = first_present(_WORDS["x"]), first_present(_WORDS["y"])
+    if x and y and not stored_names:
+        return {"x_train": x, "y_train": y}
     if missing := [name for name in ARRAY_NAMES if name not in stored_names]:
         present = ", ".join(in_file) or "nothing"
         raise InputError(f"{path} lacks {', '.join(missing)}; it has {present}")
     return stored_names
+
+
+def _spellings(array_name: str) -> Iterator[str]:
+    part, split = array_name.split("_")
+    for part_word in _WORDS[part]:
+        for split_word in _WORDS[split]:
+            yield f"{part_word}_{split_word}"
+            yield f"{split_word}_{part_word}"
+
+
+def _divided(
+    path: Path, x: np.ndarray, y: np.ndarray, objective: str | None
+) -> dict[str, np.ndarray]:
+    if not x.ndim or x.shape[:1] != y.shape[:1]:
+        raise InputError(f"{path}: its inputs have shape {x.shape}, but its labels {y.shape}")
+    is_held_out = draw_held_out(y, objective, str(path))
+    return {
+        "x_train": x[~is_held_out],
+        "y_train": y[~is_held_out],
+        "x_test": x[is_held_out],
+        "y_test": y[is_held_out],
+    }

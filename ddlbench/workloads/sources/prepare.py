@@ -4,53 +4,93 @@ A finished study is prepared again each time that it is run. This module therefo
 Pillow and torch only when it has data to read.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from ddlbench.core import records
 from ddlbench.core.data import Data
 from ddlbench.core.errors import InputError
+from ddlbench.core.options import CAUSAL_LM, CLASSIFICATION, REGRESSION
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.sources import formats, published, store
-from ddlbench.workloads.sources.contents import Contents
+from ddlbench.workloads.sources.contents import Contents, Request
 from ddlbench.workloads.sources.synthetic import has_jpeg_pool, synthetic_like
 
+#: This is raised whenever a reader is corrected, so that study folders prepare their data again.
+_READERS_REVISION = 2
 
-def prepare(entry: str, synthetic: str | None, data_dir: Path, study: Path | None) -> Data:
+
+def prepare(
+    entry: str,
+    synthetic: str | None,
+    data_dir: Path,
+    study: Path | None,
+    columns: Mapping[str, str | list[str]] | None = None,
+    objective: str | None = None,
+) -> Data:
     """Describe a dataset, and store it in the study folder unless that has been done.
 
     `entry` is a published dataset's name, a path, or a dataset factory. `synthetic` is "noise" for
     random tensors in the dataset's shape, "jpeg" for random image files, or None for real data.
-    Without a study folder, nothing is downloaded or written.
+    `columns` and `objective` are the study keys. Without a study folder, nothing is downloaded or
+    written.
     """
+    request = Request(
+        as_published=DATASETS.get(entry),
+        inputs=_as_list((columns or {}).get("input", [])),
+        labels=_as_list((columns or {}).get("label", [])),
+        objective=objective,
+    )
+    if request.as_published:
+        _check_objective(entry, request.as_published, objective)
     try:
         if synthetic:
-            return _synthetic(entry, synthetic, data_dir, study)
-        return _real(entry, data_dir, study)
+            data = _synthetic(entry, synthetic, data_dir, study, request)
+        else:
+            data = _real(entry, data_dir, study, request)
     except OSError as error:
         raise InputError(f"{error.filename or entry}: {error.strerror or error}") from None
+    _check_objective(entry, data, objective)
+    return data
 
 
-def _real(entry: str, data_dir: Path, study: Path | None) -> Data:
+def _as_list(names: str | list[str]) -> list[str]:
+    return [names] if isinstance(names, str) else names
+
+
+def _check_objective(entry: str, data: Data, objective: str | None) -> None:
+    """Most formats allow only one objective. A dataset factory brings its own loss."""
+    if data.kind == "tokens":
+        actual = CAUSAL_LM
+    else:
+        actual = REGRESSION if data.metric == "rmse" else CLASSIFICATION
+    if objective not in (None, actual) and data.kind != "factory":
+        raise InputError(f"objective: {entry} is data for {actual}, not for {objective}")
+
+
+def _real(entry: str, data_dir: Path, study: Path | None, request: Request) -> Data:
     if entry == "mnist-5k":
         return store.once(study, key=[entry], read=_read_mnist_5k, as_published=DATASETS[entry])
     if entry in DATASETS:
-        return _published(entry, data_dir, study)
+        return _published(entry, data_dir, study, request)
     if Path(entry).exists():
-        return _from_path(entry, Path(entry), study)
+        return _from_path(entry, Path(entry), study, request)
 
     from ddlbench.workloads.sources import factory
 
     return factory.describe(entry)
 
 
-def _published(name: str, data_dir: Path, study: Path | None) -> Data:
+def _published(name: str, data_dir: Path, study: Path | None, request: Request) -> Data:
     if path := published.find(name, data_dir):
-        return _from_path(name, path, study)
+        return _from_path(name, path, study, request)
     target = data_dir / name
     if name not in published.DOWNLOADS:
         parts = (
-            "train and valid texts" if DATASETS[name].kind == "tokens" else "train and val folders"
+            "train and valid texts"
+            if DATASETS[name].kind == "tokens"
+            else "tar archives, or its train and val folders,"
         )
         raise InputError(
             f"{name} is not in {data_dir}. Put its {parts} in {target}, "
@@ -62,15 +102,16 @@ def _published(name: str, data_dir: Path, study: Path | None) -> Data:
     from ddlbench.workloads.sources.download import download
 
     download(name, target)
-    return _from_path(name, target, study)
+    return _from_path(name, target, study, request)
 
 
-def _from_path(entry: str, path: Path, study: Path | None) -> Data:
-    as_published = DATASETS.get(entry)
-    # Taking the signature of a large folder is slow, and only storing needs it.
-    key = [entry, store.signature(formats.extent(path))] if study else []
+def _from_path(entry: str, path: Path, study: Path | None, request: Request) -> Data:
+    key = [entry, _READERS_REVISION, request.inputs, request.labels, request.objective]
+    if study:
+        # Taking the signature of a large folder is slow, and only storing needs it.
+        key.append([store.signature(each) for each in formats.extent(path)])
     return store.once(
-        study, key=key, read=lambda: formats.read(path, as_published), as_published=as_published
+        study, key=key, read=lambda: formats.read(path, request), as_published=request.as_published
     )
 
 
@@ -80,8 +121,8 @@ def _read_mnist_5k() -> Contents:
     return mnist5k.read()
 
 
-def _synthetic(entry: str, kind: str, data_dir: Path, study: Path | None) -> Data:
-    original = DATASETS.get(entry) or _real(entry, data_dir, study=None)
+def _synthetic(entry: str, kind: str, data_dir: Path, study: Path | None, request: Request) -> Data:
+    original = DATASETS.get(entry) or _real(entry, data_dir, study=None, request=request)
     data = synthetic_like(original, kind)
     if kind != "jpeg" or study is None:
         return data

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ddlbench.core.data import Data
 from ddlbench.core.errors import InputError
-from ddlbench.workloads.sources.formats import PACKED_SUFFIX
+from ddlbench.workloads.sources.formats import IMAGENET_TRAIN_TAR, PACKED_SUFFIX
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,14 @@ _NAMES_ON_DISK = {
     "mnist": ("mnist",),
     "fashion-mnist": ("fashionmnist",),
     "cifar10": ("cifar10", "cifar10batchespy", "cifar10python"),
-    "imagenet": ("imagenet", "imagenet1k", "ilsvrc2012"),
+    "imagenet": (
+        "imagenet",
+        "imagenet1k",
+        "ilsvrc2012",
+        "imagenet1kwds",
+        "imagenetobjectlocalizationchallenge",
+        "ilsvrc",
+    ),
     "wikitext2": ("wikitext2", "wikitext2v1"),
 }
 
@@ -60,7 +67,13 @@ def find(name: str, data_dir: Path) -> Path | None:
     if entries and _plain_name(data_dir) in _NAMES_ON_DISK[name]:
         # The user has given the dataset's own folder as data_dir.
         candidates.append(data_dir)
-    for candidate in candidates:
+    # These are where the official download, and a clone of Hugging Face's repository, leave them.
+    if name == "imagenet":
+        candidates += data_dir.glob(IMAGENET_TRAIN_TAR)
+    if name == "wikitext2":
+        candidates += data_dir.glob("wikitext/wikitext-2-v1")
+    # A zip archive is often kept beside what was unpacked from it.
+    for candidate in sorted(candidates, key=lambda path: path.suffix.lower() == ".zip"):
         if not _is_incomplete(name, candidate):
             return candidate
 

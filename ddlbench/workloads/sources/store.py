@@ -4,6 +4,7 @@ The folder holds the files that jobs read, and data.json, which describes them. 
 written last, so a folder that has it is complete.
 """
 
+import math
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from ddlbench.core import records
 from ddlbench.core.data import Data
 from ddlbench.core.version import __version__
 from ddlbench.workloads.sources import published
-from ddlbench.workloads.sources.contents import Contents
+from ddlbench.workloads.sources.contents import Contents, WithOtherFiles
 from ddlbench.workloads.sources.tree import walk
 
 #: JSON values that change whenever a dataset has to be prepared again.
@@ -25,8 +26,12 @@ def once(
     study: Path | None, *, key: Key, read: Callable[[], Contents], as_published: Data | None
 ) -> Data:
     """Read a dataset and store it, unless the study folder holds it already."""
-    if study and (stored := load(study, key)):
-        return stored
+    while study and (record := records.read(study / _location(key) / "data.json")):
+        now = _signature_of_others(record.get("other_files", []))
+        if now == record.get("other_signature", now):
+            return Data.from_record(record["data"])
+        # Runs may still be using that folder, so the changed dataset gets another.
+        key = [*key, now]
     contents = read()
     data = contents.describe()
     if as_published:
@@ -46,7 +51,11 @@ def save(study: Path, key: Key, contents: Contents, data: Data) -> Data:
     shutil.rmtree(prepared, ignore_errors=True)
     prepared.mkdir(parents=True)
     data = replace(data, location=location, source=contents.save(prepared))
-    records.write(prepared / "data.json", {"data": records.plain(data)})
+    record = {"data": records.plain(data)}
+    if isinstance(contents, WithOtherFiles):
+        watched = contents.files[:: math.ceil(len(contents.files) / _MOST_FILES_WATCHED)]
+        record |= {"other_files": watched, "other_signature": _signature_of_others(watched)}
+    records.write(prepared / "data.json", record)
     return data
 
 
@@ -69,6 +78,10 @@ def signature(path: Path) -> list[tuple[str, int, int]]:
             status = each.stat()
             entries.append((str(each), status.st_size, status.st_mtime_ns))
     return entries
+
+
+def _signature_of_others(files: list[str]) -> str:
+    return records.digest([signature(Path(file)) for file in files])
 
 
 def _location(key: Key) -> str:

@@ -17,9 +17,12 @@ def synthetic_like(original: Data, kind: str) -> Data:
         raise InputError(
             "synthetic cannot stand in for a dataset factory; have the factory return random data"
         )
+    form: list[object] = [kind, original.shape, original.classes, original.train]
+    if original.label_shape or original.vocabulary:
+        form += [original.label_shape, original.metric, original.vocabulary]
     data = replace(
         original,
-        fingerprint=digest([kind, original.shape, original.classes, original.train]),
+        fingerprint=digest(form),
         location=None,
         source=None,
         notes=[],

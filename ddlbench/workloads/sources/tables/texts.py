@@ -1,0 +1,140 @@
+"""Columns of text: one stream of words for language modelling, or a text for each label."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ddlbench.core.data import Data
+from ddlbench.core.errors import InputError
+from ddlbench.workloads.sources import text
+from ddlbench.workloads.sources.labels import Labels, with_labels
+from ddlbench.workloads.sources.tables.rows import Rows, Table
+from ddlbench.workloads.sources.tables.selection import HELD_OUT, TRAIN, Selection, batches_of
+
+#: Unless the study sets `sequence_length`, longer texts are cut to this many words.
+_LONGEST_DEFAULT = 256
+
+
+@dataclass(frozen=True)
+class _Texts:
+    """The ids of all the texts' words in one array. Text i lies from edge i to edge i + 1."""
+
+    ids: np.ndarray
+    edges: np.ndarray
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledTexts:
+    train: _Texts
+    test: _Texts
+    labels: Labels
+    vocabulary: int
+
+    def describe(self) -> Data:
+        digest = hashlib.sha256()
+        for values in self._arrays().values():
+            digest.update(str(values.shape).encode())
+            digest.update(values.data)
+        longest = max(np.diff(texts.edges).max() for texts in (self.train, self.test))
+        note = (
+            f"texts are word ids from a vocabulary of {self.vocabulary:,}, in which 0 is padding "
+            f"and 1 an unknown word; the longest has {longest:,} words"
+        )
+        data = Data(
+            kind="texts",
+            shape=[min(int(longest), _LONGEST_DEFAULT)],
+            classes=0,
+            train=0,
+            held_out=0,
+            fingerprint=digest.hexdigest()[:12],
+            recipe="text",
+            dtype="int64",
+            vocabulary=self.vocabulary,
+            notes=[*self.labels.notes, note],
+        )
+        return with_labels(data, self.labels.train, self.labels.test)
+
+    def save(self, prepared: Path) -> None:
+        for name, values in self._arrays().items():
+            np.save(prepared / f"{name}.npy", values)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {
+            "x_train": self.train.ids,
+            "edges_train": self.train.edges,
+            "y_train": self.labels.train,
+            "x_test": self.test.ids,
+            "edges_test": self.test.edges,
+            "y_test": self.labels.test,
+        }
+
+
+def for_language_modelling(
+    train: list[Table], held_out: list[Table], columns: list[str], notes: list[str]
+) -> text.TokenStreams:
+    """A cell is a line, or several, of a text file. An empty cell is an empty line."""
+    check_size(train, columns)
+    check_size(held_out, columns)
+    path = train[0].tree.path / train[0].name
+    held_out_lines = _cells(held_out, columns) if held_out else None
+    return text.tokenise(path, _cells(train, columns), held_out_lines, notes)
+
+
+def with_their_labels(selection: Selection, columns: list[str], labels: Labels) -> LabelledTexts:
+    """Several columns, such as a question and an answer, are joined with the end-of-line mark."""
+    words = text.Words()
+    numbers = {TRAIN: array("i"), HELD_OUT: array("i")}
+    edges = {TRAIN: array("q", [0]), HELD_OUT: array("q", [0])}
+    size = 0
+    for table, rows, row_splits in selection.batches(columns):
+        size = _within_limit(size + _size(rows), table)
+        for cells, split in zip(_by_row(rows, columns), row_splits.tolist(), strict=True):
+            if split in numbers:
+                numbers[split].extend(words.of_line(f" {text.END_OF_LINE} ".join(cells)))
+                edges[split].append(len(numbers[split]))
+    if not numbers[TRAIN]:
+        raise InputError(f'{selection.tables[0].where}: column "{columns[0]}" has no words')
+
+    # Every id is one more than a language model's token would be, which leaves 0 for padding.
+    ids = 1 + words.tokens(np.asarray(numbers[TRAIN]), text.MAX_VOCABULARY - 1)
+    train, test = (
+        _Texts(ids[np.asarray(numbers[split])], np.asarray(edges[split]))
+        for split in (TRAIN, HELD_OUT)
+    )
+    return LabelledTexts(train=train, test=test, labels=labels, vocabulary=int(ids.max()) + 1)
+
+
+def check_size(tables: list[Table], columns: list[str]) -> None:
+    size = 0
+    for table in tables:
+        size = _within_limit(size + table.size_of(columns), table)
+
+
+def _within_limit(size: int, table: Table) -> int:
+    if size > text.MAX_BYTES:
+        raise InputError(
+            f"{table.where} takes the text over 1 GiB; use a part of it, or a dataset factory"
+        )
+    return size
+
+
+def _size(rows: Rows) -> int:
+    return sum(cells.nbytes for cells in rows.columns.values())
+
+
+def _by_row(rows: Rows, columns: list[str]) -> Iterator[tuple[str, ...]]:
+    return zip(*map(rows.as_texts, columns), strict=True)
+
+
+def _cells(tables: list[Table], columns: list[str]) -> Iterator[str]:
+    size = 0
+    for table in tables:
+        for rows in batches_of(table, columns):
+            # The size of a compressed file does not say how much it holds.
+            size = _within_limit(size + _size(rows), table)
+            for cells in _by_row(rows, columns):
+                yield from cells
