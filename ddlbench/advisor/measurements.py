@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 from ddlbench.core import records
 from ddlbench.core.config import dataset_label
+from ddlbench.core.outcomes import Environment
 
 #: A link joins two workers either within one node or between two nodes.
 LinkKind = Literal["within", "between"]
@@ -113,6 +114,27 @@ class Measurements:
     node_capacity: int
     #: Whether the ranks had too few cores. What they did at the same time is then misleading.
     oversubscribed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """The contents of origin.json: what a profile was measured on."""
+
+    environment: Environment
+    #: See `ProfileTask.site_digest`.
+    site_digest: str | None
+    #: The records of the cuts that were chosen by it.
+    partitions: list[str]
+
+
+def write_origin(task_folder: Path, origin: Origin) -> None:
+    records.write(task_folder / "origin.json", asdict(origin))
+
+
+def read_origin(task_folder: Path) -> Origin | None:
+    """It is None if the profile has not been made, or was made by version 0.1.0."""
+    record = records.read(task_folder / "origin.json")
+    return Origin(**{it.name: record[it.name] for it in fields(Origin)}) if record else None
 
 
 #: The fields that costs.json stores under another name.

@@ -1,6 +1,6 @@
 """The acceptance test: is every configuration of an old study still as fast, and still correct?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from ddlbench.analysis.runs_table import runs_table, split_runs
 from ddlbench.analysis.tables import Cell, Table, figure, with_interval
 from ddlbench.core.errors import InputError
 from ddlbench.core.options import Role
+from ddlbench.core.tasks import RunTask
 
 PASS = "pass"
 REGRESSION = "regression"
@@ -46,6 +47,8 @@ def compare(old: Path, new: Path, threshold: float) -> Comparison:
     if not before:
         raise InputError(f"{old} has no run that is ok, so there is nothing to compare with")
 
+    after = _with_released_ids(before, after)
+
     names = _names(old_runs[old_runs["config_id"].isin(before)].drop_duplicates("config_id"))
     rows = []
     changes = []
@@ -61,6 +64,39 @@ def compare(old: Path, new: Path, threshold: float) -> Comparison:
 
 def _by_config_id(runs: pd.DataFrame) -> dict[str, list[StoredRun]]:
     return {repeats[0].config.id: repeats for repeats in split_runs(runs, "config_id")}
+
+
+def _with_released_ids(
+    before: dict[str, list[StoredRun]], after: dict[str, list[StoredRun]]
+) -> dict[str, list[StoredRun]]:
+    """Version 0.1.0 knew a user's code by its text alone, and could give it a longer name.
+
+    Its results are matched by that text, provided that the model still has the same size.
+    """
+    released = {
+        _by_text(runs): config_id
+        for config_id, runs in before.items()
+        if config_id not in after and "software_id" not in _latest_ok(runs)[0].outcome
+    }
+    return {
+        config_id if config_id in before else released.get(_by_text(runs), config_id): runs
+        for config_id, runs in after.items()
+    }
+
+
+def _by_text(runs: list[StoredRun]) -> tuple[str, int | None]:
+    run = (_ok(runs) or runs)[0]
+    config = run.config
+    if isinstance(run.task, RunTask):
+        code = run.task.model.code
+        config = replace(
+            config,
+            model=Path(config.model).name,
+            dataset=Path(config.dataset).name,
+            model_fingerprint=code.fingerprint if code else None,
+            data_fingerprint=run.task.data.fingerprint,
+        )
+    return config.id, run.outcome.get("parameters")
 
 
 def _ok(runs: list[StoredRun]) -> list[StoredRun]:

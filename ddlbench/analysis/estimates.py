@@ -180,6 +180,8 @@ def _blank_row(first: StoredRun, label: Label, planned: int) -> EstimateRow:
 def _caveat(repeats: Sequence[StoredRun]) -> str | None:
     if any(run.verified is False for run in repeats):
         return "failed verification"
+    if any(run.differs_from_serial for run in repeats):
+        return "not the serial program's updates"
     if any(run.outcome.get("oversubscribed") for run in repeats):
         return "more workers than cores"
     config = repeats[0].config

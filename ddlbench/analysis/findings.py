@@ -31,6 +31,7 @@ def sentences(workload: ResultTables) -> list[str]:
         _fastest(workload),
         _first_to_target(workload),
         _scaling(workload),
+        _left_out(workload),
         _software_differences(workload),
         _read_ahead_warning(workload),
     ]
@@ -66,8 +67,32 @@ def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
     row["seconds to target"] = time_or_count if has_target else None
 
     diverged = sum(run.status == "diverged" for run in workload.repeats(rate))
-    row["note"] = joined(rate.caveat, f"{diverged} diverged" if diverged else None, separator="; ")
+    row["note"] = joined(
+        _caveat(workload, rate), f"{diverged} diverged" if diverged else None, separator="; "
+    )
     return row
+
+
+def _caveat(workload: ResultTables, rate: EstimateRow) -> str | None:
+    """A verdict that is not a pass is shown with its reason, unless `verify` was off."""
+    for run in workload.repeats(rate):
+        if run.differs_from_serial:
+            return joined(rate.caveat, run.verified_reason, separator=": ")
+    for run in workload.repeats(rate):
+        if run.verdict and not run.verified and isinstance(run.task, RunTask) and run.task.verdict:
+            return joined(rate.caveat, f"not verified: {run.verified_reason}", separator="; ")
+    return rate.caveat
+
+
+def _left_out(workload: ResultTables) -> str | None:
+    names = [
+        row.label.name
+        for row in workload.configurations
+        if any(run.differs_from_serial for run in workload.repeats(row))
+    ]
+    if not names:
+        return None
+    return f"Left out of the ranking, for not training as the serial program does: {listed(names)}."
 
 
 def _reached(time: EstimateRow) -> str:

@@ -11,11 +11,15 @@ from pathlib import PurePath
 from typing import cast
 
 from ddlbench.analysis.results import COLUMNS, StoredRun
+from ddlbench.core.config import dataset_label
 from ddlbench.core.outcomes import Environment, Outcome, Verdict
+from ddlbench.core.verdicts import INCOMPLETE
 
 LEFT_OUT = "(left out of a public report)"
 #: A path may contain spaces, so nothing tells where it ends.
 _FROM_A_PATH_ON = re.compile(r"""(?:^|(?<=[\s"'(=]))[~/]\S.*""", re.DOTALL)
+#: A fault quotes a line of the user's code, and the message of its error.
+_FROM_A_FAULT_ON = re.compile(r"(?<= failed)(?: at |: ).*", re.DOTALL)
 #: ddlbench writes the reasons for these statuses itself.
 _STATUSES_WITH_SAFE_REASONS = ("unsupported", "diverged")
 #: Only these fields of an outcome are kept, so that a new one cannot leak by being overlooked.
@@ -33,6 +37,7 @@ def public_runs(runs: Sequence[StoredRun], study_names: Mapping[str, str]) -> li
         replace(
             run,
             outcome=_public_outcome(run, aliases),
+            verdict=_public_verdict(run, aliases),
             study=study_names[run.study],
             model=aliases.get(run.model, run.model),
             dataset=aliases.get(run.dataset, run.dataset),
@@ -49,7 +54,7 @@ def _public_outcome(run: StoredRun, aliases: Mapping[str, str]) -> Outcome:
     outcome["environment"] = _public_environment(run.environment)
     if run.reason:
         is_safe = run.status in _STATUSES_WITH_SAFE_REASONS
-        reason = _cut_at_path(run.reason) if is_safe else LEFT_OUT
+        reason = _cut_at_path(_FROM_A_FAULT_ON.sub("", run.reason)) if is_safe else LEFT_OUT
         for path, alias in aliases.items():
             reason = reason.replace(path, alias)
         outcome["reason"] = reason
@@ -63,11 +68,20 @@ def _public_environment(environment: Environment) -> Environment:
     }
 
 
-def public_verdict(verdict: Verdict) -> Verdict:
-    """A verdict without an `error` is from a check that crashed, so its reason may be anything."""
-    if "error" in verdict or not verdict.get("reason"):
-        return verdict
-    return {**verdict, "reason": LEFT_OUT}
+def _public_verdict(run: StoredRun, aliases: Mapping[str, str]) -> Verdict | None:
+    """The reason of a check that crashed, or could not run in fp64, quotes an error's message."""
+    if run.verdict is None:
+        return None
+    verdict = run.verdict.copy()
+    if "model" in verdict:
+        dataset = dataset_label(aliases.get(run.dataset, run.dataset), run.config.synthetic)
+        verdict["model"] = f"{aliases.get(run.model, run.model)} on {dataset}"
+    if reason := verdict.get("reason"):
+        has_crashed = "error" not in verdict and verdict["verified"] is False
+        if has_crashed or reason.startswith(INCOMPLETE):
+            reason = LEFT_OUT
+        verdict["reason"] = _cut_at_path(re.sub(r"(?<=in fp64) \(.*", "", reason))
+    return verdict
 
 
 def study_text(text: str) -> str:

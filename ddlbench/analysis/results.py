@@ -3,19 +3,19 @@
 `ddlbench results` and `ddlbench status` must start quickly, so only the loaders import pandas.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ddlbench.analysis.labels import Setting, as_setting
 from ddlbench.analysis.tables import csv_text
+from ddlbench.analysis.verdicts import StudyVerdicts
 from ddlbench.core import folder as folders
 from ddlbench.core import records
 from ddlbench.core.config import FIELDS, Config, dataset_label
 from ddlbench.core.errors import InputError
 from ddlbench.core.mesh import Mesh
-from ddlbench.core.options import TRAINING
 from ddlbench.core.outcomes import CurvePoint, Environment, Outcome, Verdict
 from ddlbench.core.tasks import CollectivesTask, MemoryTask, RunTask, Task, load_task
 
@@ -42,8 +42,10 @@ _FLOAT_COLUMNS = """
     latency_p99_seconds
 """
 FLOAT_COLUMNS = _FLOAT_COLUMNS.split()
+#: These come last, so that the released columns keep their places.
+_ADDED_COLUMNS = ["verified_reason"]
 #: The columns that every table of results has. Those of plug-ins' own options follow them.
-COLUMNS = list(dict.fromkeys([*_LEADING_COLUMNS.split(), *FLOAT_COLUMNS, *FIELDS]))
+COLUMNS = list(dict.fromkeys([*_LEADING_COLUMNS.split(), *FLOAT_COLUMNS, *FIELDS, *_ADDED_COLUMNS]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +55,8 @@ class StoredRun:
     task: RunTask | CollectivesTask
     task_folder: Path
     outcome: Outcome
-    #: Whether its implementation passed every check in this study. None means "not checked".
-    verified: bool | None
+    #: How it compared with serial training. It is None if there was nothing to compare.
+    verdict: Verdict | None
     #: The peak memory of its configuration's memory run, if there was one on the same platform.
     memory_run_bytes: int | None
 
@@ -70,6 +72,19 @@ class StoredRun:
     @property
     def config(self) -> Config:
         return self.task.config
+
+    @property
+    def verified(self) -> bool | None:
+        return self.verdict["verified"] if self.verdict else None
+
+    @property
+    def verified_reason(self) -> str | None:
+        return self.verdict.get("reason") if self.verdict else None
+
+    @property
+    def differs_from_serial(self) -> bool:
+        """Whether it is known not to make the serial program's updates, by a fault or not."""
+        return self.verified is False or bool(self.verdict and self.verdict.get("differs"))
 
     @property
     def study_folder(self) -> Path:
@@ -151,20 +166,6 @@ def _read_tasks(
         yield task_folder, task, folders.outcome(task_folder)
 
 
-def verdicts(study: str | Path, tasks: Iterable[Task] = ()) -> list[Verdict]:
-    """The checks that passed, and those that did not pass for one of these tasks.
-
-    A failure is forgotten once the variant that failed has left the study.
-    """
-    current = {task.verdict for task in tasks if isinstance(task, RunTask)}
-    relevant = []
-    for file in sorted(Path(study).expanduser().glob("verdicts/*.json")):
-        verdict = cast(Verdict | None, records.read(file))
-        if verdict and (verdict["verified"] or f"verdicts/{file.name}" in current):
-            relevant.append(verdict)
-    return relevant
-
-
 def study_names(*studies: str | Path) -> dict[Path, str]:
     """Each folder's name. If two are alike, all get their parent's name too, or else a number."""
     paths = list(dict.fromkeys(Path(study).expanduser().resolve() for study in studies))
@@ -189,7 +190,7 @@ def stored_runs(*studies: str | Path, earlier: bool = False) -> list[StoredRun]:
 
 def _runs_of(study: Path, name: str, earlier: bool) -> Iterator[StoredRun]:
     stored = list(_read_tasks(study, RunTask.subfolder, earlier))
-    verified = _verified_implementations(verdicts(study, [task for _, task, _ in stored]))
+    verdicts = StudyVerdicts(study, [task for _, task, _ in stored])
     memory_peaks = {
         (task.config.id, outcome.get("platform_id")): outcome.get("peak_memory_bytes")
         for task, outcome in stored_tasks(study, MemoryTask)
@@ -201,7 +202,7 @@ def _runs_of(study: Path, name: str, earlier: bool) -> Iterator[StoredRun]:
             task=task,
             task_folder=task_folder,
             outcome=outcome,
-            verified=verified.get(config.implementation) if config.phase == TRAINING else None,
+            verdict=verdicts.of(task, outcome),
             memory_run_bytes=memory_peaks.get((config.id, outcome.get("platform_id"))),
             study=name,
             model=config.model,
@@ -210,15 +211,6 @@ def _runs_of(study: Path, name: str, earlier: bool) -> Iterator[StoredRun]:
             node=task.node,
             data_notes=task.data.notes if isinstance(task, RunTask) else [],
         )
-
-
-def _verified_implementations(checks: list[Verdict]) -> dict[str, bool | None]:
-    """An implementation takes the first of its verdicts that is not a pass, if it has one."""
-    verified: dict[str, bool | None] = {}
-    for verdict in checks:
-        if verified.get(verdict["implementation"], True):
-            verified[verdict["implementation"]] = verdict["verified"]
-    return verified
 
 
 def column_of(setting: str) -> str:
@@ -263,6 +255,7 @@ def _row(run: StoredRun) -> Row:
         hosts=_spaced(outcome.get("hosts")),
         metric=run.metric,
         verified=run.verified,
+        verified_reason=run.verified_reason,
         memory_run_bytes=run.memory_run_bytes,
         layout=run.layout,
         cuts=_spaced(values["cuts"]),

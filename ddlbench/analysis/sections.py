@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ddlbench.analysis import collectives, findings, methods, nodes, outcomes, results, stages
-from ddlbench.analysis.public import public_runs, public_verdict, study_text
+from ddlbench.analysis.public import public_runs, study_text
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.tables import Table, Text
@@ -33,15 +33,10 @@ class Analysis:
         #: The name of each study folder.
         self.studies = results.study_names(*studies)
         self.stored_runs = results.stored_runs(*studies)
-        tasks = [run.task for run in self.stored_runs]
-        self.verdicts = [
-            verdict for study in self.studies for verdict in results.verdicts(study, tasks)
-        ]
         if public:
             names = {name: f"study-{n}" for n, name in enumerate(self.studies.values(), 1)}
             self.studies = {study: names[name] for study, name in self.studies.items()}
             self.stored_runs = public_runs(self.stored_runs, names)
-            self.verdicts = [public_verdict(verdict) for verdict in self.verdicts]
 
     @cached_property
     def tables(self) -> ResultTables:
@@ -136,7 +131,7 @@ class Analysis:
         return _unless_empty(outcomes.problems(self.stored_runs))
 
     def verification(self) -> Section:
-        return _unless_empty(verification_table(verdicts_of(self.stored_runs, self.verdicts)))
+        return _unless_empty(verification_table(verdicts_of(self.stored_runs)))
 
     def methods(self) -> Section:
         study_files = {}

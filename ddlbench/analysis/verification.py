@@ -1,11 +1,11 @@
-"""The table of how each implementation compared with serial training."""
+"""The table of how each configuration compared with serial training."""
 
 from collections.abc import Sequence
 
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.tables import Cell, Table
-from ddlbench.core.options import TRAINING
 from ddlbench.core.outcomes import Verdict
+from ddlbench.core.tasks import RunTask
 
 _WORDS = {True: "verified", False: "failed", None: "not verified"}
 
@@ -14,14 +14,26 @@ def verification_table(verdicts: Sequence[Verdict]) -> Table:
     return Table([_row(verdict) for verdict in verdicts], "verification")
 
 
-def verdicts_of(runs: Sequence[StoredRun], verdicts: Sequence[Verdict]) -> list[Verdict]:
-    """The verdicts on each implementation that trains here, or a blank one if it has none."""
-    names = [run.config.implementation for run in runs if run.config.phase == TRAINING]
-    ordered = []
-    for name in dict.fromkeys(names):
-        about_it = [verdict for verdict in verdicts if verdict["implementation"] == name]
-        ordered += about_it or [Verdict(verified=None, implementation=name)]
-    return ordered
+def verdicts_of(runs: Sequence[StoredRun]) -> list[Verdict]:
+    """The distinct verdicts on these runs."""
+    return list({repr(run.verdict): run.verdict for run in runs if run.verdict}.values())
+
+
+def warnings(runs: Sequence[StoredRun]) -> list[str]:
+    """A sentence for each finished configuration that should have been verified, and was not."""
+    sentences = []
+    for run in runs:
+        is_asked = isinstance(run.task, RunTask) and run.task.verdict
+        if (
+            run.is_finished
+            and run.verdict
+            and not run.verified
+            and (is_asked or run.differs_from_serial)
+        ):
+            state = "failed verification" if run.verified is False else "is not verified"
+            name = f"{run.config.implementation} x{run.config.workers} for {run.subject}"
+            sentences.append(f"{name} {state}: {run.verified_reason}")
+    return list(dict.fromkeys(sentences))
 
 
 def _row(verdict: Verdict) -> dict[str, Cell]:
@@ -34,6 +46,7 @@ def _row(verdict: Verdict) -> dict[str, Cell]:
         "layout": verdict.get("layout"),
         "with": verdict.get("settings"),
         "verdict": _WORDS[verdict.get("verified")],
+        "checked": verdict.get("checked", "a generated model"),
         "steps": verdict.get("steps"),
         "largest error": None if error is None else f"{error:.0e}",
         "limit": f"{limit:.0e}" if limit else None,

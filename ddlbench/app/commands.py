@@ -36,6 +36,7 @@ def run(arguments: Namespace) -> int:
         print(f"Follow it with `ddlbench status`. The last job writes {folder / 'report.html'}")
         return 0
 
+    from ddlbench.analysis import verification
     from ddlbench.analysis.sections import Analysis
 
     analysis = Analysis(folder)
@@ -48,9 +49,9 @@ def run(arguments: Namespace) -> int:
     }
     for name, reason in unavailable.items():
         _warn(f"{name} is unavailable and was NOT measured: {reason}")
-    incorrect = sorted({run.config.implementation for run in runs if run.verified is False})
-    if incorrect:
-        _warn(f"{', '.join(incorrect)} failed verification; see the report")
+    incorrect = any(run.verified is False for run in runs)
+    for warning in verification.warnings(runs):
+        _warn(warning)
     print(f"Report: {folder / 'report.html'}")
     statuses = {run.status for run in runs}
     has_succeeded = "ok" in statuses and not statuses & {"failed", "timeout", "cancelled"}
@@ -63,10 +64,11 @@ def plan(arguments: Namespace) -> int:
     from ddlbench.app import overview, workflow
     from ddlbench.launch import execution, launchers
 
-    plan = workflow.plan_study(_study(arguments))
+    study = _study(arguments)
     folder = arguments.out.expanduser().resolve() if arguments.out else None
     if folder:
         folders.plan(folder)  # This reports a folder that holds no study.
+    plan = workflow.plan_study(study, earlier=folder)
     tasks = plan.to_do(folder)
     jobs = execution.jobs_of(plan, tasks, folder)
     _print_section(overview.datasets(plan))
@@ -188,7 +190,10 @@ def verify(arguments: Namespace) -> int:
     with _check_folder("verify", arguments.out) as folder:
         verdicts = workflow.verify(study, folder.path)
         print(f"\n{verification_table(verdicts)}")
-        folder.has_failures = any(verdict["verified"] is False for verdict in verdicts)
+        folder.has_failures = any(
+            verdict["verified"] is False or verdict.get("differs") or verdict.get("is_incomplete")
+            for verdict in verdicts
+        )
     has_passes = any(verdict["verified"] for verdict in verdicts)
     return 0 if has_passes and not folder.has_failures else 1
 

@@ -8,6 +8,7 @@ reads the records, and its outputs become the report.
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,12 @@ from ddlbench.analysis import results
 from ddlbench.app.kernel import Kernel, shipped_notebook, start_kernel
 from ddlbench.app.progress import Progress
 from ddlbench.core import folder as folders
-from ddlbench.core import records
+from ddlbench.core import records, verdicts
 from ddlbench.core.errors import InputError
 from ddlbench.core.lock import locked
 from ddlbench.core.options import TRAINING
 from ddlbench.core.outcomes import Verdict
-from ddlbench.core.tasks import ProfileTask, RunTask, VerifyTask
+from ddlbench.core.tasks import ProfileTask, RunTask, Task, VerifyTask
 from ddlbench.launch import doctor, execution, launchers
 from ddlbench.launch.queue import Queue
 from ddlbench.study import expansion, reuse
@@ -81,9 +82,15 @@ def run_notebooks(study: Study, out: str | Path, detach: bool = False) -> Path:
 
 
 def plan_study(
-    study: Study, folder: Path | None = None, purpose: Purpose = Purpose.BENCHMARK
+    study: Study,
+    folder: Path | None = None,
+    purpose: Purpose = Purpose.BENCHMARK,
+    earlier: Path | None = None,
 ) -> Plan:
-    """With a study folder, data is downloaded and prepared in it. Without, nothing is written."""
+    """With a study folder, data is downloaded and prepared in it. Without, nothing is written.
+
+    `earlier` is a study folder that is only read, so that its runs are recognised.
+    """
     expansion.combinations(study)  # This refuses too large a study before torch is loaded.
     site = _site_of(study)
     if folder:
@@ -92,7 +99,7 @@ def plan_study(
     nodes = [name for name, is_up in is_in_service.items() if is_up]
     if is_in_service and not nodes:
         raise InputError("each_node: no node of the partition is in service")
-    plan = make_plan(study, site, folder, purpose, nodes)
+    plan = make_plan(study, site, folder, purpose, nodes, earlier)
     if left_out := [name for name, is_up in is_in_service.items() if not is_up]:
         plan.notes.append(f"Not in service, and therefore left out: {', '.join(left_out)}.")
     return plan
@@ -116,7 +123,17 @@ def benchmark(plan: Plan, out: str | Path, detach: bool = False) -> None:
             progress.announce()
             progress.say(f"{execution.detach(plan, folder, progress.say)} jobs are in the queue.")
         else:
+            first_checks = {task.path for task in plan.missing_checks(folder)}
             _execute(plan, folder)
+            _check_again(plan, folder, first_checks)
+
+
+def _check_again(plan: Plan, folder: Path, tried: set[str]) -> None:
+    """A check that did not finish within its run gets processes of its own, once in each call."""
+    statuses = {folders.outcome(folder / task.path)["status"] for task in plan.runs}
+    checks: list[Task] = [task for task in plan.missing_checks(folder) if task.path not in tried]
+    if checks and "cancelled" not in statuses:
+        _execute(replace(plan, tasks=checks), folder)
 
 
 def profile(study: Study, out: str | Path) -> None:
@@ -153,7 +170,15 @@ def verify(study: Study, out: str | Path) -> list[Verdict]:
             records.reset(folder / task.path)
         plan.save(folder)
         _execute(plan, folder)
-    return [task.verdict_from(folders.outcome(folder / task.path)) for task in checks]
+    return [_verdict_of(task, folder) for task in checks]
+
+
+def _verdict_of(check: VerifyTask, folder: Path) -> Verdict:
+    outcome = folders.outcome(folder / check.path)
+    if outcome["status"] in ("unsupported", "unavailable"):
+        return verdicts.blank(check, outcome) | {"reason": outcome["reason"]}
+    stored = verdicts.read(folder, check, outcome)
+    return stored or verdicts.incomplete(check, outcome, outcome.get("reason"))
 
 
 def examine_site(plan: Plan, out: str | Path) -> list[doctor.Check]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ddlbench.core import records
+from ddlbench.core.behaviour import Calling, Scoring, Traits
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,20 @@ class Code:
     root: str | None
     #: The digest of its file and of each neighbouring file that it imports, by path.
     files: dict[str, str]
+    #: The digests of what else it was seen to read: other files by their path, and environment
+    #: variables as $NAME. That of a variable that was not set is None.
+    inputs: dict[str, str | None] = field(default_factory=dict)
+    #: The installed packages that it imports, by the name of their distribution.
+    packages: list[str] = field(default_factory=list)
+
+    @property
+    def input_digests(self) -> list[str]:
+        """Paths are left out, so that the code can be moved."""
+        return sorted(digest for digest in self.inputs.values() if digest)
 
     @property
     def fingerprint(self) -> str:
+        """This covers only its text. study/identity.py adds the rest."""
         function = self.reference.rpartition(":")[2]
         return records.digest([function, sorted(self.files.values())])
 
@@ -54,6 +66,10 @@ class Data:
     notes: list[str] = field(default_factory=list)
     #: The shape of one label: none for a class, and otherwise that of a mask or of the targets.
     label_shape: list[int] = field(default_factory=list)
+    #: Whether the shapes of a factory's samples differ, or may do so because it has a `collate`.
+    is_ragged: bool = False
+    #: Whether some of a factory's labels are negative, which marks padding.
+    has_padding: bool = False
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
@@ -89,10 +105,24 @@ class Model:
     dynamic: bool = False
     #: The FLOPs of one sample's forward pass.
     flops: int | None = None
+    #: Those of its backward pass, if some weights get no gradient. Otherwise they are by
+    #: convention twice those of the forward pass.
+    backward_flops: int | None = None
+    #: What one sample's forward pass keeps for the backward pass, if that is known.
+    activation_bytes: int | None = None
+    #: A digest of the modules that a user's factory built, and of their weights' shapes.
+    architecture: str | None = None
+    calling: Calling = field(default_factory=Calling)
+    scoring: Scoring = field(default_factory=Scoring)
+    traits: Traits = field(default_factory=Traits)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        return cls(**_with_code(record))
+        values = _with_code(record)
+        values["calling"] = Calling(**record.get("calling", {}))
+        values["scoring"] = Scoring(**record.get("scoring", {}))
+        values["traits"] = Traits(**record.get("traits", {}))
+        return cls(**values)
 
 
 @dataclass(frozen=True, kw_only=True)

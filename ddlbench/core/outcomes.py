@@ -55,7 +55,7 @@ class CollectiveTiming(TypedDict):
 
 
 class Verdict(TypedDict, total=False):
-    """The comparison of an implementation with serial training."""
+    """The comparison of one configuration with serial training. See core/verdicts.py."""
 
     verified: Required[bool | None]
     reason: str | None
@@ -70,6 +70,12 @@ class Verdict(TypedDict, total=False):
     steps: int
     tensors: int
     seconds: float
+    #: What was compared, in words. Verdicts of version 0.1.0 lack this.
+    checked: str
+    #: Whether the updates are known to differ from the serial ones, though not by a fault.
+    differs: bool
+    #: Whether the check crashed or ran out of time. It is then tried again.
+    is_incomplete: bool
 
 
 class NodeFindings(TypedDict):
@@ -102,6 +108,8 @@ class Outcome(TypedDict, total=False):
     environment: Environment
     environment_id: str
     platform_id: str
+    #: A digest of the software alone. Results of version 0.1.0 lack it.
+    software_id: str
     hosts: list[str]
     interface: str | None
     variables: dict[str, str]
@@ -160,10 +168,10 @@ class Outcome(TypedDict, total=False):
     all_reduce: str
     # Only a verification task has these. They mean the same as in a Verdict.
     verified: bool | None
-    error: float
-    limit: float
-    steps: int
-    tensors: int
+    error: float | None
+    limit: float | None
+    steps: int | None
+    tensors: int | None
 
 
 class Prices(TypedDict, total=False):

@@ -4,28 +4,18 @@ Each kind of task is a class, which says where the task is stored, what it needs
 run. Paths are relative to the study folder, so that the folder can be moved.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, ClassVar, TypeVar
 
-from ddlbench.core import records
+from ddlbench.core import records, specs
 from ddlbench.core.config import Config, dataset_label
 from ddlbench.core.data import Data, Model
-from ddlbench.core.outcomes import Outcome, Verdict
 
 SomeTask = TypeVar("SomeTask", bound="Task")
-#: A verdict does not name the settings that the report shows anyway, or those with these values.
-_EVIDENT_SETTINGS = ("device", "backend", "layout")
-_USUAL_SETTINGS = {
-    "optimizer": "sgd",
-    "accumulation": 1,
-    "checkpoint": "never",
-    "deferred_batch_norm": False,
-    "tuned": True,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,11 +109,7 @@ class Task:
 
     def save(self, study_folder: Path) -> None:
         record = {"run_id": self.id, "config_id": self.config.id, "kind": self.kind}
-        record.update(_BLANK_FIELDS)
-        for member in fields(self):
-            stored_name = _STORED_AS.get(member.name, member.name)
-            record[stored_name] = _to_json(getattr(self, member.name))
-        records.write(study_folder / self.path / "spec.json", record)
+        specs.write(study_folder / self.path, record, self)
 
     def load_runner(self) -> Callable[..., Any]:
         return resolve_name(self.runner)
@@ -186,6 +172,8 @@ class ModelTask(Task):
         """One profile serves all tasks that have the same model and the same kind of worker."""
         config = self.config
         model = [config.model, config.model_fingerprint, self.data.shape, self.data.classes]
+        if self.data.is_ragged:
+            model.append(config.data_fingerprint)  # The shape is only that of one sample.
         worker = [
             self.site,
             config.device,
@@ -228,6 +216,8 @@ class ProfileTask(ModelTask):
     node_capacity: int = 1
     #: Whether it times its steps for longer, as advice needs.
     thorough: bool = False
+    #: A digest of the site's keys that choose its hardware and software.
+    site_digest: str | None = None
 
     @cached_property
     def id(self) -> str:
@@ -258,22 +248,6 @@ class TrainerTask(ModelTask):
             needed.append(Prerequisite(task=self.profile, record=self.layers, is_required=False))
         return needed
 
-    def blank_verdict(self) -> Verdict:
-        """What a verification of this task is about, before its outcome is known."""
-        config = self.config
-        unusual = [
-            f"{name} {value}"
-            for name, value in config.verified_settings().items()
-            if name not in _EVIDENT_SETTINGS and value != _USUAL_SETTINGS.get(name)
-        ]
-        return Verdict(
-            verified=None,
-            implementation=config.implementation,
-            workers=config.workers,
-            layout=config.layout,
-            settings=", ".join(unusual),
-        )
-
 
 @dataclass(frozen=True, kw_only=True)
 class RunTask(TrainerTask):
@@ -284,7 +258,8 @@ class RunTask(TrainerTask):
     runner = "ddlbench.worker.runs:timed"
 
     save_weights: bool = False
-    #: If this record does not exist, the run verifies its implementation afterwards and writes it.
+    #: If this is set, the run is verified afterwards, unless one like it has been. The path is
+    #: where version 0.1.0 would write its verdict. core/verdicts.py says where verdicts are now.
     verdict: str | None = None
 
     @property
@@ -347,23 +322,6 @@ class VerifyTask(TrainerTask):
     def title(self) -> str:
         return self._titled(self.subject, "verification")
 
-    def verdict_from(self, outcome: Outcome) -> Verdict:
-        """A check that crashed counts as failed. One that could not be made has no verdict."""
-        verdict = self.blank_verdict()
-        verdict["model"] = self.subject
-        verdict["reason"] = outcome.get("reason")
-        if self.config.layout:
-            verdict["layout"] = outcome.get("layout", self.config.layout)
-        if outcome["status"] == "ok":
-            verdict["verified"] = outcome["verified"]
-            verdict["error"] = outcome["error"]
-            verdict["limit"] = outcome["limit"]
-            verdict["steps"] = outcome["steps"]
-            verdict["tensors"] = outcome["tensors"]
-        elif outcome["status"] not in ("unsupported", "unavailable"):
-            verdict["verified"] = False
-        return verdict
-
 
 _CLASSES: dict[str, type[Task]] = {
     task_class.kind: task_class
@@ -377,62 +335,18 @@ _CLASSES: dict[str, type[Task]] = {
         DoctorTask,
     )
 }
-#: The fields that spec.json stores under another name.
-_STORED_AS = {"batch_sizes": "rows", "node_capacity": "room"}
-#: In format 1, every spec.json has these fields, whatever its kind of task. Jobs that version 0.1.0
-#: has queued read them, and so does that version when it opens the folder.
-_BLANK_FIELDS: dict[str, Any] = {
-    "data": records.plain(
-        Data(kind="noise", shape=[], classes=0, train=0, held_out=0, fingerprint="", recipe="plain")
-    ),
-    "model": records.plain(Model("none")),
-    "save_weights": False,
-    "verdict": None,
-    "partition": None,
-    "layers": None,
-    "profile": None,
-    "requests": {},
-    "rows": [],
-    "probe": {},
-    "datasets": {},
-    "room": None,
-    "thorough": False,
-}
-_FROM_JSON: dict[str, Callable[[Any], Any]] = {
-    "config": Config.from_settings,
-    "data": Data.from_record,
-    "model": Model.from_record,
-    "requests": lambda stored: {path: Config.from_settings(c) for path, c in stored.items()},
-    "datasets": lambda stored: {label: Data.from_record(d) for label, d in stored.items()},
-}
 
 
 def load_task(task_folder: Path) -> Task:
     """The task that is stored in this folder."""
-    record = records.read(task_folder / "spec.json")
-    if record is None:
-        raise FileNotFoundError(f"{task_folder / 'spec.json'} is missing or damaged")
+    record = specs.read(task_folder)
     task_class = _CLASSES[record["kind"]]
     if task_class is RunTask and record["config"].get("phase") == "collectives":
         task_class = CollectivesTask
-    values = {}
-    for member in fields(task_class):
-        stored_name = _STORED_AS.get(member.name, member.name)
-        if stored_name in record:
-            convert = _FROM_JSON.get(member.name)
-            values[member.name] = convert(record[stored_name]) if convert else record[stored_name]
-    return task_class(**values)
+    return task_class(**specs.values_for(task_class, record))
 
 
 def recast(task: Task, task_class: type[SomeTask], **changes: Any) -> SomeTask:
     """A task of another kind, which keeps every field that the two kinds share."""
     shared = {member.name for member in fields(task)} & {m.name for m in fields(task_class)}
     return task_class(**{name: getattr(task, name) for name in shared} | changes)
-
-
-def _to_json(value: Any) -> Any:
-    if isinstance(value, Config):
-        return value.settings()
-    if isinstance(value, Mapping):
-        return {key: _to_json(item) for key, item in value.items()}
-    return records.plain(value)

@@ -97,8 +97,9 @@ class Setup:
         config = self.config
         if not config.tuned or config.phase != "training":
             return False
-        is_sparse = any(getattr(module, "sparse", False) is True for module in self.model.modules())
-        return config.optimizer in self.description.fused and not is_sparse
+        is_sparse = self.workload.model.traits.sparse_gradients
+        is_complex = any(parameter.is_complex() for parameter in self.model.parameters())
+        return config.optimizer in self.description.fused and not is_sparse and not is_complex
 
     def optimizer(self, parameters: Iterable[Tensor], prime: bool = True) -> torch.optim.Optimizer:
         """The study's optimiser, for those of these parameters that are trained.
@@ -116,10 +117,15 @@ class Setup:
 
     def loss(self, output: Output, labels: Labels | None, batch_size: float) -> Tensor:
         """These samples' part of the mean loss of the global batch. Pass `Batch.weight` as its
-        size. The parts of all replicas and micro-batches add up to the serial program's loss.
+        size. The parts of all replicas and micro-batches add up to the serial program's loss, if
+        it counts its samples alike. A `Normaliser` also handles padding and class weights.
         """
         assert labels is not None, "only a rank whose Share has labels can compute the loss"
-        return self.workload.loss(output, labels).part_of(batch_size)
+        workload = self.workload
+        loss = workload.loss(output, labels)
+        if workload.model.scoring.weighting == "sum":
+            return loss.mean
+        return loss.mean * (workload.count(labels) / batch_size)
 
     # Plug-ins may use these two under their released names.
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ddlbench.implementations.base import Setup, State, autocast, set_lr
 from ddlbench.implementations.distributed import Distributed
+from ddlbench.implementations.normaliser import scale_gradients
 from ddlbench.workloads.batches import Inputs
 from ddlbench.workloads.workload import Output
 
@@ -35,9 +36,12 @@ class DeepSpeed(Distributed):
         # Its shared-memory shortcut compiles on first use, and would bypass the chosen backend.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self.module.to(self.setup.world.device)
+        optimizer = self.setup.optimizer(self.module.parameters(), prime=False)
+        if self.normaliser.is_needed:
+            optimizer.register_step_pre_hook(self._correct_gradients)
         self.engine, *_ = deepspeed.initialize(
             model=_UnderAutocast(self.setup),
-            optimizer=self.setup.optimizer(self.module.parameters(), prime=False),
+            optimizer=optimizer,
             dist_init_required=False,
             config=self._engine_settings(),
         )
@@ -67,7 +71,17 @@ class DeepSpeed(Distributed):
 
     def update(self, lr: float) -> None:
         set_lr(self.engine.optimizer, lr)
+        if self.correction is not None and self.setup.config.clip:
+            # The engine clips before the correction, so its limit is corrected the other way.
+            limit = self.setup.config.clip / (float(self.correction) or 1)
+            self.engine._config.gradient_clipping = self.engine.optimizer.clip_grad = limit
         self.engine.step()
+
+    def _correct_gradients(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """ZeRO keeps the gradients to itself until it hands its shards to torch's optimiser."""
+        assert self.correction is not None
+        for group in optimizer.param_groups:
+            scale_gradients(group["params"], self.correction)
 
     def states(self) -> dict[int, State]:
         with deepspeed.zero.GatheredParameters(list(self.module.parameters())):

@@ -9,9 +9,11 @@ from typing import Any
 
 from ddlbench.core import options as study_keys
 from ddlbench.core.config import FIELDS, Config
+from ddlbench.core.data import Model
 from ddlbench.core.mesh import Mesh, chunk, split
 from ddlbench.core.options import Option, Role
 from ddlbench.core.schedules import Rule
+from ddlbench.implementations import limits
 
 #: The implementation that speed-ups are measured against.
 BASELINE = "pytorch"
@@ -59,6 +61,8 @@ class Description:
     #: Its `CostModel`, as package.module:Class; see advisor/costs.py. Without one, it gets no
     #: predictions.
     cost_model: str | None = None
+    #: Why it cannot train a model that has these traits, if it cannot. See limits.py.
+    model_refusal: Callable[[Config, Model], str | None] = limits.none
 
     @property
     def option_names(self) -> tuple[str, ...]:
@@ -175,6 +179,7 @@ _BUILT_IN = (
         options=_DATA_PARALLEL,
         fp16=True,
         gloo_on_gpus=True,
+        model_refusal=limits.of_ddp,
     ),
     Description(
         name="horovod",
@@ -185,6 +190,7 @@ _BUILT_IN = (
         options=_DATA_PARALLEL,
         phases=("training", "collectives"),
         fp16=True,
+        model_refusal=limits.of_horovod,
     ),
     Description(
         name="gpipe",
@@ -206,6 +212,7 @@ _BUILT_IN = (
         options=_PIPELINE,
         rule=Rule.STASH,
         compiles=False,
+        model_refusal=limits.of_pipedream,
     ),
     Description(
         name="pipedream-2bw",
@@ -215,6 +222,7 @@ _BUILT_IN = (
         options=(*_PIPELINE, "microbatches"),
         rule=Rule.DOUBLE_BUFFERED,
         compiles=False,
+        model_refusal=limits.of_pipedream,
     ),
     Description(
         name="pipedream-flush",
@@ -226,6 +234,7 @@ _BUILT_IN = (
         equal_replicas=True,
         equal_microbatches=True,
         compiles=False,
+        model_refusal=limits.of_stages,
     ),
     Description(
         name="gpipe-dist",
@@ -237,6 +246,7 @@ _BUILT_IN = (
         equal_replicas=True,
         equal_microbatches=True,
         compiles=False,
+        model_refusal=limits.of_stages,
     ),
     Description(
         name="fsdp",
@@ -248,6 +258,7 @@ _BUILT_IN = (
         even_nodes=True,
         channels_last=False,
         fused=("adamw",),
+        model_refusal=limits.of_fsdp,
     ),
     Description(
         name="deepspeed",
@@ -260,6 +271,7 @@ _BUILT_IN = (
         channels_last=False,
         fp64=False,
         compiles=False,
+        model_refusal=limits.of_deepspeed,
     ),
     Description(
         name="lightning",
@@ -269,6 +281,7 @@ _BUILT_IN = (
         package="lightning",
         options=_DATA_PARALLEL,
         even_nodes=True,
+        model_refusal=limits.of_ddp,
     ),
     Description(
         name="allreduce",
@@ -278,6 +291,7 @@ _BUILT_IN = (
         options=_DATA_PARALLEL,
         fp16=True,
         gloo_on_gpus=True,
+        model_refusal=limits.of_allreduce,
     ),
     Description(
         name="replicas",

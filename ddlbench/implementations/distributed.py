@@ -30,6 +30,10 @@ class Distributed(PyTorch):
             self.replica_group = setup.world.group(setup.mesh.replica_groups())
         super().__init__(setup)
 
+    def sum_over_replicas(self, vector: Tensor) -> Tensor:
+        dist.all_reduce(vector, group=self.replica_group)
+        return vector
+
     def share_buffers(self) -> None:
         # The first replica has the first ranks, one for each tensor slice.
         source = self.setup.position.tensor_slice
@@ -38,10 +42,9 @@ class Distributed(PyTorch):
 
     def predict_together(self, batch: Batch) -> Output | None:
         """`predict` for sharded weights. A rank without samples must still help to gather them."""
-        assert batch.inputs is not None
-        workload = self.setup.workload
+        setup, workload = self.setup, self.setup.workload
         if workload.count(batch.inputs) == 0:
-            self.forward(self.network, workload.placeholder(batch.inputs))
+            self.forward(self.network, workload.example(1, setup.world.device))
             return None
         return self.forward(self.network, batch.inputs)
 

@@ -22,7 +22,8 @@ class FSDP(Distributed):
             mesh = fsdp_mesh(self.setup.config)
         device_mesh = _device_mesh(mesh, self.setup.config.device)
         blocks.keep_weights_in_place(self.module)
-        for unit in [*blocks.shards(self.module), self.module]:
+        open_blocks = self.setup.workload.model.traits.open_blocks
+        for unit in [*blocks.shards(self.module, open_blocks), self.module]:
             fully_shard(unit, mesh=device_mesh)
         self.optimizer = self.setup.optimizer(self.module.parameters(), prime=False)
         return self.module

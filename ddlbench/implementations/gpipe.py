@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torchgpipe
 from torch import Tensor, nn
 
 from ddlbench.core.mesh import Share
 from ddlbench.implementations.base import OnUpdate, Setup, State, Trainer, autocast, step
 from ddlbench.implementations.meter import Mark, mark
+from ddlbench.workloads import nested
 from ddlbench.workloads.batches import Batch
 from ddlbench.workloads.layers import Layers
 from ddlbench.workloads.workload import Output
+
+_Tensors = Tensor | tuple[Tensor, ...]
 
 
 class GPipe(Trainer):
@@ -33,7 +37,7 @@ class GPipe(Trainer):
     def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
         setup = self.setup
         for batch in batches:
-            loss = setup.loss(self.module(batch.inputs), batch.labels, batch.weight)
+            loss = setup.loss(self.predict(batch), batch.labels, batch.weight)
             loss.backward()
             if max_norm := setup.config.clip:
                 nn.utils.clip_grad_norm_(self.module.parameters(), max_norm)
@@ -44,7 +48,11 @@ class GPipe(Trainer):
                 return
 
     def predict(self, batch: Batch) -> Output | None:
-        return self.module(batch.inputs)
+        """torchgpipe passes on only tensors, so their structure goes round it."""
+        first, last = self.stages[0], self.stages[-1]
+        first.input_template = batch.inputs
+        results = self.module(_packed(batch.inputs))
+        return _unpacked(last.output_template, results)
 
     def share_buffers(self) -> None:
         """There is nothing to do, as there is one replica."""
@@ -65,12 +73,16 @@ class _TimedStage(nn.Module):
         #: How many passes of each kind it has run.
         self.forwards = 0
         self.backwards = 0
+        #: These have the structure of the model's inputs and of its output.
+        self.input_template: Any = None
+        self.output_template: Any = None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, tensors: _Tensors) -> _Tensors:
         if not self.training:
-            return self._run(x)
+            return self._run(tensors)
         start = mark(self.device)
-        output = self._run(x)
+        results = self._run(tensors)
+        x, output = nested.tensors(tensors)[0], nested.tensors(results)[0]
         if torchgpipe.is_recomputing():
             self._count("recompute", self._next_backward(), start)
         else:
@@ -79,11 +91,16 @@ class _TimedStage(nn.Module):
             self._count_traffic(x, output)
         if output.grad_fn is not None and output is not x:
             self._time_backward(x, output)
-        return output
+        return results
 
-    def _run(self, x: Tensor) -> Tensor:
+    def _run(self, tensors: _Tensors) -> _Tensors:
         with autocast(self.setup.config):
-            return self.layers(x)
+            output = self.layers(_unpacked(self.input_template, tensors))
+        if not isinstance(output, Tensor):
+            self.output_template = nested.map_tensors(lambda _: torch.empty(0), output)
+        else:
+            self.output_template = None
+        return _packed(output)
 
     def _count(self, kind: str, microbatch: int, start: Mark) -> None:
         self.setup.meter.add(self.index, kind, microbatch, self.device, start)
@@ -120,6 +137,14 @@ class _TimedStage(nn.Module):
             x.register_hook(on_end)
         else:  # The first stage's input gets no gradient.
             _first_operation(last_operation).register_hook(on_end)
+
+
+def _packed(value: Any) -> _Tensors:
+    return value if isinstance(value, Tensor) else tuple(nested.tensors(value))
+
+
+def _unpacked(template: Any, tensors: _Tensors) -> Any:
+    return tensors if isinstance(tensors, Tensor) else nested.with_tensors(template, list(tensors))
 
 
 def _first_operation(node: Any) -> Any:

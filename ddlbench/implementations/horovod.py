@@ -34,10 +34,16 @@ class Horovod(PyTorch):
         return network
 
     def update(self, lr: float) -> None:
+        unused = self.unused_by_all()
         # The gradients are summed first. Otherwise each rank would judge an overflow by itself.
         self.optimizer.synchronize()
+        for parameter in unused:
+            parameter.grad = None  # Horovod has filled it with zeros.
         with self.optimizer.skip_synchronize():
             super().update(lr)
+
+    def sum_over_replicas(self, vector: Tensor) -> Tensor:
+        return hvd.allreduce(vector, op=hvd.Sum)
 
     def share_buffers(self) -> None:
         hvd.broadcast_parameters(dict(self.module.named_buffers()), root_rank=0)

@@ -1,7 +1,8 @@
 """Lightning's Trainer with its DDP strategy. Lightning runs the loop, and reports each update."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import lightning
 from lightning.fabric.plugins.environments import LightningEnvironment
@@ -11,11 +12,13 @@ from torch import Tensor
 from ddlbench.implementations import ddp
 from ddlbench.implementations.base import OnUpdate, set_lr
 from ddlbench.implementations.distributed import Distributed
+from ddlbench.implementations.normaliser import scale_gradients
 from ddlbench.implementations.world import World
 from ddlbench.workloads.batches import Batch, Inputs, Labels
 
 
-class _Pass(NamedTuple):
+@dataclass
+class _Pass:
     """One micro-batch, which Lightning calls a batch."""
 
     inputs: Inputs
@@ -23,6 +26,10 @@ class _Pass(NamedTuple):
     is_last: bool
     lr: float
     batch_weight: float
+
+    def to(self, *_: Any, **__: Any) -> "_Pass":
+        """It is on its device already. Without this, Lightning would take it apart to move it."""
+        return self
 
 
 class Lightning(Distributed):
@@ -70,10 +77,17 @@ class _TrainingModule(lightning.LightningModule):
         owner = self.owner
         set_lr(owner.optimizer, microbatch.lr)
         output = owner.forward(self.network, microbatch.inputs)
-        loss = owner.setup.loss(output, microbatch.labels, microbatch.batch_weight)
+        loss = owner.normaliser.part(output, microbatch.labels, microbatch.batch_weight)
         self.losses.append(loss.detach())
         # The gradients have to be added up, but Lightning averages over replicas and passes.
         return loss * (owner.share.replicas * owner.share.microbatches)
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        """Lightning calls this before it clips."""
+        if self.owner.normaliser.is_needed:
+            correction = self.owner.agree_on_correction()
+            scale_gradients(self.parameters(), correction)
+            self.losses = [loss * correction for loss in self.losses]
 
     def on_train_batch_end(self, outputs: Any, microbatch: _Pass, index: int) -> None:
         if microbatch.is_last:

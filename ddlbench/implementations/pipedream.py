@@ -35,6 +35,10 @@ class Stash:
         for _ in range(delay):
             copy = {name: p.data.clone().requires_grad_() for name, p in parameters.items()}
             self.ring.append(copy)
+        for version in self.ring:
+            for name, weight in version.items():
+                for hook in (parameters[name]._backward_hooks or {}).values():
+                    weight.register_hook(hook)
 
     def __getitem__(self, version: int) -> dict[str, Tensor]:
         return self.ring[version % len(self.ring)]
@@ -94,6 +98,8 @@ class _Stretch:
         #: The gradient that the latest backward pass left for the previous stage.
         self.input_gradients: deque[Tensor] = deque()
         self.losses: list[Tensor] = []
+        #: The weight of each batch that awaits its update, if the normaliser is needed.
+        self.total_weights: deque[PendingTensor] = deque()
 
         self.incoming_activations: deque[PendingTensor] = deque()
         self.incoming_gradients: deque[PendingTensor] = deque()
@@ -139,9 +145,11 @@ class _Stretch:
         with self._timed("forward", index):
             output = trainer.run(x, trainer.stash[self._version(index)])
             if trainer.is_last:
-                output = trainer.setup.loss(output, microbatch.labels, microbatch.weight)
+                output = trainer.normaliser.part(output, microbatch.labels, microbatch.weight)
                 self.losses.append(output.detach())
         self.in_flight.append((x, output))
+        if trainer.normaliser.is_needed and not self.microbatches:
+            self.total_weights.append(trainer.start_summing_weights())
 
     def _backward(self, index: int) -> None:
         x, output = self.in_flight.popleft()
@@ -156,6 +164,8 @@ class _Stretch:
         trainer = self.trainer
         trainer.stash.take_gradients(self._version(index))
         trainer.sum_gradients()
+        if trainer.normaliser.is_needed:
+            trainer.correct(self.total_weights.popleft(), self.losses)
         with self._timed("update", index):
             trainer.stash.advance()
             step(trainer.optimizer, self.learning_rates.popleft())

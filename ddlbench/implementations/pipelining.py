@@ -1,5 +1,6 @@
 """GPipe's schedule and PipeDream-Flush across processes, run by torch.distributed.pipelining."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,7 +13,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from ddlbench.core.schedules import Rule
 from ddlbench.implementations.base import OnUpdate, Setup, step
 from ddlbench.implementations.staged import Staged
-from ddlbench.workloads.batches import Batch, Labels
+from ddlbench.workloads.batches import Batch
 
 
 class Pipelining(Staged):
@@ -22,8 +23,10 @@ class Pipelining(Staged):
         super().__init__(setup)
         mesh = setup.mesh
         self.updates = 0
-        #: The weight of the global batch that is being trained on.
-        self.batch_weight: float = setup.config.global_batch
+        self.local_sizes = [len(part) for part in self.share.samples(setup.config.global_batch)]
+        #: The micro-batches of this step that await their forward pass, and the others' losses.
+        self.waiting: deque[Batch] = deque()
+        self.losses: list[Tensor] = []
 
         example_input, example_output = self._examples()
         self.sent_bytes_per_pass = 0
@@ -48,25 +51,43 @@ class Pipelining(Staged):
         schedule_class = ScheduleGPipe if setup.description.rule is Rule.GPIPE else Schedule1F1B
         # The gradients need no scaling, because each loss is its part of the batch's mean.
         self.schedule = schedule_class(
-            stage, self.share.microbatches, loss_fn=self._loss, scale_grads=False
+            stage, self.share.microbatches, loss_fn=_as_computed, scale_grads=False
         )
 
     def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
         setup, microbatches = self.setup, self.share.microbatches
+        # The library wants an input and a target to split, though `forward` takes neither from it.
+        stand_in = torch.zeros(microbatches, device=self.device)
+        inputs = [stand_in] if self.is_first else []
         for batch in batches:
-            self.batch_weight = batch.weight
-            losses: list[Tensor] = []
-            inputs = [batch.inputs] if self.is_first else []
-            self.schedule.step(*inputs, target=batch.labels, losses=losses)
+            self.waiting.extend(setup.workload.split(batch, self.local_sizes))
+            self.losses = losses = []
+            self.schedule.step(*inputs, target=stand_in if self.is_last else None)
             setup.meter.sent_bytes[self.stage] += self.sent_bytes_per_pass * microbatches
             self.sum_gradients()
+            if self.normaliser.is_needed:
+                self.correct(self.start_summing_weights(), losses)
             if setup.config.clip:
                 self._clip(setup.config.clip)
             with self.timed("update", microbatches - 1):
                 step(self.optimizer, batch.lr)
             self.updates += 1
-            if not on_update(torch.stack(losses).detach().sum() if losses else None):
+            if not on_update(torch.stack(losses).sum() if losses else None):
                 return
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The next micro-batch's forward pass. The last stage's result is the loss.
+
+        The library keeps that stage's results until the end of the step, and then joins them.
+        Logits would make it hold all of a batch's at once.
+        """
+        microbatch = self.waiting.popleft()
+        output = self.run(microbatch.inputs if self.is_first else x)
+        if not self.is_last:
+            return output
+        loss = self.normaliser.part(output, microbatch.labels, microbatch.weight)
+        self.losses.append(loss.detach())
+        return loss.to(self.setup.dtype).reshape(1)
 
     def timed(self, kind: str, microbatch: int) -> AbstractContextManager:
         index_in_run = self.updates * self.share.microbatches + microbatch
@@ -78,19 +99,18 @@ class Pipelining(Staged):
         Without them, the library would run the stage to find its shapes, and BatchNorm would
         count that pass.
         """
-        setup = self.setup
-        samples = len(self.share.samples(setup.config.global_batch)[0])
 
-        def activation(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-            return torch.empty(samples, *shape, dtype=dtype, device=self.device, requires_grad=True)
+        def example(*shape: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(shape, dtype=dtype, device=self.device, requires_grad=True)
 
-        output = activation(self.output_shape, setup.dtype if self.is_last else self.wire_dtype)
+        samples = self.local_sizes[0]
         if self.is_first:
-            return setup.workload.example(samples, self.device, setup.channels_last), output
-        return activation(self.input_shape, self.wire_dtype), output
-
-    def _loss(self, output: Tensor, labels: Labels) -> Tensor:
-        return self.setup.loss(output, labels, self.batch_weight)
+            x = torch.zeros(1, device=self.device)
+        else:
+            x = example(samples, *self.input_shape, dtype=self.wire_dtype)
+        if self.is_last:
+            return x, example(1, dtype=self.setup.dtype)
+        return x, example(samples, *self.output_shape, dtype=self.wire_dtype)
 
     def _clip(self, max_norm: float) -> None:
         """Clip by the norm over all stages. The replicas of a stage together count as one."""
@@ -101,13 +121,17 @@ class Pipelining(Staged):
         nn.utils.clip_grads_with_norm_(self.parameters.values(), max_norm, squared_norm.sqrt())
 
 
+def _as_computed(loss: Tensor, target: Tensor) -> Tensor:
+    return loss.sum()
+
+
 class _StageModule(nn.Module):
     """What the library calls for a forward pass."""
 
-    def __init__(self, trainer: Staged) -> None:
+    def __init__(self, trainer: Pipelining) -> None:
         super().__init__()
         self.module = trainer.module
-        self.run = trainer.run
+        self.run = trainer.forward
 
     def forward(self, x: Tensor) -> Tensor:
         output = self.run(x)

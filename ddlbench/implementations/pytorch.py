@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ddlbench.implementations.base import OnUpdate, Setup, Trainer, autocast, step
 from ddlbench.implementations.meter import now
+from ddlbench.implementations.normaliser import Normaliser, scale_gradients
 from ddlbench.workloads import blocks
 from ddlbench.workloads.batches import Batch, Inputs, Labels
 from ddlbench.workloads.workload import Output
@@ -29,6 +30,10 @@ class PyTorch(Trainer):
         self.share = setup.mesh.share(setup.world.rank, config.passes)
         self.microbatch_sizes = [len(part) for part in self.share.samples(config.global_batch)]
         self.rows = self.microbatch_sizes  # Plug-ins may use it under this released name.
+
+        self.normaliser = Normaliser(setup)
+        #: The last update's factor for the loss, if the normaliser is needed.
+        self.correction: Tensor | None = None
 
         blocks.recompute(self.module, config.checkpoint)
         if config.precision == "fp16" and config.phase == "training":
@@ -49,6 +54,9 @@ class PyTorch(Trainer):
             return
         for batch in batches:
             loss = self._compute_gradients(batch)
+            if self.normaliser.is_needed:
+                self.correction = self.agree_on_correction()
+                loss = loss * self.correction
             self.update(batch.lr)
             if not on_update(loss):
                 return
@@ -59,7 +67,7 @@ class PyTorch(Trainer):
         for inputs, labels, is_last in self.microbatches(batch):
             with nullcontext() if is_last else self.accumulating():
                 output = self.forward(self.network, inputs)
-                loss = self.setup.loss(output, labels, batch.weight)
+                loss = self.normaliser.part(output, labels, batch.weight)
                 del output  # Otherwise it would take up memory throughout the backward pass.
                 # The replicas' gradients have to be added up, but the frameworks average them.
                 self.backward(loss * self.share.replicas, is_last)
@@ -86,8 +94,29 @@ class PyTorch(Trainer):
             loss = self.scaler.scale(loss)
         loss.backward()
 
+    def agree_on_correction(self) -> Tensor:
+        return self.normaliser.correction(self.sum_over_replicas(self.normaliser.take_weight()))
+
+    def sum_over_replicas(self, vector: Tensor) -> Tensor:
+        """This waits for the device, so a trainer that has a framework uses that instead."""
+        if self.share.replicas == 1:
+            return vector
+        local = vector.tolist() if self.setup.speaks_for_replica else [0] * len(vector)
+        return vector.new_tensor(self.setup.world.gather(local)).sum(0)
+
+    def unused_by_all(self) -> list[nn.Parameter]:
+        """The weights that have no gradient on any replica. A serial optimiser skips those."""
+        if not self.setup.dynamic:
+            return []
+        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        is_used = [float(parameter.grad is not None) for parameter in trained]
+        users = self.sum_over_replicas(torch.tensor(is_used, device=self.setup.world.device))
+        return [it for it, count in zip(trained, users.tolist(), strict=True) if not count]
+
     def update(self, lr: float) -> None:
         """Every rank has the same gradients by now, so all of them skip an overflow together."""
+        if self.correction is not None:
+            scale_gradients(self.module.parameters(), self.correction)
         if max_norm := self.setup.config.clip:
             if self.scaler:
                 self.scaler.unscale_(self.optimizer)

@@ -1,12 +1,14 @@
 """The base of the pipelines in which each stage has processes of its own."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ddlbench.implementations.base import Setup, State, Trainer, autocast
+from ddlbench.implementations.normaliser import Normaliser, scale_gradients
 from ddlbench.workloads.batches import Batch, Inputs
 from ddlbench.workloads.layers import Layers, Stage
 from ddlbench.workloads.workload import Output
@@ -43,7 +45,9 @@ class Staged(Trainer):
         layers = Layers(setup.model, setup.workload)
         held_layers = mesh.layers(self.stage, len(layers))
         self.module = layers.stage(held_layers).to(self.device)
-        _free_other_stages(layers, self.module)
+        if not self.module.own_train:  # Such a method may work on the weights of any layer.
+            _free_other_stages(layers, self.module)
+        self.normaliser = Normaliser(setup)
         self.parameters = {
             name: parameter
             for name, parameter in self.module.named_parameters()
@@ -61,18 +65,36 @@ class Staged(Trainer):
         # NCCL has no tags. With a group for each direction, messages match by their order alone.
         self.downstream = world.group([list(range(world.size))])
         self.upstream = world.group([list(range(world.size))])
+        if self.normaliser.is_needed:
+            # A waiting NCCL kernel could hold up the transfers that the last stage is waiting for.
+            backend = "gloo" if world.backend == "nccl" else None
+            self.weight_group = world.group([list(range(world.size))], backend)
 
-    def run(self, x: Inputs | Tensor, weights: dict[str, Tensor] | None = None) -> Tensor:
+    def start_summing_weights(self) -> PendingTensor:
+        """Every rank calls this once for each batch. The last stage has to have its losses."""
+        weight = self.normaliser.take_weight().cpu() if self.is_last else torch.zeros(1)
+        weight = weight.to(self.setup.dtype)
+        return PendingTensor(
+            weight, [dist.all_reduce(weight, group=self.weight_group, async_op=True)]
+        )
+
+    def correct(self, total_weight: PendingTensor, losses: list[Tensor]) -> None:
+        """Apply the normaliser's correction to the gradients, and in place to the losses."""
+        correction = self.normaliser.correction(total_weight.wait()).to(self.device)
+        scale_gradients(self.parameters.values(), correction)
+        losses[:] = [loss * correction for loss in losses]
+
+    def run(self, x: Inputs | Tensor, weights: dict[str, Tensor] | None = None) -> Output:
         """The stage's forward pass, optionally with another version of its weights.
 
-        The result is in the form that the next stage, or the loss, expects.
+        The result is the model's output, or else a tensor in the form that the next stage expects.
         """
         with autocast(self.setup.config):
             if weights:
                 output = torch.func.functional_call(self.module, weights, (x,))
             else:
                 output = self.module(x)
-        return output.to(self.setup.dtype if self.is_last else self.wire_dtype).contiguous()
+        return output if self.is_last else output.to(self.wire_dtype).contiguous()
 
     def send(self, tensor: Tensor, stage: int, microbatch_size: int) -> PendingTensor:
         """Start sending this rank's samples of a micro-batch to a neighbouring stage."""
@@ -101,6 +123,15 @@ class Staged(Trainer):
         parameters = list(self.parameters.values())
         if replicas == 1 or not parameters:
             return
+        if self.setup.dynamic:
+            # A serial optimiser skips a weight that has no gradient at all.
+            users = torch.tensor(
+                [float(p.grad is not None) for p in parameters], device=self.device
+            )
+            dist.all_reduce(users, group=self.replica_group)
+            parameters = list(compress(parameters, users.tolist()))
+            if not parameters:
+                return
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         flat = torch.cat([gradient.flatten() for gradient in gradients])
         dist.all_reduce(flat, group=self.replica_group)

@@ -75,7 +75,8 @@ def _takes_channels_last(model: nn.Module, workload: Workload) -> bool:
     """A user's model has to be tried, as it fails if it calls .view on a convolution's output."""
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            workload.forward(model.eval(), workload.example(2, "cpu", channels_last=True))
+            model.eval()
+            workload.forward(model, workload.example(2, "cpu", channels_last=True))
     except Exception:
         return False
     finally:

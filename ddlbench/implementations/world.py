@@ -12,6 +12,8 @@ from ddlbench.core.errors import Unavailable
 
 #: How long a rank waits for its peers. It is the supervisor that notices a dead or stuck one.
 PATIENCE = timedelta(days=1)
+#: torch's store refuses a value of more than 8 MiB.
+_BLOCK_BYTES = 2**22
 
 
 @dataclass
@@ -52,6 +54,24 @@ class World:
             values = [json.loads(self.store.get(f"{key}/{rank}")) for rank in range(self.size)]
             self.store.set(key, json.dumps(values))
         return json.loads(self.store.get(key))
+
+    def send(self, content: bytes, receiver: int) -> None:
+        """For larger messages outside the timed window. The store holds one block at a time."""
+        key = f"message/{self.rank}/{receiver}"
+        blocks = [content[at : at + _BLOCK_BYTES] for at in range(0, len(content), _BLOCK_BYTES)]
+        for block in [*blocks, b""]:
+            self.store.set(key, block)
+            self.store.wait([f"{key}/taken"])
+            self.store.delete_key(f"{key}/taken")
+
+    def receive(self, sender: int) -> bytes:
+        key = f"message/{sender}/{self.rank}"
+        blocks: list[bytes] = []
+        while not blocks or blocks[-1]:
+            blocks.append(self.store.get(key))
+            self.store.delete_key(key)
+            self.store.set(f"{key}/taken", "")
+        return b"".join(blocks)
 
     def barrier(self) -> None:
         """Wait until every rank has got this far."""
@@ -100,10 +120,10 @@ class World:
             dist.recv(buffer, 0)
             dist.send(buffer, 0)
 
-    def group(self, parts: list[list[int]]) -> Any:
+    def group(self, parts: list[list[int]], backend: str | None = None) -> Any:
         """Make a process group of each of these disjoint lists of ranks, and return this rank's.
 
         All ranks must call this together.
         """
-        group, _ = dist.new_subgroups_by_enumeration(parts, timeout=PATIENCE)
+        group, _ = dist.new_subgroups_by_enumeration(parts, timeout=PATIENCE, backend=backend)
         return group

@@ -1,6 +1,6 @@
 """A study's distinct configurations, each with its prepared data. No model is built here."""
 
-from collections import Counter
+import math
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,12 +11,15 @@ from ddlbench.core.data import Data, Model
 from ddlbench.core.errors import InputError
 from ddlbench.study import defaults
 from ddlbench.study.expansion import combinations
+from ddlbench.study.identity import short_names
 from ddlbench.study.parameters import Study
 from ddlbench.study.refusals import too_few_samples
 from ddlbench.study.sites import Site
 from ddlbench.workloads import usercode
-from ddlbench.workloads.catalog import DATASETS, SEQUENCE_LENGTH
+from ddlbench.workloads.catalog import SEQUENCE_LENGTH
 from ddlbench.workloads.sources.prepare import prepare
+
+_MOST_VALUES_STORED = 2**26
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,15 @@ class PreparedConfig:
     config: Config
     data: Data | None = None
     model: Model | None = None
+    #: The entry of `datasets` that the data comes from.
+    entry: str | None = None
 
 
-def models_of(study: Study) -> dict[str, Model]:
-    """By the entry in `models`."""
+def models_of(study: Study, earlier: Path | None = None) -> dict[str, Model]:
+    """By the entry in `models`. Those that the folder `earlier` has keep their names."""
     return {
         entry: Model(name, usercode.locate(entry) if ":" in entry else None)
-        for entry, name in _short_names(study.models).items()
+        for entry, name in short_names(study.models, "models", earlier).items()
     }
 
 
@@ -40,10 +45,13 @@ def data_dir_of(study: Study, site: Site) -> Path:
     return Path(study.data_dir or site.data_dir or "data").resolve()
 
 
-def configurations(study: Study, site: Site, folder: Path | None) -> list[PreparedConfig]:
+def configurations(
+    study: Study, site: Site, folder: Path | None, earlier: Path | None = None
+) -> list[PreparedConfig]:
     """With a study folder, data is downloaded and prepared in it. Without, nothing is written."""
-    models = models_of(study)
-    dataset_names = _short_names(study.datasets)
+    earlier = earlier or folder
+    models = models_of(study, earlier)
+    dataset_names = short_names(study.datasets, "datasets", earlier)
 
     @cache
     def prepared(entry: str, synthetic: str | None) -> Data:
@@ -61,9 +69,20 @@ def configurations(study: Study, site: Site, folder: Path | None) -> list[Prepar
             data = data.in_sequences(keys.get(options.SEQUENCE_LENGTH, SEQUENCE_LENGTH))
         model = models[keys[options.MODELS]]
         config = defaults.configure(keys, site, dataset_names[entry], data, model)
-        by_id[config.id] = PreparedConfig(config, data, model)
+        by_id[config.id] = PreparedConfig(config, data, model, entry)
     _check_batch_sizes(list(by_id.values()))
     return list(by_id.values())
+
+
+def with_samples(prepared: PreparedConfig, study: Study, site: Site, scratch: Path) -> Data:
+    """For a plan that has no folder: a small dataset stored in `scratch`, for a rehearsal."""
+    data, entry = prepared.data, prepared.entry
+    assert data and entry
+    is_at_hand = entry == "mnist-5k" or Path(entry).exists()
+    is_small = data.train * math.prod(data.shape) <= _MOST_VALUES_STORED
+    if prepared.config.synthetic or data.kind != "arrays" or not (is_at_hand and is_small):
+        return data
+    return prepare(entry, None, data_dir_of(study, site), scratch)
 
 
 def _check_batch_sizes(everything: list[PreparedConfig]) -> None:
@@ -76,17 +95,3 @@ def _check_batch_sizes(everything: list[PreparedConfig]) -> None:
     for label, (batch, data) in smallest.items():
         if data.train < batch:
             raise InputError(f"{too_few_samples(label, data, batch)}; lower batch_size")
-
-
-def _short_names(entries: list[str]) -> dict[str, str]:
-    """The last part of each path, or as many parts as are needed to tell it from the others."""
-    longest = max(len(Path(entry).parts) for entry in entries)
-    names: dict[str, str] = {}
-    for length in range(1, longest + 1):
-        tails = {entry: str(Path(*Path(entry).parts[-length:])) for entry in entries}
-        counts = Counter(tails.values())
-        for entry, tail in tails.items():
-            # A user's folder called mnist must not be taken for the published dataset.
-            if counts[tail] == 1 and (tail == entry or tail not in DATASETS):
-                names.setdefault(entry, tail)
-    return names

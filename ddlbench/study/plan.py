@@ -1,7 +1,8 @@
 """The plan of a study: its data, its models, and every task that it calls for."""
 
+import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -9,19 +10,32 @@ from typing import TYPE_CHECKING, TypeVar
 from ddlbench.advisor.profile import is_covered
 from ddlbench.core import folder as folders
 from ddlbench.core import records, snapshot
-from ddlbench.core.data import Data, Model
+from ddlbench.core.config import Config
+from ddlbench.core.data import Data
 from ddlbench.core.errors import InputError, Unsupported
 from ddlbench.core.options import TRAINING
 from ddlbench.core.outcomes import PlanRecord, Prices
 from ddlbench.core.resources import PACKAGE, SHIPPED, commit
-from ddlbench.core.tasks import CollectivesTask, ProfileTask, RunTask, Task, TrainerTask, recast
+from ddlbench.core.tasks import (
+    CollectivesTask,
+    ProfileTask,
+    RunTask,
+    Task,
+    TrainerTask,
+    VerifyTask,
+    recast,
+)
+from ddlbench.implementations import limits
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.study import planners
-from ddlbench.study.configurations import PreparedConfig, configurations, models_of
+from ddlbench.study import checks, planners
+from ddlbench.study.configurations import PreparedConfig, configurations, models_of, with_samples
+from ddlbench.study.identity import Identities
 from ddlbench.study.parameters import Study
 from ddlbench.study.refusals import refusal
 from ddlbench.study.sites import Site
+from ddlbench.study.staleness import is_in_doubt
 from ddlbench.workloads import usercode
+from ddlbench.workloads.faults import Fault
 
 if TYPE_CHECKING:
     from ddlbench.workloads.inspection import Inspection
@@ -50,6 +64,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     #: See `digest_of_inputs`.
     inputs: str = ""
+    identities: Identities = field(default_factory=lambda: Identities(None))
 
     @property
     def runs(self) -> list[Task]:
@@ -60,7 +75,13 @@ class Plan:
         """The tasks that can be run and have not finished, after the tasks that they need."""
         if self.purpose is Purpose.ADVISE:
             profiles = [task for task in self.tasks if isinstance(task, ProfileTask)]
-            return [task for task in profiles if not (folder and is_covered(task, folder))]
+            return [
+                task
+                for task in profiles
+                if not folder
+                or not is_covered(task, folder)
+                or is_in_doubt(task, self.site, folder)
+            ]
         unfinished = [
             task
             for task in self.tasks
@@ -72,11 +93,27 @@ class Plan:
         needed = {
             each.task for each in prerequisites if not (folder and (folder / each.record).exists())
         }
-        return [task for task in self.tasks if task.path in needed] + unfinished
+        if folder is None:
+            return [task for task in self.tasks if task.path in needed] + unfinished
+        used = {each.task for each in prerequisites}
+        profiles = [
+            task
+            for task in self.tasks
+            if isinstance(task, ProfileTask)
+            and (
+                task.path in needed or (task.path in used and is_in_doubt(task, self.site, folder))
+            )
+        ]
+        return [*profiles, *unfinished, *self.missing_checks(folder)]
+
+    def missing_checks(self, folder: Path) -> list[VerifyTask]:
+        possible = [task for task in self.tasks if task.config.id not in self.unsupported]
+        return checks.missing(possible, folder)
 
     def save(self, folder: Path) -> None:
         """Write the plan, its tasks, and the outcome of those that cannot be run."""
         snapshot.write(folder)
+        self.identities.save(folder)
         for task in self.tasks:
             task_folder = folder / task.path
             is_finished = records.is_finished(task_folder)
@@ -105,19 +142,23 @@ def make_plan(
     folder: Path | None = None,
     purpose: Purpose = Purpose.BENCHMARK,
     nodes: Sequence[str] = (),
+    earlier: Path | None = None,
 ) -> Plan:
     """With a study folder, data is downloaded and prepared in it. Without, nothing is written.
 
-    `nodes` are those on which `each_node` repeats the one-node runs.
+    `nodes` are those on which `each_node` repeats the one-node runs. `earlier` is a study folder
+    that is only read, so that its runs are recognised.
     """
     if any(study.stage_data) and not site.scratch:
         raise InputError(f"stage_data needs `scratch` in the site file; {site.name} has none")
     # A model file that cannot be imported is reported before any download begins.
     for model in models_of(study).values():
         if model.code:
-            usercode.load(model.code)
-    everything = configurations(study, site, folder)
+            usercode.refresh(model.code)
+    everything = configurations(study, site, folder, earlier)
     plan = Plan(study, site, purpose, inputs=digest_of_inputs(study, site, purpose, everything))
+    plan.identities = Identities(earlier or folder)
+    _inspect_models(plan, everything, folder)
     templates = [_template(plan, configuration) for configuration in everything]
     if purpose is Purpose.VERIFY:
         plan.tasks = _verification_tasks(plan, templates)
@@ -147,43 +188,79 @@ def digest_of_inputs(
 def _template(plan: Plan, configuration: PreparedConfig) -> Task:
     """The task that a configuration's repeats are copies of. If they cannot run, note why."""
     config, data, model = configuration.config, configuration.data, configuration.model
+    description = IMPLEMENTATIONS[config.implementation]
+    reason = refusal(config, plan.site, data)
+    inspection = plan.inspections.get((config.model, config.data_label))
+    if isinstance(inspection, str):
+        reason = inspection
+    elif inspection:
+        model, data = inspection.model, inspection.workload.data
+        reason = reason or _model_refusal(inspection, config)
+        if model.code or data.code:
+            was_right = inspection.was_right_in_first_release
+            config = plan.identities.identified(
+                config, model, data, inspection.parameters, was_right
+            )
+    if reason:
+        plan.unsupported[config.id] = reason
     task = Task(
         config=config,
         site=plan.site.name,
-        processes=IMPLEMENTATIONS[config.implementation].processes(config.workers),
+        processes=description.processes(config.workers),
         timeout=plan.study.timeout,
         stall_timeout=plan.study.stall_timeout,
         scratch=plan.site.scratch if config.stage_data else None,
         commit=commit(),
     )
-    reason = refusal(config, plan.site, data)
     if data and model:
-        inspection = _inspection(plan, model, config.data_label, data)
-        if isinstance(inspection, str):
-            reason = inspection
-        else:
-            reason = reason or inspection.refusal(config)
-            model = inspection.model
-        task = recast(task, RunTask, data=data, model=model)
-    else:
-        task = recast(task, CollectivesTask)
-    if reason:
-        plan.unsupported[config.id] = reason
-    return task
+        return recast(task, RunTask, data=data, model=model)
+    return recast(task, CollectivesTask)
 
 
-def _inspection(plan: Plan, model: Model, label: str, data: Data) -> "Inspection | str":
-    """Each model is inspected once for each dataset."""
+def _model_refusal(inspection: "Inspection", config: Config) -> str | None:
+    from ddlbench.workloads import refusals
+
+    description = IMPLEMENTATIONS[config.implementation]
+    if config.phase == TRAINING:
+        model = inspection.model
+        if reason := limits.of_any(config, model) or description.model_refusal(config, model):
+            return reason
+    return refusals.refusal(inspection, config, description.mesh(config), description.one_process)
+
+
+def _inspect_models(plan: Plan, everything: Sequence[PreparedConfig], folder: Path | None) -> None:
+    """Each model is rehearsed once on each dataset.
+
+    A fault in the user's code ends planning, unless another model or dataset can still be run.
+    """
+    pairs = {(it.config.model, it.config.data_label): it for it in everything if it.model}
+    if not pairs:
+        return
     # This imports torch, which commands that only read a plan should not have to wait for.
     from ddlbench.workloads.inspection import inspect
 
-    plan.data.setdefault(label, data)
-    if (model.name, label) not in plan.inspections:
-        try:
-            plan.inspections[model.name, label] = inspect(model, data)
-        except Unsupported as reason:
-            plan.inspections[model.name, label] = str(reason)
-    return plan.inspections[model.name, label]
+    faults = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for (name, label), prepared in pairs.items():
+            assert prepared.model and prepared.data
+            plan.data.setdefault(label, prepared.data)
+            data, home = prepared.data, folder
+            if folder is None and prepared.model.code:
+                data, home = (
+                    with_samples(prepared, plan.study, plan.site, Path(scratch)),
+                    Path(scratch),
+                )
+            try:
+                inspection = inspect(prepared.model, data, home)
+            except Unsupported as reason:
+                plan.inspections[name, label] = str(reason)
+                if isinstance(reason, Fault):
+                    faults.append(f"{name} on {label}: {reason}")
+            else:
+                plan.inspections[name, label] = inspection
+                plan.notes += [f"{name} on {label}: {note}" for note in inspection.notes]
+    if faults and all(isinstance(inspection, str) for inspection in plan.inspections.values()):
+        raise InputError(faults[0])
 
 
 def _benchmark_tasks(plan: Plan, templates: list[Task], nodes: Sequence[str]) -> list[Task]:
@@ -191,15 +268,12 @@ def _benchmark_tasks(plan: Plan, templates: list[Task], nodes: Sequence[str]) ->
     if nodes:
         planners.check_size_on_each_node(templates, study, nodes)
     runs, profiles = _with_profiles(plan, [task for task in templates if isinstance(task, RunTask)])
-    possible = [run for run in runs if run.config.id not in plan.unsupported]
-    verdicts = planners.verdict_paths(possible, snapshot.path()) if study.verify else {}
     runs_by_id = {run.config.id: run for run in runs}
     tasks: list[Task] = []
     for template in templates:
         config = template.config
         if run := runs_by_id.get(config.id):
-            saves_weights = study.save_weights and config.phase == TRAINING
-            template = replace(run, verdict=verdicts.get(config.id), save_weights=saves_weights)
+            template = planners.as_asked(run, study)
         tasks += planners.repeats(template, study, nodes)
         if run and config.id not in plan.unsupported:
             tasks += planners.untimed_runs(run, study)
@@ -208,8 +282,8 @@ def _benchmark_tasks(plan: Plan, templates: list[Task], nodes: Sequence[str]) ->
 
 def _verification_tasks(plan: Plan, templates: list[Task]) -> list[Task]:
     runs = [task for task in templates if isinstance(task, RunTask)]
-    checks, profiles = _with_profiles(plan, list(planners.verifications(runs, plan.unsupported)))
-    return [*checks, *profiles]
+    tasks, profiles = _with_profiles(plan, list(planners.verifications(runs)))
+    return [*tasks, *profiles]
 
 
 def _with_profiles(plan: Plan, tasks: list[SomeTask]) -> tuple[list[SomeTask], list[ProfileTask]]:

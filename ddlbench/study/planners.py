@@ -4,11 +4,11 @@ They work on templates. A template is one task that stands for all the repeats o
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from ddlbench.core import records
+from ddlbench.core import records, verdicts
 from ddlbench.core.config import Config
 from ddlbench.core.errors import InputError
 from ddlbench.core.options import TRAINING
@@ -27,6 +27,7 @@ from ddlbench.implementations.descriptions import BASELINE
 from ddlbench.study.defaults import node_capacity
 from ddlbench.study.parameters import MAX_RUNS, Study
 from ddlbench.study.sites import Site
+from ddlbench.study.staleness import site_digest
 
 SomeRun = TypeVar("SomeRun", bound=TrainerTask)
 
@@ -59,46 +60,20 @@ def untimed_runs(run: RunTask, study: Study) -> Iterator[Task]:
         yield recast(run, TorchProfilerTask)
 
 
-def verdict_paths(possible: Sequence[RunTask], worker_code: str) -> dict[str, str]:
-    """By config id, the verdict that a configuration's runs have to see to.
-
-    Configurations that differ only in their workload share a verdict. The first to run writes it.
-    """
-    paths = {}
-    for run in _largest_of_each_variant(possible):
-        config = run.config
-        variant = config.verified_settings()
-        identity = [worker_code, run.site, config.workers, config.nodes, variant]
-        paths[config.id] = f"verdicts/{config.implementation}-{records.digest(identity)}.json"
-    return paths
+def as_asked(run: RunTask, study: Study) -> RunTask:
+    """The run with what the study wants of it besides its figures: its weights and a verdict."""
+    config = run.config
+    if config.phase != TRAINING:
+        return run
+    verdict = f"{verdicts.FOLDER}/{config.implementation}-{config.id}.json"
+    return replace(run, verdict=verdict if study.verify else None, save_weights=study.save_weights)
 
 
-def verifications(runs: Sequence[RunTask], unsupported: Collection[str]) -> Iterator[VerifyTask]:
-    """For `ddlbench verify`: each implementation on each workload, at its largest size.
-
-    Where no size is possible, one task is kept, so that the reason is reported.
-    """
-    by_workload = defaultdict(list)
-    for run in runs:
-        if run.config.phase == TRAINING:
-            by_workload[run.config.implementation, run.model.name, run.data.fingerprint].append(run)
-    for same in by_workload.values():
-        possible = [run for run in same if run.config.id not in unsupported]
-        for run in _largest_of_each_variant(possible) or same[-1:]:
-            yield recast(run, VerifyTask)
-
-
-def _largest_of_each_variant(runs: Sequence[RunTask]) -> list[RunTask]:
-    by_variant = defaultdict(list)
-    for run in runs:
-        if run.config.phase == TRAINING:
-            variant = records.digest(run.config.verified_settings())
-            by_variant[run.config.implementation, variant].append(run)
-    largest = []
-    for same in by_variant.values():
-        most_workers = max(run.config.workers for run in same)
-        largest += [run for run in same if run.config.workers == most_workers]
-    return largest
+def verifications(runs: Sequence[RunTask]) -> Iterator[VerifyTask]:
+    """For `ddlbench verify`: one task for all the configurations that share a verdict."""
+    training = [run for run in runs if run.config.phase == TRAINING]
+    for run in {verdicts.subject_id(run.config): run for run in training}.values():
+        yield recast(run, VerifyTask)
 
 
 def needs_cuts(config: Config) -> bool:
@@ -157,6 +132,7 @@ def profiles(
             datasets={task.config.data_label: task.data for task in tasks},
             node_capacity=capacity,
             thorough=for_advice,
+            site_digest=site_digest(site),
         )
 
 

@@ -4,18 +4,18 @@ Planning has to import torch and inspect each model, which takes most of the tim
 has nothing to do. These checks need neither. Whenever they cannot be sure, they answer no.
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 from ddlbench.core import folder as folders
-from ddlbench.core.options import TRAINING
 from ddlbench.core.resources import SHIPPED
-from ddlbench.core.tasks import RunTask, Task, load_task
+from ddlbench.core.tasks import RunTask, load_task
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.study.configurations import configurations
 from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan, Purpose, digest_of_inputs
+from ddlbench.study.planners import as_asked
 from ddlbench.study.sites import Site
+from ddlbench.workloads import usercode
 
 
 def has_current_report(study: Study, folder: Path) -> bool:
@@ -54,11 +54,10 @@ def stored_plan(study: Study, site: Site, folder: Path) -> Plan | None:
         tasks = [load_task(folder / path) for path in stored["tasks"]]
     except FileNotFoundError:
         return None
-    return Plan(study, site, tasks=[_as_now_asked(task, study) for task in tasks])
-
-
-def _as_now_asked(task: Task, study: Study) -> Task:
-    """A finished run's record is never rewritten, so it may predate `save_weights`."""
-    if isinstance(task, RunTask) and task.config.phase == TRAINING:
-        return replace(task, save_weights=study.save_weights)
-    return task
+    codes = [task.model.code for task in tasks if isinstance(task, RunTask) and task.model.code]
+    for code in {code.reference: code for code in codes}.values():
+        if code.packages or not usercode.has_same_inputs(code):
+            return None  # The same text may now build another model.
+    # A finished run's record is never rewritten, so it may predate `save_weights` and `verify`.
+    tasks = [as_asked(task, study) if isinstance(task, RunTask) else task for task in tasks]
+    return Plan(study, site, tasks=tasks)

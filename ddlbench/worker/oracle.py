@@ -1,139 +1,176 @@
-"""What an implementation's update rule should give, worked out serially on the uncut model.
+"""The user's own serial program: their model as it was built, their loss on the whole global batch,
+and a plain optimiser loop.
 
-It must not share a trainer's mistakes. So it traces nothing, sends nothing and uses no torch
-optimiser, and it splits each batch and weights each loss by itself.
+It must not share a trainer's mistakes. So it traces nothing, sends nothing, copies no model and
+weights no loss. It departs from the plain loop only in the two stated ways: a pipeline's weights
+may be stale, and BatchNorm sees the samples in groups.
 """
 
 import math
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import batch_norm
 
 from ddlbench.implementations.base import Setup
+from ddlbench.worker import heartbeat
 from ddlbench.workloads.batches import Batch
 
-#: These two are as in torch: AdamW's second beta, and what clipping adds to the norm.
-_SECOND_BETA = 0.999
-_NORM_EPSILON = 1e-6
+
+@dataclass
+class Course:
+    """What was seen on the way. The weights are in the model."""
+
+    gradient_norms: list[float] = field(default_factory=list)
+    eval_losses: list[float] = field(default_factory=list)
 
 
-def train(setup: Setup, batches: Iterable[Batch], stage_of: dict[str, int]) -> list[float]:
-    """Train `setup.model` on whole batches, and return the norm of each step's gradient.
+def train(
+    setup: Setup, batches: Iterable[Batch], held_out: Batch | None, stage_of: dict[str, int]
+) -> Course:
+    """Train `setup.model` on whole batches, and evaluate it on `held_out` at each drain.
 
     `stage_of` gives the stage of each entry of the model's state dict. The default is the first.
     """
-    model, mesh = setup.model, setup.mesh
+    model, config = setup.model, setup.config
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    weights = {}
-    for name, parameter in trained.items():
-        depth = mesh.stages - stage_of.get(name, 0)
-        weights[name] = _Weight(parameter, delay=setup.description.rule.delay(depth))
+    optimizer = _plain_optimizer(setup, list(trained.values()))
+    staleness = _Staleness(setup, trained, stage_of)
+    groups = _BatchNormGroups(setup, stage_of)
+    course = Course()
 
-    # If all stages have the same replicas, the whole model sees each replica's samples separately.
-    # Otherwise only BatchNorm can tell the difference, so only BatchNorm gets its stage's groups.
-    if len(set(mesh.replicas)) == 1:
-        replicas = mesh.replicas[0]
-    else:
-        replicas = 1
-        _group_batch_norms(model, mesh.replicas, stage_of)
+    model.train()
+    for batch in batches:
+        heartbeat.beat()
+        optimizer.zero_grad()
+        with staleness.old_weights(), groups.of(batch.size):
+            _loss(setup, batch).backward()
+        gradients = [p.grad.to_dense() for p in trained.values() if p.grad is not None]
+        course.gradient_norms.append(math.hypot(*(float(it.norm()) for it in gradients)))
+        if config.clip:
+            nn.utils.clip_grad_norm_(trained.values(), config.clip)
+        optimizer.param_groups[0]["lr"] = batch.lr
+        optimizer.step()
 
-    norms = []
-    for step, batch in enumerate(batches, start=1):
-        stale = {name: weight.oldest.detach().requires_grad_() for name, weight in weights.items()}
-        _accumulate_gradients(setup, stale, batch, replicas)
-        gradients = {name: leaf.grad for name, leaf in stale.items() if leaf.grad is not None}
-        norm = math.hypot(*(float(gradient.norm()) for gradient in gradients.values()))
-        norms.append(norm)
-        clip_factor = min(1, (setup.config.clip or math.inf) / (norm + _NORM_EPSILON))
-        for name, weight in weights.items():
-            if name in gradients:
-                value = weight.stepped(setup, clip_factor * gradients[name], batch.lr, step)
-            else:
-                value = weight.newest
-            weight.add_version(value, is_drained=batch.until_drain == 1)
-
-    for name, parameter in trained.items():
-        parameter.data = weights[name].newest
-    return norms
+        if batch.until_drain == 1:
+            staleness.drain()
+            if held_out:
+                model.eval()
+                with torch.no_grad():
+                    course.eval_losses.append(_held_out_loss(setup, held_out))
+                model.train()
+    optimizer.zero_grad()
+    return course
 
 
-class _Weight:
-    """One parameter: its recent versions, and the optimiser's state."""
-
-    def __init__(self, parameter: Tensor, delay: int) -> None:
-        self.delay = delay
-        self.versions = [parameter.detach().clone()]
-        self.first_moment = torch.zeros_like(parameter)
-        self.second_moment = torch.zeros_like(parameter)
-
-    @property
-    def oldest(self) -> Tensor:
-        """The version at which the next gradient is taken."""
-        return self.versions[0]
-
-    @property
-    def newest(self) -> Tensor:
-        return self.versions[-1]
-
-    def add_version(self, value: Tensor, is_drained: bool) -> None:
-        """After a drain, nothing is stale."""
-        kept = 1 if is_drained else self.delay + 1
-        self.versions = [*self.versions, value][-kept:]
-
-    def stepped(self, setup: Setup, gradient: Tensor, lr: float, step: int) -> Tensor:
-        """The newest version after one step of SGD or AdamW, as their papers define them."""
-        beta, decay = setup.config.momentum, setup.config.weight_decay
-        if setup.config.optimizer == "sgd":
-            self.first_moment = beta * self.first_moment + gradient + decay * self.newest
-            return self.newest - lr * self.first_moment
-        self.first_moment = beta * self.first_moment + (1 - beta) * gradient
-        self.second_moment = _SECOND_BETA * self.second_moment + (1 - _SECOND_BETA) * gradient**2
-        mean = self.first_moment / (1 - beta**step)
-        spread = (self.second_moment / (1 - _SECOND_BETA**step)).sqrt()
-        return self.newest - lr * (mean / (spread + setup.epsilon) + decay * self.newest)
+def _plain_optimizer(setup: Setup, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    config = setup.config
+    settings: dict[str, Any] = {"weight_decay": config.weight_decay, "foreach": False}
+    if config.optimizer == "adamw":
+        betas = (config.momentum, 0.999)
+        return torch.optim.AdamW(parameters, betas=betas, eps=setup.epsilon, **settings)
+    return torch.optim.SGD(parameters, momentum=config.momentum, **settings)
 
 
-def _accumulate_gradients(
-    setup: Setup, weights: dict[str, Tensor], batch: Batch, replicas: int
-) -> None:
-    """Leave the gradient of the batch's mean loss in `weights`."""
-    assert batch.inputs is not None and batch.labels is not None
-    model, workload = setup.model, setup.workload
-    # The description states the micro-batches' sizes. `split` fails unless they cover the batch.
-    sizes = [len(part) for part in setup.description.pieces(range(batch.size), setup.config.passes)]
-    for microbatch in torch.arange(batch.size).split(sizes):
-        for replica, samples in enumerate(microbatch.tensor_split(replicas)):
-            state = dict(weights)
-            if replica > 0:  # Only the first replica's running statistics are kept.
-                state |= {name: buffer.clone() for name, buffer in model.named_buffers()}
-            output = workload.forward(partial(_call_with, model, state), batch.inputs[samples])
-            mean_loss = workload.objective.criterion(output, batch.labels[samples]).mean()
-            (mean_loss * len(samples) / batch.size).backward()
+def _output(setup: Setup, batch: Batch) -> Any:
+    positional, named = setup.workload.arguments(batch.inputs)
+    return setup.model(*positional, **named)
 
 
-def _call_with(model: nn.Module, state: dict[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
-    return torch.func.functional_call(model, state, args, kwargs)
+def _loss(setup: Setup, batch: Batch) -> Tensor:
+    workload = setup.workload
+    labels = workload.plain_labels(batch.labels)
+    return workload.objective.criterion(_output(setup, batch), labels).mean()
 
 
-def _group_batch_norms(model: nn.Module, replicas: list[int], stage_of: dict[str, int]) -> None:
-    """Make each BatchNorm normalise the samples of each of its stage's replicas separately."""
-    for name, module in model.named_modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            any_entry = next(iter(module.state_dict()))
-            groups = replicas[stage_of[f"{name}.{any_entry}"]]
-            vars(module)["forward"] = partial(_normalise_in_groups, module, groups)
+def _held_out_loss(setup: Setup, batch: Batch) -> float:
+    if setup.workload.model.scoring.has_eval_loss:
+        return float(_loss(setup, batch))
+    _output(setup, batch)
+    return math.nan
 
 
-def _normalise_in_groups(norm: Any, groups: int, x: Tensor) -> Tensor:
-    """Only the first group changes the running statistics."""
-    first, *others = x.tensor_split(groups)
-    normalised = [type(norm).forward(norm, first)]
-    for group in others:
-        normalised.append(
-            batch_norm(group, None, None, norm.weight, norm.bias, training=True, eps=norm.eps)
-        )
-    return torch.cat(normalised)
+class _Staleness:
+    """The weights of the last few updates, for the stages that compute gradients with old ones."""
+
+    def __init__(
+        self, setup: Setup, trained: dict[str, nn.Parameter], stage_of: dict[str, int]
+    ) -> None:
+        self.versions: dict[nn.Parameter, deque[Tensor]] = {}
+        for name, parameter in trained.items():
+            depth = setup.mesh.stages - stage_of.get(name, 0)
+            if delay := setup.description.rule.delay(depth):
+                self.versions[parameter] = deque(maxlen=delay + 1)
+
+    @contextmanager
+    def old_weights(self) -> Iterator[None]:
+        """The parameters stay the same objects, so their hooks still run."""
+        for parameter, versions in self.versions.items():
+            versions.append(parameter.detach().clone())
+            parameter.data.copy_(versions[0])
+        yield
+        for parameter, versions in self.versions.items():
+            parameter.data.copy_(versions[-1])
+
+    def drain(self) -> None:
+        for versions in self.versions.values():
+            versions.clear()
+
+
+class _BatchNormGroups:
+    """Each BatchNorm normalises the samples of each micro-batch of each replica by themselves.
+
+    Only the first replica's samples change its running statistics, one micro-batch after another.
+    """
+
+    def __init__(self, setup: Setup, stage_of: dict[str, int]) -> None:
+        self.setup = setup
+        self.replicas: dict[nn.Module, int] = {}
+        for name, module in setup.model.named_modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                entries = [f"{name}.{entry}" for entry in module.state_dict()]
+                stage = stage_of.get(entries[0], 0) if entries else 0
+                self.replicas[module] = setup.mesh.replicas[stage]
+
+    @contextmanager
+    def of(self, batch_size: int) -> Iterator[None]:
+        # The description states the micro-batches' sizes. They must cover the batch.
+        parts = self.setup.description.pieces(range(batch_size), self.setup.config.passes)
+        sizes = [len(part) for part in parts]
+        assert sum(sizes) == batch_size
+        #: For each micro-batch, the calls that will update the running statistics.
+        updates: list[list[Callable[[], Any]]] = [[] for _ in sizes]
+        for norm in self.replicas:
+            vars(norm)["forward"] = partial(self._normalise, norm, sizes, updates)
+        try:
+            yield
+        finally:
+            for norm in self.replicas:
+                del vars(norm)["forward"]
+        with torch.no_grad():
+            for update in (update for calls in updates for update in calls):
+                update()
+
+    def _normalise(
+        self, norm: Any, sizes: list[int], updates: list[list[Callable[[], Any]]], x: Tensor
+    ) -> Tensor:
+        forward = partial(type(norm).forward, norm)
+        # A model may have folded its time steps into the samples, so that each has several rows.
+        rows_per_sample, remainder = divmod(len(x), sum(sizes))
+        if not norm.training or remainder or not rows_per_sample:
+            return forward(x)
+        tracks = norm.track_running_stats
+        norm.track_running_stats = False
+        normalised = []
+        by_sample = x.unflatten(0, (-1, rows_per_sample))
+        for microbatch, calls in zip(by_sample.split(sizes), updates, strict=True):
+            groups = [part.flatten(0, 1) for part in microbatch.tensor_split(self.replicas[norm])]
+            normalised += map(forward, groups)
+            calls.append(partial(forward, groups[0].detach().clone()))
+        norm.track_running_stats = tracks
+        return torch.cat(normalised)

@@ -1,7 +1,6 @@
 """The profile task. It measures what pipelines are cut by, and what predictions are made from."""
 
 import contextlib
-import os
 import time
 from dataclasses import asdict
 from functools import cached_property
@@ -17,19 +16,19 @@ from ddlbench.advisor.measurements import (
     LayerCost,
     LinkCosts,
     Measurements,
+    Origin,
     WeightSizes,
 )
 from ddlbench.advisor.partition import Link
 from ddlbench.core import records
-from ddlbench.core.config import Config
 from ddlbench.core.errors import Unsupported
 from ddlbench.core.tasks import ProfileTask
 from ddlbench.implementations import tuning
 from ddlbench.implementations.world import World
-from ddlbench.worker import links, timing
+from ddlbench.worker import links, timing, usage
 from ddlbench.worker.session import Session, resume_garbage_collection
 from ddlbench.worker.usage import memory_of_node, process_memory
-from ddlbench.workloads import blocks
+from ddlbench.workloads import blocks, skeletons
 from ddlbench.workloads.layers import Layers
 from ddlbench.workloads.workload import Workload
 
@@ -43,8 +42,25 @@ def run(session: Session[ProfileTask]) -> None:
     tuning.tune_process(session.task.config)
     world = session.join()
     resume_garbage_collection()
+    if world.rank == 0:
+        _forget_other_environment(session)
+    world.barrier()
     _profile(session, world)
     session.finish({})
+
+
+def _forget_other_environment(session: Session[ProfileTask]) -> None:
+    """What was measured on other hardware or software, and the cuts that came of it, must go."""
+    task, environment = session.task, session.start["environment"]
+    earlier = measurements.read_origin(session.folder)
+    if earlier is None or earlier.environment != environment:
+        for file in [*session.folder.glob("layers-*.json"), session.folder / "costs.json"]:
+            file.unlink(missing_ok=True)
+        for path in {*task.requests, *(earlier.partitions if earlier else [])}:
+            (session.study / path).unlink(missing_ok=True)
+    partitions = sorted({*task.requests, *(earlier.partitions if earlier else [])})
+    origin = Origin(environment=environment, site_digest=task.site_digest, partitions=partitions)
+    measurements.write_origin(session.folder, origin)
 
 
 def _profile(session: Session[ProfileTask], world: World) -> None:
@@ -80,7 +96,7 @@ def _profile(session: Session[ProfileTask], world: World) -> None:
     copy_seconds_per_byte = timing.copy_seconds_per_byte(world.device)
     # The libraries' files are counted last, because their pages are only read in when first used.
     base_bytes = libraries_heap + process_memory("RssFile") if world.device.type == "cpu" else 0
-    dedicated_bytes = _dedicated_bytes(task.config, world.device)
+    dedicated_bytes = usage.dedicated_bytes(task.config, world.device)
     measured = Measurements(
         asked_batch_sizes=task.batch_sizes,
         batch_sizes=batch_sizes,
@@ -114,15 +130,18 @@ class _ProfiledModel:
         self.device = device
         self.workload = Workload(task.model, task.data)
         self.skeleton = self.workload.skeleton()
+        if task.model.code and skeletons.weight_bytes(self.skeleton) <= skeletons.MOST_REAL_BYTES:
+            # A user's layers may need their true values, or hold tensors that are not weights.
+            self.skeleton = self.workload.build(seed=0)
 
     @cached_property
     def named_layers(self) -> list[tuple[str, nn.Module]]:
         """A model that cannot be cut counts as one layer."""
-        try:
-            layers = Layers(self.skeleton, self.workload)
-        except Exception:  # Planning has already said why, and asks for no cuts.
-            return [(self.task.model.name, self.skeleton)]
-        return layers.named()
+        # Planning has already said why, and asks for no cuts.
+        with contextlib.suppress(Exception):
+            if not self.task.model.scoring.own_loss:
+                return Layers(self.skeleton, self.workload).named()
+        return [(self.task.model.name, self.skeleton)]
 
     def layer_costs(self, batch_size: int) -> list[LayerCost]:
         costs = measurements.read_layers(measurements.layers_file(self.task_folder, batch_size))
@@ -168,14 +187,15 @@ class _ProfiledModel:
             layer.parameter_bytes * copies + layer.activation_bytes
             for layer in self.layer_costs(batch_size)
         )
-        return models * needed < WHOLE_STEP_MEMORY_SHARE * _worker_bytes(config, self.device)
+        return models * needed < WHOLE_STEP_MEMORY_SHARE * usage.worker_bytes(config, self.device)
 
     def weight_sizes(self) -> WeightSizes:
         trained_by_layer = [
             [parameter for parameter in layer.parameters() if parameter.requires_grad]
             for _, layer in self.named_layers
         ]
-        block_bytes = [_parameter_bytes(block) for block in blocks.shards(self.skeleton)]
+        units = blocks.shards(self.skeleton, self.task.model.traits.open_blocks)
+        block_bytes = [_parameter_bytes(unit) for unit in units]
         root_bytes = _parameter_bytes(self.skeleton) - sum(block_bytes)
         return WeightSizes(
             trained_tensors=sum(len(trained) for trained in trained_by_layer),
@@ -204,7 +224,7 @@ def _write_partitions(model: _ProfiledModel, link_costs: LinkCosts, study: Path)
         if "cuts" in (records.read(study / path) or {}):
             continue  # Runs may have been made with these cuts, so they must not change.
         layers = model.layer_costs(config.samples_per_pass)
-        worker_bytes = _worker_bytes(config, model.device)
+        worker_bytes = usage.worker_bytes(config, model.device)
         problem = layouts.problem_of(config, layers, links_by_kind, worker_bytes)
         try:
             mesh = layouts.solve(problem, config)
@@ -232,14 +252,3 @@ def _input_seconds(
             workload = Workload(task.model, data)
             seconds[label] = timing.input_seconds(workload, task.config, world, study, batch_size)
     return seconds
-
-
-def _dedicated_bytes(config: Config, device: torch.device) -> int:
-    """A worker's GPU memory, or what Slurm gives its cores. It is 0 if workers share the node's."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return int(os.environ.get("SLURM_MEM_PER_CPU") or 0) * 2**20 * config.threads
-
-
-def _worker_bytes(config: Config, device: torch.device) -> float:
-    return _dedicated_bytes(config, device) or memory_of_node() / config.workers_per_node

@@ -4,10 +4,7 @@ The analysis pools runs only if their `environment_id` is equal. `platform_id` c
 and the hardware, and so it survives an upgrade of the software.
 """
 
-import importlib.metadata
-import os
 import platform
-import re
 import sys
 from pathlib import Path
 
@@ -15,47 +12,30 @@ import torch
 
 from ddlbench.core.outcomes import Environment, Outcome
 from ddlbench.core.records import digest
-from ddlbench.core.tasks import Task
+from ddlbench.core.tasks import ModelTask, Task
 from ddlbench.core.version import __version__
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
 from ddlbench.worker import position
+from ddlbench.worker.machine import cpu_model, field, installed_version, lasting
 
-#: Only these variables are recorded, so that no secret reaches a result.
-_AFFECTS_SPEED = re.compile(
-    r"(OMP|KMP|GOMP|MKL|OPENBLAS|DNNL|ONEDNN|MALLOC|NCCL|RCCL|TORCH_NCCL|GLOO|HOROVOD|UCX|FI|MIOPEN"
-    r"|HSA|CUBLAS|CUDNN|TORCH_CUDNN)_\w+|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|LD_PRELOAD"
-    r"|CUDA_(LAUNCH_BLOCKING|DEVICE_MAX_CONNECTIONS|MODULE_LOADING)|NVIDIA_TF32_OVERRIDE"
-)
-_MAY_BE_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|COOKIE")
-#: These are recorded, but are not part of the environment. They follow from `threads`, or they
-#: differ from job to job with no effect on speed.
-_INCIDENTAL = re.compile(r"(OMP|MKL)_NUM_THREADS|.*(PATH|DIR|FILE|HOME|ROOT|_ID)")
-
-
-def variables() -> dict[str, str]:
-    """The environment variables that affect speed."""
-    return {
-        name: value
-        for name, value in sorted(os.environ.items())
-        if _AFFECTS_SPEED.fullmatch(name) and not _MAY_BE_SECRET.search(name)
-    }
+#: These may differ between the nodes of one cluster, and do not change what a run computes.
+_OF_THE_NODE = {"kernel", "driver"}
 
 
 def describe(task: Task, world: World, speed_variables: dict[str, str]) -> Outcome:
     """The fields of a result that say where it was measured. Every rank must call this."""
     hosts = world.gather(position.node_name())
     hardware = _hardware(task, world)
-    environment = hardware | _software(task, world)
-    for name, value in speed_variables.items():
-        if not _INCIDENTAL.fullmatch(name):
-            environment[name] = value
+    software = _software(task, world)
+    environment = hardware | software | lasting(speed_variables)
     # The other backends choose their own interface.
     uses_interface = world.size > 1 and world.backend == "gloo"
     return Outcome(
         environment=environment,
         environment_id=digest(environment),
         platform_id=digest(hardware),
+        software_id=digest({name: software[name] for name in software.keys() - _OF_THE_NODE}),
         hosts=list(dict.fromkeys(hosts)),
         interface=world.interface if uses_interface else None,
         variables=speed_variables,
@@ -63,16 +43,8 @@ def describe(task: Task, world: World, speed_variables: dict[str, str]) -> Outco
     )
 
 
-def field(file: str, pattern: str) -> str | None:
-    """The pattern's first group in a file such as /proc/cpuinfo, if this system has both."""
-    path = Path(file)
-    if path.exists() and (match := re.search(pattern, path.read_text())):
-        return match[1]
-    return None
-
-
 def _hardware(task: Task, world: World) -> Environment:
-    cpu = field("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
+    cpu = cpu_model()
     gpus = [torch.cuda.get_device_name(device) for device in world.devices if device.type == "cuda"]
     cpu_models = set()
     gpu_models = set()
@@ -99,8 +71,11 @@ def _software(task: Task, world: World) -> Environment:
     description = IMPLEMENTATIONS.get(task.config.implementation)
     if description and description.package:
         packages.append(description.package)
+    if isinstance(task, ModelTask):
+        for code in filter(None, [task.model.code, task.data.code]):
+            packages += code.packages
     for package in packages:
-        software[package] = _installed_version(package)
+        software[package] = installed_version(package)
     if world.device.type == "cuda":
         software.update(_gpu_software())
     return software
@@ -116,10 +91,3 @@ def _gpu_software() -> Environment:
         "cudnn": torch.backends.cudnn.version(),
         "nccl": ".".join(map(str, torch.cuda.nccl.version())),
     }
-
-
-def _installed_version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None

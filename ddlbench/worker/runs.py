@@ -3,6 +3,7 @@
 Each one prepares a `Setup`, uses it, and finishes the session with the task's outcome.
 """
 
+import gc
 import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -11,10 +12,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ddlbench.core import records
-from ddlbench.core.errors import Unsupported
+from ddlbench.core import records, verdicts
+from ddlbench.core.errors import InputError, Unsupported
 from ddlbench.core.mesh import Mesh
-from ddlbench.core.outcomes import Outcome
+from ddlbench.core.outcomes import Outcome, Verdict
 from ddlbench.core.tasks import (
     MemoryTask,
     RunTask,
@@ -31,6 +32,7 @@ from ddlbench.implementations.world import World
 from ddlbench.worker import stages, staging, usage, verification, weights
 from ddlbench.worker.session import Session, resume_garbage_collection
 from ddlbench.worker.training import Training
+from ddlbench.workloads import models
 from ddlbench.workloads.workload import Workload
 
 
@@ -47,7 +49,13 @@ def timed(session: Session[RunTask]) -> None:
 
     # Verification comes last, so that it cannot disturb the figures or put the result at risk.
     del training
-    _verify_if_asked(session, setup)
+    setup = replace(setup, model=nn.Identity())
+    outcome = session.start | arrangement
+    # Rank 0 decides for all. On a network file system, the nodes may see different files.
+    has_verdict = verdicts.read(session.study, session.task, outcome) is not None
+    if session.task.verdict and not session.world.gather(has_verdict)[0]:
+        gc.collect()  # A trainer refers to itself, and holds the first model's memory.
+        _verify(session, setup, outcome, figures["parameters"])
 
 
 def traced(session: Session[TraceTask]) -> None:
@@ -79,17 +87,19 @@ def under_profiler(session: Session[TorchProfilerTask]) -> None:
 
 
 def verifying(session: Session[VerifyTask]) -> None:
-    """A comparison with serial training, on the study's own model and data."""
+    """A verification by itself, for runs that have finished without one."""
     setup, arrangement = _prepare(session)
     resume_garbage_collection()
-    verdict = verification.verify(setup, session.study)
+    parameters = sum(parameter.numel() for parameter in setup.model.parameters())
+    setup = replace(setup, model=nn.Identity())
+    verdict = _verify(session, setup, session.start | arrangement, parameters)
     figures = Outcome(
         verified=verdict["verified"],
         reason=verdict["reason"],
-        error=verdict["error"],
-        limit=verdict["limit"],
-        steps=verdict["steps"],
-        tensors=verdict["tensors"],
+        error=verdict.get("error"),
+        limit=verdict.get("limit"),
+        steps=verdict.get("steps"),
+        tensors=verdict.get("tensors"),
     )
     session.finish(arrangement | figures)
 
@@ -99,6 +109,9 @@ def setup_of(task: TrainerTask, world: World, study: Path) -> Setup:
     mesh = _mesh_of(task, study)
     workload = Workload(task.model, task.data)
     model = workload.build(task.seed)
+    planned = task.model.architecture
+    if planned and planned != models.architecture(model):
+        raise InputError(f"{task.model.name} built another model here than it did at planning")
     _check_same_weights(model, world)
     return Setup(
         config=task.config,
@@ -181,7 +194,7 @@ def _mesh_of(task: TrainerTask, study: Path) -> Mesh:
 
 def _check_same_weights(model: nn.Module, world: World) -> None:
     # NumPy's sums, unlike torch's, do not depend on the number of threads.
-    checksum = sum(float(p.detach().float().numpy().sum()) for p in model.parameters())
+    checksum = sum(float(p.detach().real.float().numpy().sum()) for p in model.parameters())
     # They are compared as text, because NaN is not equal to itself.
     if len(set(world.gather(str(checksum)))) > 1:
         raise RuntimeError("the ranks built different initial weights; draw them with torch's seed")
@@ -197,17 +210,14 @@ def _steps_to_fill(setup: Setup) -> int:
     return max(3, 2 * setup.mesh.stages // (setup.config.microbatches or 1) + 2)
 
 
-def _verify_if_asked(session: Session[RunTask], setup: Setup) -> None:
-    """Verify the implementation on a tiny model, unless another repeat has already done that."""
-    task, world = session.task, session.world
-    if not task.verdict:
-        return
-    path = session.study / task.verdict
-    # Rank 0 decides for all. On a network file system, the nodes may see different files.
-    if world.gather(path.exists())[0]:
-        return
+def _verify(
+    session: Session[TrainerTask], setup: Setup, outcome: Outcome, parameters: int
+) -> Verdict:
+    """Compare the trainer with serial training, and store the verdict."""
     began = time.perf_counter()
-    verdict = task.blank_verdict() | verification.verify(verification.tiny(setup), session.study)
+    verdict = verdicts.blank(session.task, outcome)
+    verdict |= verification.verify(setup, session.study, weight_bytes=4 * parameters)
     verdict["seconds"] = time.perf_counter() - began
-    if world.rank == 0:
-        records.write(path, verdict)
+    if session.world.rank == 0 and (path := verdicts.path(session.task, outcome)):
+        records.write(session.study / path, verdict)
+    return verdict

@@ -5,6 +5,7 @@ and `finish` with its figures.
 """
 
 import gc
+import os
 import time
 from pathlib import Path
 from typing import Generic, TypeVar, cast
@@ -13,7 +14,7 @@ from ddlbench.core import records
 from ddlbench.core.outcomes import Outcome
 from ddlbench.core.tasks import Task
 from ddlbench.implementations.world import World
-from ddlbench.worker import heartbeat, placement, provenance
+from ddlbench.worker import heartbeat, machine, placement, provenance
 
 SomeTask = TypeVar("SomeTask", bound=Task, covariant=True)
 
@@ -30,7 +31,7 @@ class Session(Generic[SomeTask]):
         self.logs = logs
         self.rank = rank
         # They are read now, before placement and the frameworks set variables of their own.
-        self._variables = provenance.variables()
+        self._variables = machine.variables(os.environ)
 
     def join(self) -> World:
         """Meet the other ranks, take devices and cores, and record where the task is running."""

@@ -17,8 +17,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from ddlbench.core import records
-from ddlbench.core.outcomes import Outcome, Verdict
+from ddlbench.core import folder as folders
+from ddlbench.core import records, verdicts
+from ddlbench.core.outcomes import Outcome
 from ddlbench.core.tasks import RunTask, Task, load_task
 from ddlbench.worker import diagnosis, heartbeat
 from ddlbench.worker.diagnosis import OUT_OF_MEMORY, Failure
@@ -70,7 +71,7 @@ def launch(task_folder: Path, python: list[str]) -> int:
         return 1
     if records.is_finished(task_folder):
         if failure:
-            _record_failed_verification(task, study_folder, failure)
+            _record_incomplete_check(task, task_folder, failure)
         return 0
     failure = failure or Failure("failed", "the ranks ended without leaving a result")
     _record_failure(task_folder, failure, start)
@@ -140,13 +141,15 @@ def _record_failure(task_folder: Path, failure: Failure, start: Mapping[str, obj
     records.end(task_folder, failure.status, failure.reason, **start)
 
 
-def _record_failed_verification(task: Task, study_folder: Path, failure: Failure) -> None:
-    """A run verifies its implementation after its result is written. A failure at that point
-    leaves the result as it is, and counts against the verification."""
-    if isinstance(task, RunTask) and task.verdict:
-        verdict = task.blank_verdict()
-        verdict.update(Verdict(verified=False, reason=failure.reason))
-        records.write(study_folder / task.verdict, verdict, replace=False)
+def _record_incomplete_check(task: Task, task_folder: Path, failure: Failure) -> None:
+    """A run is verified after its result is written. A failure at that point leaves the result as
+    it is, and gives no verdict either."""
+    if not (isinstance(task, RunTask) and task.verdict):
+        return
+    outcome = folders.outcome(task_folder)
+    if path := verdicts.path(task, outcome):
+        verdict = verdicts.incomplete(task, outcome, failure.reason)
+        records.write(task_folder.parents[1] / path, verdict, replace=False)
 
 
 def _catch_interruptions() -> threading.Event:

@@ -21,7 +21,9 @@ from ddlbench.implementations.meter import now
 from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import World
 from ddlbench.worker import heartbeat
-from ddlbench.workloads.layers import forward_keeping
+from ddlbench.workloads import nested
+from ddlbench.workloads.batches import Batch, Inputs
+from ddlbench.workloads.layers import call, forward_keeping
 from ddlbench.workloads.workload import Workload
 
 #: A layer counts at its fastest in this many sweeps, so a slow spell of the machine moves no cut.
@@ -65,29 +67,37 @@ class LayerTimer:
             tuning.arrange(layer, self.channels_last)
             cost, output = self._time(layer, inputs)
             costs.append(cost)
-            inputs = torch.randn_like(output).requires_grad_()
-            # A stage refers to itself, so its weights would stay until a garbage collection.
-            layer.to_empty(device="meta")
+            # No gradient flows back into layers that are all frozen.
+            inputs = torch.randn_like(output) if output.is_floating_point() else output
+            if self.workload.model.code and layer is skeleton:
+                inputs = output.detach()  # A user's layer may need inputs that make sense.
+            inputs.requires_grad_(output.requires_grad)
+            if layer is not skeleton:
+                # A stage refers to itself, so its weights would stay until a garbage collection.
+                layer.to_empty(device="meta")
         return costs
 
-    def _time(self, layer: nn.Module, inputs: Tensor) -> tuple[LayerCost, Tensor]:
+    def _time(self, layer: nn.Module, inputs: Inputs) -> tuple[LayerCost, Tensor]:
         """The layer's cost, and its output."""
         config = self.config
         trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
-        optimizer = base.optimizer(replace(config, lr=0), trained, config.tuned)
+        is_fused = config.tuned and not self.workload.model.traits.sparse_gradients
+        is_fused = is_fused and not any(parameter.is_complex() for parameter in trained)
+        optimizer = base.optimizer(replace(config, lr=0), trained, is_fused)
         with autocast(config):
-            output, activation_bytes = forward_keeping(layer, inputs)
-        gradient = torch.randn_like(output)
-        awaiting_backward: list[Tensor] = []
+            results, activation_bytes = forward_keeping(self.workload, layer, inputs)
+        gradients = [torch.randn_like(result) for result in results if result.requires_grad]
+        results = [result.detach().requires_grad_(result.requires_grad) for result in results]
+        awaiting_backward: list[list[Tensor]] = []
 
         def forward() -> None:
             with autocast(config):
-                awaiting_backward.append(self.workload.forward(layer, inputs))
+                awaiting_backward.append(call(self.workload, layer, inputs))
 
         def backward() -> None:
-            result = awaiting_backward.pop()
-            if result.requires_grad:
-                result.backward(gradient)
+            roots = [result for result in awaiting_backward.pop() if result.requires_grad]
+            if roots:
+                torch.autograd.backward(roots, gradients)
 
         def trial() -> StepParts:
             seconds = StepParts(
@@ -96,7 +106,8 @@ class LayerTimer:
                 update=_seconds(self.device, optimizer.step),
             )
             optimizer.zero_grad()
-            inputs.grad = None
+            for tensor in nested.tensors(inputs):
+                tensor.grad = None
             return seconds
 
         trial()  # The first trial only warms up.
@@ -109,17 +120,17 @@ class LayerTimer:
             update_seconds=min(seconds.update for seconds in trials) if trained else 0.0,
             parameter_bytes=sum(parameter.nbytes for parameter in layer.parameters()),
             activation_bytes=activation_bytes,
-            output_bytes=output.nbytes,
+            output_bytes=sum(result.nbytes for result in results),
         )
-        return cost, output.detach()
+        return cost, results[0]
 
 
 def _with_weights(skeleton: nn.Module, device: torch.device) -> nn.Module:
-    """A copy of a layer on the device. Meta tensors get small values that keep it finite."""
-    layer = copy.deepcopy(skeleton)
-    if not any(tensor.is_meta for tensor in layer.state_dict().values()):
-        return layer.to(device)
-    for tensor in layer.to_empty(device=device).state_dict().values():
+    """The layer on the device. One of meta tensors is copied, and gets small finite values."""
+    if not any(tensor.is_meta for tensor in (*skeleton.parameters(), *skeleton.buffers())):
+        return skeleton.to(device)
+    layer = copy.deepcopy(skeleton).to_empty(device=device)
+    for tensor in (held.data for held in (*layer.parameters(), *layer.buffers())):
         if tensor.is_floating_point():
             tensor.uniform_(0.01, 0.1)
         else:
@@ -131,26 +142,30 @@ def _with_weights(skeleton: nn.Module, device: torch.device) -> nn.Module:
 
 
 class _StepTimer:
-    """The whole model on this rank's device, with one batch of the data. It sends nothing."""
+    """The whole model on this rank's device, with batches of the data. It sends nothing."""
 
-    def __init__(
-        self, task: ProfileTask, world: World, study: Path, largest_batch: int, tuned: bool
-    ) -> None:
+    def __init__(self, task: ProfileTask, world: World, study: Path, tuned: bool) -> None:
         config = replace(task.config, tuned=tuned, checkpoint=None, clip=None)
         self.workload = Workload(task.model, task.data)
         self.device = world.device
         setup = Setup.on_one_device(config, self.workload, world)
         self.trainer = PyTorch(setup)
-        stream = self.workload.batches(study, largest_batch).stream(
-            1, world.devices, loaders=1, dtype=setup.dtype, channels_last=setup.channels_last
-        )
-        self.batch = next(stream)
+        self.study = study
+        self.batches: dict[int, Batch] = {}
+
+    def _batch(self, size: int) -> Batch:
+        if size not in self.batches:
+            setup = self.trainer.setup
+            stream = self.workload.batches(self.study, size).stream(
+                1, setup.world.devices, 0, setup.dtype, channels_last=setup.channels_last
+            )
+            self.batches[size] = next(stream)
+        return self.batches[size]
 
     def seconds(self, batch_size: int) -> StepParts:
-        """Take one step on the first samples of the batch."""
+        """Take one step on the first batch of this size."""
         trainer = self.trainer
-        batch, _ = self.workload.split(self.batch, [batch_size, self.batch.size - batch_size])
-        assert batch.inputs is not None
+        batch = self._batch(batch_size)
         heartbeat.beat()
         start = now(self.device)
         output = trainer.forward(trainer.network, batch.inputs)
@@ -210,11 +225,11 @@ def whole_steps(
     nothing = WholeSteps(alone={}, together={}, untuned={})
     if not batch_sizes:
         return nothing
-    timer = _StepTimer(task, world, study, batch_sizes[-1], task.config.tuned)
+    timer = _StepTimer(task, world, study, task.config.tuned)
     untuned_size = batch_sizes[-2] if len(batch_sizes) > 1 else batch_sizes[0]
     untuned_timer = None
     if world.rank == 0 and task.config.tuned and two_models_fit:
-        untuned_timer = _StepTimer(task, world, study, untuned_size, tuned=False)
+        untuned_timer = _StepTimer(task, world, study, tuned=False)
 
     trials = _Trials()
     start = time.perf_counter()

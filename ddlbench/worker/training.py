@@ -46,22 +46,28 @@ def drains(config: Config, data: Data) -> list[int]:
 
 class Training:
     def __init__(
-        self, trainer: Trainer, study: Path, seed: int, curve_file: Path | None = None
+        self,
+        trainer: Trainer,
+        study: Path,
+        seed: int,
+        curve_file: Path | None = None,
+        checked_drains: list[int] | None = None,
     ) -> None:
+        """Verification gives `checked_drains`. It evaluates at each, without the metric."""
         setup = trainer.setup
         config, workload = setup.config, setup.workload
         self.trainer = trainer
         self.setup = setup
         self.curve_file = curve_file
-        self.drains = drains(config, setup.data)
+        self.is_check = checked_drains is not None
+        self.drains = checked_drains or drains(config, setup.data)
         self.total_steps = self.drains[-1]
 
         self.batches = workload.batches(study, config.global_batch, trainer.share, seed=seed)
         self.held_out: Batches | None = None
-        if config.epochs and not config.synthetic:
-            in_one_pass = replace(trainer.share, microbatches=1)
+        if setup.data.held_out if self.is_check else config.epochs and not config.synthetic:
             self.held_out = workload.batches(
-                study, config.global_batch, in_one_pass, seed=seed, training=False
+                study, config.global_batch, trainer.share, seed=seed, training=False
             )
 
         self.clock = Clock(setup.world)
@@ -152,7 +158,8 @@ class Training:
         self._stop_measuring()
         self._add_to_curve(self._curve_point())
         stops_early = self.at_target is not None and self.setup.config.stop_at_target
-        if self.has_diverged or stops_early or self.updates == self.total_steps:
+        has_failed = self.has_diverged and not self.is_check
+        if has_failed or stops_early or self.updates == self.total_steps:
             return False
         self._start_measuring()
         return True
@@ -165,7 +172,7 @@ class Training:
         stream = batches.stream(
             steps,
             setup.world.devices,
-            loaders=setup.config.threads * len(setup.world.devices),
+            loaders=0 if self.is_check else setup.config.threads * len(setup.world.devices),
             dtype=setup.dtype,
             tuned=setup.config.tuned,
             channels_last=setup.channels_last,
@@ -221,7 +228,8 @@ class Training:
         )
         if self.held_out and math.isfinite(point["train_loss"]):
             began = time.perf_counter()
-            point |= evaluate(self.trainer, self._load(self.held_out, self.held_out.per_epoch))
+            batches = self._load(self.held_out, self.held_out.per_epoch)
+            point |= evaluate(self.trainer, batches, with_metric=not self.is_check)
             self.eval_seconds += time.perf_counter() - began
         return point
 

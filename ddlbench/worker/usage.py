@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ddlbench.core.config import Config
 from ddlbench.core.outcomes import Outcome
 from ddlbench.implementations.base import Setup, Trainer
 from ddlbench.implementations.meter import Meter
 from ddlbench.worker import gpus
-from ddlbench.worker.provenance import field
+from ddlbench.worker.machine import field
 from ddlbench.worker.training import Training
 
 #: NVML's energy counters move only about ten times per second, so shorter runs get no power.
@@ -69,6 +70,17 @@ def memory_of_node() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def dedicated_bytes(config: Config, device: torch.device) -> int:
+    """A worker's GPU memory, or what Slurm gives its cores. It is 0 if workers share the node's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return int(os.environ.get("SLURM_MEM_PER_CPU") or 0) * 2**20 * config.threads
+
+
+def worker_bytes(config: Config, device: torch.device) -> float:
+    return dedicated_bytes(config, device) or memory_of_node() / config.workers_per_node
+
+
 def _rank_usage(training: Training) -> _RankUsage:
     setup, scaler = training.setup, training.trainer.scaler
     return _RankUsage(
@@ -82,12 +94,14 @@ def _rank_usage(training: Training) -> _RankUsage:
 
 
 def _flops_per_second(setup: Setup, speed: Outcome) -> float | None:
-    """By convention, a backward pass costs two forward passes, and recomputation is not counted."""
-    forward_flops = setup.workload.model.flops
-    if not forward_flops or "samples_per_second" not in speed:
+    """Recomputation is not counted. See `Model.backward_flops`."""
+    model = setup.workload.model
+    if not model.flops or "samples_per_second" not in speed:
         return None
-    forward_passes = 3 if setup.config.phase == "training" else 1
-    return forward_passes * forward_flops * speed["samples_per_second"]
+    flops = model.flops
+    if setup.config.phase == "training":
+        flops += 2 * model.flops if model.backward_flops is None else model.backward_flops
+    return flops * speed["samples_per_second"]
 
 
 def _share_of_peak(setup: Setup, ranks: list[_RankUsage], flops: float | None) -> float | None:

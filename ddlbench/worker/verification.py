@@ -1,221 +1,314 @@
-"""Checking that a trainer follows its update rule: a few steps in fp64, beside the oracle's."""
+"""Checking that a trainer trains the study's own model as the serial program does.
 
-import copy
+Both take a few steps from the same weights on the study's data, with an evaluation half-way and at
+the end. Every rank runs the oracle and checks what it holds, so every replica is checked.
+"""
+
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ddlbench.core.data import Data, Model
-from ddlbench.core.errors import Unsupported, one_line
+from ddlbench.core.errors import one_line
 from ddlbench.core.outcomes import Verdict
 from ddlbench.implementations import tuning
 from ddlbench.implementations.base import Setup, State, trainer_class
 from ddlbench.implementations.meter import Meter
-from ddlbench.worker import oracle
+from ddlbench.worker import exactness, oracle, standin, usage
+from ddlbench.worker.comparison import Reference, Result, on_cpu
 from ddlbench.worker.training import Training
 from ddlbench.workloads.batches import Batch
 from ddlbench.workloads.catalog import learning_rate
-from ddlbench.workloads.models import seed_everything
-from ddlbench.workloads.workload import Workload
+from ddlbench.workloads.userdata import seed_everything
+
+#: An error up to this share of a tensor's change passes at once. It is below any real fault.
+LIMITS = {torch.float64: 1e-9, torch.float32: 1e-4}
+#: A larger error passes if it is within this multiple of what rounding alone is seen to do.
+_NOISE_MULTIPLE = 3
+#: Beyond this, rounding would hide a fault, and the check gives no verdict.
+_LARGEST_PASSING_ERROR = 0.02
+#: To measure rounding, the initial weights are moved by about ten units in fp32's last place.
+_PERTURBATION = 1e-6
+_NOISE_TRIALS = 3
+#: A batch whose forward pass takes more FLOPs than this is replaced by a few samples.
+_MOST_FLOPS = 2e9
+#: The check holds about this many copies of the weights: its own, the optimiser's and a trainer's.
+_WEIGHT_COPIES = 10
+_USABLE_MEMORY_SHARE = 0.7
 
 
-class Tolerance(NamedTuple):
-    #: The error that is allowed, as a share of each tensor's change. It lies above rounding errors,
-    #: and below any real fault.
-    relative_error: float
-    #: A smaller change counts as this much. A bias before BatchNorm changes only by rounding.
-    least_change: float
+def verify(setup: Setup, study: Path, weight_bytes: int) -> Verdict:
+    """`weight_bytes` is the size of the whole model. `setup.model` is not used, and may be spent.
 
-
-TOLERANCES = {
-    torch.float64: Tolerance(relative_error=1e-9, least_change=1e-6),
-    torch.float32: Tolerance(relative_error=1e-2, least_change=1e-3),
-}
-
-
-def tiny(setup: Setup) -> Setup:
-    """The same implementation and mesh, on a generated model that has a block for each stage."""
-    config, mesh = setup.config, setup.mesh
-    seed_everything(0)
-    blocks = [
-        nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Tanh())
-        for _ in range(max(mesh.stages, 2))
-    ]
-    model = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(4 * 3 * 3, 5))
-    channels_last = config.tuned and setup.description.channels_last
-    tuning.arrange(model, channels_last)
-
-    # The samples do not divide evenly among the replicas, so that a wrongly weighted loss shows.
-    batch_size = config.passes * (2 * max(mesh.replicas) + 1)
-    if setup.description.rule.is_asynchronous and config.passes > 1:
-        batch_size += 1  # These pipelines also take micro-batches of unequal sizes.
-    data = Data(
-        kind="noise",
-        shape=[4, 3, 3],
-        classes=5,
-        train=batch_size * 1000,
-        held_out=0,
-        fingerprint="tiny",
-        recipe="plain",
-    )
-    return replace(
-        setup,
-        config=replace(config, scaling="strong", batch_size=batch_size, sequence_length=None),
-        workload=Workload(Model("tiny"), data),
-        model=model,
-        mesh=replace(mesh, cuts=[len(blocks[0]) * stage for stage in range(1, mesh.stages)]),
-        channels_last=channels_last,
-    )
-
-
-def verify(setup: Setup, study: Path) -> Verdict:
-    """Train `setup.model` with the trainer, train a copy with the oracle, and compare the two.
-
-    Every rank runs the oracle and checks what it holds, so every replica is checked.
+    All ranks must call this together.
     """
-    world = setup.world
-    steps = 2 * setup.mesh.stages + 2
-    setup = _made_exact(setup, steps)
-    reference = copy.deepcopy(setup.model).to(world.device)
-    tuning.arrange(reference, channels_last=False)
-    initial = {name: tensor.clone() for name, tensor in reference.state_dict().items()}
-    _check_runs_in_dtype(reference, setup)
-    if setup.config.clip:
-        setup = _clipping_half_the_steps(setup, reference, study)
+    setup = replace(setup, model=nn.Identity())
+    scoring = setup.workload.model.scoring
+    if scoring.depends_on_split and _splits_the_loss(setup):
+        reason = "the loss depends on how the batch is split, and this run splits it"
+        return Verdict(verified=None, reason=reason, differs=True, checked="the loss alone")
 
-    trainer = trainer_class(setup.config.implementation)(setup)
-    Training(trainer, study, seed=0).run()
-    states = trainer.states()
-    if not setup.speaks_for_replica:
-        states = {}
-    stage_of = _stage_of_each_tensor(states, setup)
-
-    oracle.train(replace(setup, model=reference), _whole_batches(setup, study), stage_of)
-    expected = _expected_state(reference, setup)
-    # A tensor that no rank holds has to be one that training leaves as it was.
-    actual = {name: tensor for name, tensor in initial.items() if name not in stage_of}
-    for state in states.values():
-        actual |= state
-
-    tolerance = TOLERANCES[setup.dtype]
-    error, worst_name = max(world.gather(_largest_error(initial, actual, expected, tolerance)))
-    is_verified = error <= tolerance.relative_error
-    mismatch = f"the change in {worst_name} is off by {error:.2g} of itself"
-    return Verdict(
-        verified=is_verified,
-        reason=None if is_verified else mismatch,
-        error=error,
-        limit=tolerance.relative_error,
-        steps=steps,
-        tensors=len(expected),
-    )
-
-
-def _made_exact(setup: Setup, steps: int) -> Setup:
-    """Remove rounding and randomness as far as possible. This changes the model in place."""
-    dtype = torch.float64 if setup.description.fp64 else torch.float32
     tuning.allow_tf32(False)
-    setup.model.to(dtype)
-    _switch_off_dropout(setup.model)
-    # With these settings, every term of the update is used, and none is too small to see.
+    dtypes = [torch.float64, torch.float32] if setup.description.fp64 else [torch.float32]
+    why_not_fp64 = f"{setup.config.implementation} has no fp64"
+    with exactness.without_dropout():
+        for dtype in dtypes:
+            check = _sized_to_fit(setup, study, dtype, weight_bytes)
+            if check is None:
+                why_not_fp64 = "fp64 would not fit in memory"
+            elif dtype == torch.float32:
+                return check.verdict(remark=why_not_fp64)
+            elif fault := check.fault_in_its_dtype():
+                why_not_fp64 = f"the model or the loss cannot run in fp64 ({fault})"
+            else:
+                return check.verdict()
+        verdict = _Check(_made_exact(standin.tiny(setup), dtypes[0]), study).verdict()
+    verdict["checked"] = f"a generated model, {verdict['checked']}"
+    if verdict["verified"]:
+        verdict["verified"] = None
+        verdict["reason"] = (
+            "serial training of this model does not fit on one worker; the implementation passed "
+            "on a generated model"
+        )
+    return verdict
+
+
+def _splits_the_loss(setup: Setup) -> bool:
+    """torchgpipe joins the outputs of its micro-batches before the loss."""
+    has_parts = setup.config.passes > 1 or setup.mesh.replicas[-1] > 1
+    return has_parts and not (setup.description.one_process and setup.description.is_pipeline)
+
+
+def _sized_to_fit(
+    setup: Setup, study: Path, dtype: torch.dtype, weight_bytes: int
+) -> "_Check | None":
+    """A check on whole batches if they are cheap, and otherwise on a few samples."""
+    config, model = setup.config, setup.workload.model
+    few = min(standin.few_samples(setup), config.global_batch)
+    is_cheap = (model.flops or 0) * config.global_batch <= _MOST_FLOPS
+    available = min(setup.world.gather(usage.worker_bytes(config, setup.world.device)))
+    for batch_size in [config.global_batch, few] if is_cheap else [few]:
+        stale_copies = setup.description.rule.delay(setup.mesh.stages)
+        needed = (_WEIGHT_COPIES + stale_copies) * weight_bytes
+        needed += 2 * batch_size * (model.activation_bytes or 0)
+        if needed * dtype.itemsize / 4 < _USABLE_MEMORY_SHARE * available:
+            sized = replace(config, scaling="strong", batch_size=batch_size)
+            return _Check(_made_exact(replace(setup, config=sized), dtype), study)
+    return None
+
+
+def _made_exact(setup: Setup, dtype: torch.dtype) -> Setup:
+    """Each term of the study's update is used, at a size that is neither too small nor too large."""
     config = replace(
         setup.config,
         lr=1e-3,
         lr_batch=None,
-        momentum=0.9,
-        weight_decay=0.01,
+        momentum=0.9 if setup.config.momentum else 0,
+        weight_decay=0.01 if setup.config.weight_decay else 0,
         schedule="cosine",
         precision="fp32",
-        compile=False,
         warmup_steps=0,
-        steps=steps,
+        steps=2 * setup.mesh.stages + 2,
         epochs=None,
+        target=None,
     )
+    workload = setup.workload.with_dtype(dtype)
+    data = replace(workload.data, held_out=min(workload.data.held_out, config.global_batch))
     return replace(
         setup,
         config=config,
-        workload=setup.workload.with_dtype(dtype),
+        workload=replace(workload, data=data),
         meter=Meter(),
         # With its usual epsilon, AdamW would hide the gradient's scale and magnify rounding.
         epsilon=0.1,
     )
 
 
-def _switch_off_dropout(model: nn.Module) -> None:
-    for module in model.modules():
-        drops_paths = "StochasticDepth" in str(type(module))
-        if drops_paths or isinstance(module, nn.modules.dropout._DropoutNd):
-            vars(module)["p"] = 0.0
-        # Attention and recurrent layers keep their rate in this attribute.
-        if isinstance(getattr(module, "dropout", None), float):
-            vars(module)["dropout"] = 0.0
+def _seed() -> None:
+    """Where the batch is not split, both sides then draw the same random numbers."""
+    seed_everything(0)
+    torch.cuda.manual_seed_all(0)
 
 
-def _check_runs_in_dtype(model: nn.Module, setup: Setup) -> None:
-    workload = setup.workload
-    try:
-        with torch.no_grad():
-            workload.forward(model.eval(), workload.example(2, setup.world.device))
-    except RuntimeError as error:
-        if "type" not in str(error):
-            raise
-        raise Unsupported(f"the model cannot run in fp64: {one_line(error)}") from None
-    model.train()
+@dataclass
+class _Check:
+    setup: Setup
+    study: Path
+    #: These three are found out by `verdict`.
+    _initial: State = field(default_factory=dict)
+    _stage_of: dict[str, int] = field(default_factory=dict)
+    _draws_random_numbers: bool = False
 
+    @property
+    def steps(self) -> int:
+        return self.setup.config.steps or 0
 
-def _clipping_half_the_steps(setup: Setup, reference: nn.Module, study: Path) -> Setup:
-    """Clip at the median norm, so that some steps are clipped and some are not."""
-    unclipped = replace(
-        setup, model=copy.deepcopy(reference), config=replace(setup.config, clip=None)
-    )
-    norms = oracle.train(unclipped, _whole_batches(setup, study), stage_of={})
-    max_norm = setup.world.gather(median(norms))[0]
-    return replace(setup, config=replace(setup.config, clip=max_norm))
+    @property
+    def drains(self) -> list[int]:
+        return [self.steps // 2, self.steps]
 
+    def fault_in_its_dtype(self) -> str | None:
+        """Why any rank's oracle cannot take a step, if that is so."""
+        fault = None
+        try:
+            self._serial(steps=1)
+        except Exception as error:
+            fault = one_line(error)
+        return next(filter(None, self.setup.world.gather(fault)), None)
 
-def _whole_batches(setup: Setup, study: Path) -> Iterator[Batch]:
-    config = setup.config
-    steps = config.steps or 0
-    batches = setup.workload.batches(study, config.global_batch, seed=0)
-    stream = batches.stream(steps, [setup.world.device], loaders=1, dtype=setup.dtype)
-    for step, batch in enumerate(stream):
-        lr = learning_rate(config, step, batches.per_epoch, steps)
-        yield replace(batch, lr=lr, until_drain=steps - step)
+    def verdict(self, remark: str | None = None) -> Verdict:
+        world, dtype = self.setup.world, self.setup.dtype
+        if not self._choose_rates():
+            return self._verdict(None, "the serial program's own loss is not finite")
+        actual = self._parallel()
+        reference = self._reference()
+        # A tensor that no rank holds has to be one that training leaves as it was.
+        unheld = {name: it for name, it in self._initial.items() if name not in self._stage_of}
+        actual = replace(actual, state=unheld | actual.state)
+        error, subject = max(map(tuple, world.gather(reference.largest_error(actual))))
 
+        limit = LIMITS[dtype]
+        if error > limit and (dtype == torch.float32 or self._rounds_to_fp32()):
+            limit = max(LIMITS[torch.float32], _NOISE_MULTIPLE * self._noise(reference))
+            remark = remark or "the model or the loss computes partly in fp32"
+        mismatch = f"{subject} is off by {error:.2g} of itself"
+        if error <= min(limit, _LARGEST_PASSING_ERROR):
+            verdict = self._verdict(True, remark and f"checked to {limit:.0e}, because {remark}")
+        elif any(world.gather(self._draws_random_numbers)):
+            cause = "the model or the loss draws random numbers, which differ between workers"
+            verdict = self._verdict(None, f"{cause}, and {mismatch}")
+        elif error <= limit:
+            verdict = self._verdict(None, f"{mismatch}, but rounding in fp32 does as much")
+        else:
+            verdict = self._verdict(False, mismatch + self._likely_cause())
+        return verdict | {"error": error, "limit": limit, "tensors": len(reference.expected.state)}
 
-def _stage_of_each_tensor(states: dict[int, State], setup: Setup) -> dict[str, int]:
-    local = {name: stage for stage, state in states.items() for name in state}
-    return {name: stage for rank in setup.world.gather(local) for name, stage in rank.items()}
+    def _verdict(self, verified: bool | None, reason: str | None) -> Verdict:
+        setup = self.setup
+        precision = "fp64" if setup.dtype == torch.float64 else "fp32"
+        checked = f"batches of {setup.config.global_batch} in {precision}"
+        return Verdict(verified=verified, reason=reason, steps=self.steps, checked=checked)
 
+    def _likely_cause(self) -> str:
+        model = self.setup.workload.model
+        is_split = self.setup.config.passes > 1 or max(self.setup.mesh.replicas) > 1
+        if is_split and (model.code or self.setup.data.code):
+            return "; the model, a hook or the loss may depend on how the batch is split"
+        return ""
 
-def _expected_state(reference: nn.Module, setup: Setup) -> State:
-    config = setup.config
-    if config.layout and (config.deferred_batch_norm or config.recomputes):
-        # torchgpipe then keeps running statistics by rules of its own, so only weights compare.
-        return {name: p.data for name, p in reference.named_parameters(remove_duplicate=False)}
-    return reference.state_dict()
+    # The two sides.
 
+    def _model(self, as_built: bool) -> nn.Module:
+        """A new model, since a copy would lose the hooks on its weights."""
+        workload = self.setup.workload
+        builder = workload.with_dtype(torch.float32)  # Lazy layers are tried in their own type.
+        model = (builder.with_model(unused=[]) if as_built else builder).build(seed=0)
+        if self.setup.dtype == torch.float64:
+            model.double()
+        exactness.zero_drop_rates(model)
+        if self._initial:
+            # A factory may hand out the same model every time.
+            model.load_state_dict(self._initial, strict=False)
+        else:
+            self._initial = on_cpu(model.state_dict())
+        _seed()
+        return model
 
-def _largest_error(
-    initial: State, actual: State, expected: State, tolerance: Tolerance
-) -> tuple[float, str]:
-    """The largest error as a share of its tensor's change, and the name of that tensor."""
-    errors = []
-    for name in expected.keys() & actual.keys():
-        change = max(_distance(initial[name], expected[name]), tolerance.least_change)
-        error = _distance(actual[name], expected[name]) / change
-        errors.append((math.inf if math.isnan(error) else error, name))
-    return max(errors, default=(0.0, ""))
+    def _parallel(self) -> Result:
+        setup = replace(self.setup, model=self._model(as_built=False))
+        if setup.channels_last:
+            tuning.arrange(setup.model, channels_last=True)
+        trainer = trainer_class(setup.config.implementation)(setup)
+        training = Training(trainer, self.study, seed=0, checked_drains=self.drains)
+        _seed()
+        training.run()
+        states = trainer.states()
+        if not setup.speaks_for_replica:
+            states = {}
+        held = {name: stage for stage, state in states.items() for name in state}
+        self._stage_of = {
+            name: it for rank in setup.world.gather(held) for name, it in rank.items()
+        }
+        state = {name: tensor for state in states.values() for name, tensor in state.items()}
+        return Result(on_cpu(state), [point.get("eval_loss", math.nan) for point in training.curve])
 
+    def _serial(
+        self, steps: int | None = None, model: nn.Module | None = None
+    ) -> tuple[nn.Module, oracle.Course]:
+        setup = self.setup
+        model = self._model(as_built=True) if model is None else model
+        model.to(setup.world.device)
+        batches = list(self._whole_batches(steps or self.steps, training=True))
+        held_out = next(self._whole_batches(1, training=False)) if setup.data.held_out else None
+        before = exactness.random_state(setup.world.device)
+        course = oracle.train(replace(setup, model=model), batches, held_out, self._stage_of)
+        self._draws_random_numbers |= exactness.random_state(setup.world.device) != before
+        return model, course
 
-def _distance(first: Tensor, second: Tensor) -> float:
-    differences = (first.to(second.device).double() - second.double()).abs()
-    if differences.numel() == 0:
-        return 0.0
-    return float(differences.nan_to_num(nan=torch.inf).max())
+    def _whole_batches(self, steps: int, training: bool) -> Iterator[Batch]:
+        setup = self.setup
+        batches = setup.workload.batches(self.study, setup.config.global_batch, training=training)
+        stream = batches.stream(steps, [setup.world.device], loaders=0, dtype=setup.dtype)
+        for step, batch in enumerate(stream):
+            lr = learning_rate(setup.config, step, batches.per_epoch, self.steps)
+            until_drain = min(drain for drain in [*self.drains, steps] if drain > step) - step
+            yield replace(batch, lr=lr, until_drain=until_drain)
+
+    def _reference(self) -> Reference:
+        config = self.setup.config
+        model, course = self._serial()
+        weights = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+        expected = Result(on_cpu(model.state_dict()), course.eval_losses)
+        has_own_statistics = config.layout and (config.deferred_batch_norm or config.recomputes)
+        if has_own_statistics:
+            # torchgpipe then keeps running statistics by rules of its own, so only weights compare.
+            state = {name: tensor for name, tensor in expected.state.items() if name in weights}
+            expected = Result(state, [])
+        elif self.setup.workload.model.scoring.depends_on_split:
+            expected = replace(expected, eval_losses=[])
+        return Reference(self._initial, expected, weights, self.steps)
+
+    # What has to be tried first, or in case of doubt.
+
+    def _choose_rates(self) -> bool:
+        """Lower the learning rate until the steps are tame. Returns whether that was possible.
+
+        If the study clips, the limit becomes the median norm, so that only some steps are clipped.
+        """
+        clips = self.setup.config.clip is not None
+        for lr in (1e-3, 1e-6, 1e-9):
+            self.setup = replace(self.setup, config=replace(self.setup.config, lr=lr, clip=None))
+            _, course = self._serial(steps=self.steps if clips else 2)
+            norms = self.setup.world.gather(course.gradient_norms)[0]
+            if all(map(math.isfinite, norms)) and (norms[1] <= 10 * norms[0] or lr == 1e-9):
+                clip = (median(norms) or 1.0) if clips else None
+                self.setup = replace(self.setup, config=replace(self.setup.config, clip=clip))
+                return True
+        return False
+
+    def _rounds_to_fp32(self) -> bool:
+        model = self._model(as_built=True)
+        with exactness.WatchingForFp32() as watch:
+            self._serial(steps=1, model=model)
+        return any(self.setup.world.gather(watch.has_seen_any))
+
+    def _noise(self, reference: Reference) -> float:
+        """How far apart two serial trainings end up if their weights start a few roundings apart."""
+        errors = []
+        for trial in range(_NOISE_TRIALS):
+            model = self._model(as_built=True)
+            generator = torch.Generator().manual_seed(trial)
+            for weight in model.parameters():
+                factors = 1 + _PERTURBATION * torch.randn(weight.shape, generator=generator)
+                weight.data.mul_(factors.to(weight.device))
+            start = on_cpu(model.state_dict())
+            model, course = self._serial(model=model)
+            state = on_cpu(model.state_dict())
+            for name in reference.weights & state.keys():
+                state[name] += self._initial[name] - start[name]
+            errors.append(reference.largest_error(Result(state, course.eval_losses))[0])
+        return max(self.setup.world.gather(max(errors)))

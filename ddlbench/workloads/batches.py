@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,14 +19,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from ddlbench.core.data import Data
 from ddlbench.core.mesh import Share
+from ddlbench.workloads import nested, userdata
 from ddlbench.workloads.copies import arranged, take, upload
 from ddlbench.workloads.samples import DRAWS_PER_SAMPLE, open_split
 
 #: How many black pixels surround an image before it is cropped at random.
 PADDING = 4
-#: What the model is called on, and what its output is compared with.
-Inputs = Tensor
-Labels = Tensor
+#: What the model is called on, and what its output is compared with. Each is a tensor, or for a
+#: dataset factory any structure of them. See nested.py.
+Inputs = Any
+Labels = Any
 #: A rank's inputs and labels as they are stored, and the size of their global batch.
 StoredBatch = tuple[Inputs | None, Labels | None, int]
 
@@ -44,7 +47,7 @@ class Batch:
 
     @property
     def weight(self) -> float:
-        """The weight of the whole global batch in the loss. See `objectives.Loss`."""
+        """The weight of the whole global batch, in a loss that counts its samples alike."""
         return self.size
 
 
@@ -59,7 +62,8 @@ class Batches(Dataset):
         self.size = size
         self.share = share
         self.seed = seed
-        self.samples = open_split(data, study, training, seed)
+        self.own = userdata.own_data(data.code) if data.kind == "factory" else None
+        self.samples = None if self.own else open_split(data, study, training, seed)
         self.count = data.train if training else data.held_out
         # Training drops the last partial batch, but evaluation must see every sample.
         self.per_epoch = self.count // size if training else math.ceil(self.count / size)
@@ -73,6 +77,8 @@ class Batches(Dataset):
         generator = np.random.default_rng([self.seed, epoch, index, 1])
         draws = generator.random((len(ids), DRAWS_PER_SAMPLE))
 
+        if self.samples is None:
+            return *self._from_factory(ids, draws), len(ids)
         places = self._places_in_full_batch if len(ids) == self.size else self._places(len(ids))
         draws = draws[places]
         inputs, labels = self.samples.read(ids[places], draws, self.share.inputs, self.share.labels)
@@ -92,40 +98,66 @@ class Batches(Dataset):
         """The first `steps` batches, ready for the model.
 
         Inputs go to the first device, and labels to the last. Pixels travel as bytes, and are
-        normalised on the device. Slow data is read by `loaders` processes.
+        normalised on the device. Slow data is read by `loaders` processes, if there are any.
         """
         input_device, label_device = devices[0], devices[-1]
         move: Callable[[Tensor, torch.device], Tensor] = upload if tuned else Tensor.to
-        if tuned and input_device.type != "cpu" and self.share.inputs:
+        if self.samples and tuned and input_device.type != "cpu" and self.share.inputs:
             self.samples.keep_on(input_device)
         stored = self._read(steps, loaders, pin_memory=tuned and input_device.type == "cuda")
         normalisation = [move(term, input_device) for term in _scale_and_shift(self.data, dtype)]
 
+        def as_input(tensor: Tensor) -> Tensor:
+            tensor = move(tensor, input_device)
+            if normalisation:
+                scale, shift = normalisation
+                tensor = tensor.to(dtype).mul_(scale).sub_(shift)
+            return _floats_as(arranged(tensor, channels_last), dtype)
+
+        def as_label(tensor: Tensor) -> Tensor:
+            return _floats_as(move(tensor, label_device), dtype)
+
         for inputs, labels, size in stored:
-            if inputs is not None:
-                inputs = move(inputs, input_device)
-                if normalisation:
-                    scale, shift = normalisation
-                    inputs = inputs.to(dtype).mul_(scale).sub_(shift)
-                inputs = _floats_as(arranged(inputs, channels_last), dtype)
-            if labels is not None:
-                labels = _floats_as(move(labels, label_device), dtype)
-            yield Batch(inputs, labels, size)
+            yield Batch(
+                nested.map_tensors(as_input, inputs), nested.map_tensors(as_label, labels), size
+            )
+
+    def _from_factory(self, ids: np.ndarray, draws: np.ndarray) -> tuple[Inputs, Labels]:
+        assert self.own is not None
+        share = self.share
+        if not share.inputs and not share.labels:
+            return None, None
+        seeds = draws[:, 0] * 2**32 if self.training else ids
+        microbatches = share.samples(len(ids))
+        inputs, labels = userdata.read_share(self.own, self.training, ids, seeds, microbatches)
+        return inputs if share.inputs else None, labels if share.labels else None
 
     def _read(self, steps: int, loaders: int, pin_memory: bool) -> Iterator[StoredBatch]:
-        if not self.samples.is_slow(self.share.inputs, self.share.labels):
+        if self.samples is None:
+            # In a loader process, seeding each sample also cannot disturb the model's dropout.
+            is_slow = self.share.inputs or self.share.labels
+        else:
+            is_slow = self.samples.is_slow(self.share.inputs, self.share.labels)
+        if not is_slow:
             return (self[step] for step in range(steps))
+        if loaders == 0:
+            return (self._without_drawing(step) for step in range(steps))
         loader = DataLoader(
             self,
             batch_size=None,
             sampler=range(steps),
             num_workers=loaders,
+            collate_fn=_Sealed,
             pin_memory=pin_memory,
             multiprocessing_context="fork" if sys.platform == "linux" else None,
             # Without a generator of its own, it would draw from the model's random stream.
             generator=torch.Generator(),
         )
-        return iter(loader)
+        return (sealed.batch for sealed in loader)
+
+    def _without_drawing(self, step: int) -> StoredBatch:
+        with userdata.keeping_random_state():
+            return self[step]
 
     def _places(self, size: int) -> np.ndarray:
         """Where this rank's samples lie in a global batch of this size."""
@@ -141,6 +173,16 @@ class Batches(Dataset):
             else:
                 self._order = np.arange(self.count)
         return self._order
+
+
+@dataclass
+class _Sealed:
+    """A DataLoader would turn the tuples in a batch into lists, which mean something else."""
+
+    batch: StoredBatch
+
+    def pin_memory(self) -> "_Sealed":
+        return _Sealed(nested.map_tensors(Tensor.pin_memory, self.batch))
 
 
 def crop_and_flip(images: Tensor, draws: np.ndarray) -> Tensor:

@@ -1,7 +1,7 @@
 """A model's blocks: the units that are sharded, or recomputed in the backward pass."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
@@ -25,10 +25,11 @@ def blocks(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(outermost))  # A block that is used twice counts once.
 
 
-def shards(model: nn.Module) -> list[nn.Module]:
+def shards(model: nn.Module, open_blocks: Collection[str] = ()) -> list[nn.Module]:
     """The units to shard: the large layers outside the blocks, and then the blocks.
 
     A module that shares a weight with another is left out, and is sharded with the whole model.
+    So are the `open_blocks`, whose weights are read from outside.
     """
     model_blocks = blocks(model)
     covered = {model, *(module for block in model_blocks for module in block.modules())}
@@ -36,10 +37,11 @@ def shards(model: nn.Module) -> list[nn.Module]:
         module for module in model.modules() if module not in covered and _is_large_layer(module)
     ]
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    left_out = {model.get_submodule(name) for name in open_blocks}
     return [
         unit
         for unit in [*large_layers, *model_blocks]
-        if all(uses[parameter] == 1 for parameter in unit.parameters())
+        if unit not in left_out and all(uses[parameter] == 1 for parameter in unit.parameters())
     ]
 
 

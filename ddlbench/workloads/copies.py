@@ -36,6 +36,8 @@ def take(tensor: Tensor, *indices: np.ndarray) -> Tensor:
 
 def arranged(tensor: Tensor, channels_last: bool) -> Tensor:
     """The tensor in the channels-last memory format if it has four axes, or else contiguous."""
+    if tensor.layout != torch.strided:
+        return tensor
     is_channels_last = channels_last and tensor.dim() == 4
     memory_format = torch.channels_last if is_channels_last else torch.contiguous_format
     # With one channel, both formats are the same bytes. Only `to` then sets the strides.

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from ddlbench.workloads import nested
+from ddlbench.workloads.skeletons import OnMeta
 from ddlbench.workloads.workload import Workload
 
 #: The size of the batch that probes a graph. It is unlike any usual width, so that a batch that
@@ -18,9 +20,9 @@ _PROBE_SAMPLES = 7
 class Cut:
     #: The index of the first node after the cut.
     position: int
-    #: The node whose value crosses the cut.
+    #: The node whose value crosses the cut. That of the last cut is the graph's output node.
     value: fx.Node
-    #: The shape of one sample of that value.
+    #: The shape of one sample of that value, or of its first tensor.
     shape: tuple[int, ...]
 
 
@@ -33,7 +35,8 @@ def find_cuts(
     """
     cuts = {}
     for training, graph in graphs.items():
-        module = fx.GraphModule(model, graph).train(training)
+        module = fx.GraphModule(model, graph)
+        model.train(training)
         values = _probe(module, workload, on_meta)
         model.train()
         cuts[training] = _cuts_of_graph(module, values)
@@ -62,7 +65,7 @@ class _Recorder(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, x: Tensor) -> dict[fx.Node, _Value]:
+    def forward(self, x: Any) -> dict[fx.Node, _Value]:
         interpreter = fx.Interpreter(self.module, garbage_collect_values=False)
         interpreter.args_iter = iter([x])
         values = {}
@@ -86,9 +89,9 @@ def _probe(module: fx.GraphModule, workload: Workload, on_meta: bool) -> dict[fx
     if on_meta:
         state = dict(recorder.named_parameters()) | buffers
         try:
-            return run(
-                {name: torch.empty_like(state[name], device="meta") for name in state}, "meta"
-            )
+            shapes = {name: torch.empty_like(state[name], device="meta") for name in state}
+            with OnMeta():
+                return run(shapes, "meta")
         except Exception:
             pass  # The model needs real values.
     return run({name: buffer.clone() for name, buffer in buffers.items()}, "cpu")
@@ -100,7 +103,7 @@ def _cuts_of_graph(module: fx.GraphModule, values: dict[fx.Node, _Value]) -> lis
     last_use = {id(weight): position[node] for node in nodes for weight in _weights(module, node)}
 
     def cut_at(index: int, value: fx.Node) -> Cut:
-        return Cut(index, value, tuple(values[value].result.shape[1:]))
+        return Cut(index, value, tuple(nested.tensors(values[value].result)[0].shape[1:]))
 
     # The first node is the input, and the last one only names the output.
     model_input, *operations, model_output = nodes
@@ -116,7 +119,7 @@ def _cuts_of_graph(module: fx.GraphModule, values: dict[fx.Node, _Value]) -> lis
             tied_until = max(tied_until, last_use[id(weight)])
         if live == {node} and tied_until <= index and values[node].can_cross_a_cut:
             cuts.append(cut_at(index + 1, node))
-    cuts.append(cut_at(position[model_output], model_output.all_input_nodes[0]))
+    cuts.append(cut_at(position[model_output], model_output))
     return cuts
 
 

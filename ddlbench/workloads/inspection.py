@@ -1,47 +1,103 @@
-"""What planning and the models notebook learn about a model without training it."""
+"""What planning and the models notebook learn about a model without training it.
 
-import re
+Only planning imports this. It runs the steps of rehearsal/ in their order.
+"""
+
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ddlbench.core.config import Config
 from ddlbench.core.data import Data, LayerSummary, Model
 from ddlbench.core.errors import InputError, Unsupported, one_line
-from ddlbench.workloads import flops
-from ddlbench.workloads.blocks import blocks
+from ddlbench.workloads import (
+    faults,
+    flops,
+    layers,
+    models,
+    nested,
+    outputs,
+    skeletons,
+    usercode,
+    userdata,
+)
+from ddlbench.workloads.faults import Fault
 from ddlbench.workloads.layers import Layers, forward_keeping
 from ddlbench.workloads.models import device_of
+from ddlbench.workloads.rehearsal import calling, pooling, traits, weighting
+from ddlbench.workloads.rehearsal.trial import Trial, Unknowable
 from ddlbench.workloads.tracing import trace
 from ddlbench.workloads.workload import Workload
 
 T = TypeVar("T")
 
-#: The size of the trial batch. BatchNorm cannot train on a single sample.
+#: The size of the batch that is measured. BatchNorm cannot train on a single sample.
 _SAMPLES = 2
-_ABOUT_SHAPES = re.compile(r"shape|size|channel|dimension|height|width|\dD", re.IGNORECASE)
+#: A rehearsal's batch has the first of these sizes that stays within both limits.
+_TRIAL_SIZES = (13, 5)
+_MOST_TRIAL_FLOPS = 2e10
+_MOST_TRIAL_BYTES = 2**29
 
 
 @dataclass
 class Inspection:
     workload: Workload
-    #: The model itself. It is on meta tensors, unless it is tiny or needs real values.
-    module: nn.Module
+    #: The model itself. It is on meta tensors, unless it is tiny or needs real values. It is None
+    #: if it is large and cannot be built that way.
+    module: nn.Module | None
     #: Whether it is a built-in model that is quicker to inspect on the CPU. See flops.py.
     is_tiny: bool = False
+    trial: Trial | None = None
+    #: Why the held-out set cannot be scored, if it cannot.
+    evaluation_refusal: str | None = None
+    has_mean_metric: bool = True
+    #: What the plan says about it.
+    notes: list[str] = field(default_factory=list)
 
     @property
     def model(self) -> Model:
         """The model's record, with all that inspection has found out."""
         return self.workload.model
 
+    @property
+    def parameters(self) -> int | None:
+        return None if self.module is None else sum(it.numel() for it in self.module.parameters())
+
+    @property
+    def was_right_in_first_release(self) -> bool:
+        """Version 0.1.0 knew only losses and metrics that are means over samples. It gave them only
+        the logits, and its pipelines lost hooks."""
+        model, data = self.model, self.workload.data
+        if model.scoring.weighting != "samples" or model.traits.is_customised:
+            return False
+        objective = self.workload.objective
+        has_column_of_classes = data.label_shape == [1] and objective.own.metric is None
+        if has_column_of_classes or not self.has_mean_metric:
+            return False
+        return objective.own.loss is None or model.scoring.loss_takes_logits or self.is_one_tensor
+
+    @cached_property
+    def is_one_tensor(self) -> bool:
+        """Whether that is all that the model returns in training."""
+        if self.trial is None:
+            return True
+        with suppress(Unknowable):
+            return isinstance(self.trial.forward(self.trial.batch(range(2))[0]), torch.Tensor)
+        return True
+
     @cached_property
     def layers(self) -> Layers | str:
         """The model's layers, or the reason why a pipeline cannot have them."""
+        if self.module is None:
+            return "the model cannot be cut, because it cannot be built without its weights"
+        if self.model.scoring.own_loss:
+            return "the model computes its own loss, which a pipeline's last stage has to do"
         try:
             return Layers(self.module, self.workload, on_meta=not self.is_tiny)
         except Unsupported as reason:
@@ -49,156 +105,270 @@ class Inspection:
         except Exception as error:
             return f"the model cannot be cut into layers: {one_line(error)}"
 
-    def refusal(self, config: Config) -> str | None:
-        """Why the model cannot be cut, or recomputed, as this configuration asks."""
-        if config.layout:
-            return self._refusal_to_cut(config)
-        if config.recomputes and not blocks(self.module):
-            return f"{config.model} has no blocks of layers to recompute"
-        return None
+    @cached_property
+    def fault_on_one_sample(self) -> str | None:
+        """Why it cannot be trained on a single sample, if it cannot."""
+        return self._fault_on_one_sample(training=True)
+
+    @cached_property
+    def fault_on_one_held_out_sample(self) -> str | None:
+        return self._fault_on_one_sample(training=False)
+
+    @cached_property
+    def is_batch_first(self) -> bool:
+        """Whether all that goes in and comes out is tensors with the samples first."""
+        own, trial = self.workload.objective.own, self.trial
+        if trial is None or self.workload.data.code is None:
+            return True
+        inputs, _ = trial.batch(range(trial.size))
+        if not own.can_be_sliced or nested.has_lists(inputs):
+            return False
+        if self.workload.objective.needs_only_logits:
+            return True
+        output = replace(trial, workload=self.workload).forward(inputs)
+        return all(it.shape[:1] == (trial.size,) for it in outputs.tensors_of(output))
 
     def summary(self) -> list[LayerSummary]:
         """The figures of each layer. A model that cannot be cut counts as one layer."""
+        if self.module is None:
+            raise Unsupported("it is too large to build here, and needs real weights")
         parts: list[tuple[str, nn.Module]] = [(self.model.name, self.module)]
         if isinstance(self.layers, Layers):
             parts = self.layers.named()
         x = self.workload.example(_SAMPLES, device_of(self.module))
         summaries = []
         for index, (name, part) in enumerate(parts):
-            classes = _leaf_classes(part, x)
-            forward = partial(forward_keeping, part.train(), x)
-            (output, kept_bytes), part_flops = self.count_flops(forward)
+            with self._on_its_device():
+                classes = _leaf_classes(self.workload, part, x)
+                part.train()
+                forward = partial(forward_keeping, self.workload, part, x)
+                (results, kept_bytes), part_flops = self.count_flops(forward)
             summaries.append(
                 LayerSummary(
                     layer=index,
                     name=name,
                     kind=" ".join(classes),
-                    output_shape="x".join(map(str, output.shape[1:])),
+                    output_shape="x".join(map(str, results[0].shape[1:])),
                     parameters=sum(parameter.numel() for parameter in part.parameters()),
                     flops=part_flops // _SAMPLES,
                     activation_bytes=kept_bytes // _SAMPLES,
-                    output_bytes=output.nbytes // _SAMPLES,
+                    output_bytes=sum(result.nbytes for result in results) // _SAMPLES,
                 )
             )
-            x = output.detach().requires_grad_(output.is_floating_point())
+            x = results[0].detach().requires_grad_(results[0].is_floating_point())
         return summaries
 
     def count_flops(self, forward: Callable[[], T]) -> tuple[T, int]:
         """The result and the FLOPs of a forward pass through the model, or through a part of it."""
+        assert self.module is not None
         return flops.count_simple(forward, self.module) if self.is_tiny else flops.count(forward)
 
-    def trial_output(self) -> Any:
-        inputs = self.workload.example(_SAMPLES, device_of(self.module))
-        return self.workload.forward(self.module, inputs)
+    def _on_its_device(self) -> Any:
+        """A user's model may hold tensors that are not its weights, and so are not on meta."""
+        return skeletons.OnMeta() if self.model.code else nullcontext()
 
-    def _refusal_to_cut(self, config: Config) -> str | None:
-        if isinstance(self.layers, str):
-            return self.layers
-        layer_count = len(self.layers)
-        stages = len(config.replicas or [])
-        if stages > layer_count:
-            reason = f"{stages} stages are more than the {layer_count} layers of {config.model}"
-            if _has_tied_weights(self.module):
-                reason += "; no cut can part its tied weights"
-            return reason
-        if config.cuts and config.cuts[-1] >= layer_count:
-            return f"cut {config.cuts[-1]} is past the {layer_count} layers of {config.model}"
+    def _fault_on_one_sample(self, training: bool) -> str | None:
+        if self.trial is None or not (training or self.workload.data.held_out):
+            return None
+        trial = replace(self.trial, workload=self.workload)
+        try:
+            inputs, labels = trial.batch([0], training)
+            output = trial.with_values(trial.forward(inputs, training))
+            with trial.reporting("the loss" if training else "scoring it"):
+                if training:
+                    self.workload.objective.loss(output, labels, 1)
+                else:
+                    self.workload.metric.tally(output, labels, 1)
+        except Fault as fault:
+            return str(fault)
+        except Unknowable:
+            pass
         return None
 
 
-def inspect(model: Model, data: Data) -> Inspection:
-    """Try the model on a batch of this data's shape. Raises `Unsupported` if it cannot take it."""
-    inspection = _built(Workload(model, data))
-    try:
-        output, batch_flops = inspection.count_flops(inspection.trial_output)
-    except Exception as error:
-        if model.code is None:
-            raise _cannot_take(inspection.workload, error) from None
-        # Meta tensors have no values, which a user's forward pass may need.
-        return _inspect_with_values(Workload(replace(model, dynamic=True), data))
-    _check_output(inspection.workload, output)
-    model = replace(model, flops=batch_flops // _SAMPLES or None)
-    if model.code and not model.dynamic:
-        model = _with_unused_weights(model, inspection.module, output)
-    return replace(inspection, workload=Workload(model, data))
+def inspect(model: Model, data: Data, study: Path | None = None) -> Inspection:
+    """Try the model on this data. Raises `Unsupported` if they do not fit, or a `Fault` if the
+    user's code fails. `study` is the folder that holds the prepared data."""
+    with userdata.keeping_random_state(), warnings.catch_warnings(action="ignore"):
+        userdata.seed_everything(0)
+        inspection = _built(Workload(model, data))
+        if inspection.module is None:
+            return inspection
+        _measure(inspection)
+        _rehearse(inspection, study)
+        inspection.module.train()
+    return inspection
 
 
 def _built(workload: Workload) -> Inspection:
     model, data = workload.model, workload.data
-    try:
-        module = workload.skeleton()
-    except (InputError, Unsupported):
-        raise
-    except Exception as error:
-        call = f"{model.name}({tuple(data.shape)}, {data.classes})"
-        raise InputError(f"{call} failed: {one_line(error)}") from None
+    call = f"{model.name}({tuple(data.shape)}, {data.classes})"
+    workload.objective.load()
+    with usercode.observing(model.code) if model.code else nullcontext():
+        with faults.reporting(call, InputError):
+            try:
+                module = workload.skeleton()
+            except skeletons.TooLarge:
+                module = None
+    if model.code:
+        architecture = None if module is None else models.architecture(module)
+        code = usercode.as_observed(model.code)
+        workload = workload.with_model(code=code, architecture=architecture)
+    if module is None:
+        note = "It was not rehearsed, because it is large and cannot be built without real weights."
+        return Inspection(workload.with_model(dynamic=True), None, notes=[note])
+
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise Unsupported(f"{model.name} has no parameters to train")
     if model.code is None and flops.is_small_and_simple(module, data.shape):
         return Inspection(workload, workload.build(seed=0), is_tiny=True)
+    if data.code:
+        inputs = workload.example(_SAMPLES, "cpu")
+        workload = workload.with_model(calling=calling.calling_of(module, inputs))
     return Inspection(workload, module)
 
 
-def _inspect_with_values(workload: Workload) -> Inspection:
-    inspection = Inspection(workload, workload.build(seed=0))
+def _measure(inspection: Inspection) -> None:
+    """Count the FLOPs and the activations, on meta tensors. A fault is left to the rehearsal."""
+    workload, module = inspection.workload, inspection.module
+    assert module is not None
+    inputs = workload.example(_SAMPLES, device_of(module))
     try:
-        output = inspection.trial_output()
-    except Exception as error:
-        if _ABOUT_SHAPES.search(str(error)):
-            raise _cannot_take(workload, error) from None
-        return inspection  # The fault is in the model itself, and its runs will report it.
-    _check_output(workload, output)
-    return inspection
+        with inspection._on_its_device():
+            forward = partial(forward_keeping, workload, module, inputs)
+            (_, kept_bytes), batch_flops = inspection.count_flops(forward)
+    except (Exception, SystemExit) as error:
+        if workload.model.code:
+            return
+        shape = "x".join(map(str, workload.data.shape))
+        reason = f"{workload.model.name} cannot take {shape} inputs: {one_line(error)}"
+        raise Unsupported(reason) from None
+    inspection.workload = workload.with_model(
+        flops=batch_flops // _SAMPLES or None, activation_bytes=kept_bytes // _SAMPLES
+    )
 
 
-def _cannot_take(workload: Workload, error: Exception) -> Unsupported:
-    shape = "x".join(map(str, workload.data.shape))
-    return Unsupported(f"{workload.model.name} cannot take {shape} inputs: {one_line(error)}")
+def _rehearse(inspection: Inspection, study: Path | None) -> None:
+    trial = inspection.trial = _trial_of(inspection, study)
+    is_users_model = inspection.model.code is not None
+    if is_users_model:
+        # It counts as dynamic until a backward pass has shown otherwise.
+        inspection.workload = inspection.workload.with_model(
+            traits=traits.as_built(trial.module), dynamic=True
+        )
 
+    def current() -> Trial:
+        return replace(trial, workload=inspection.workload)
 
-def _check_output(workload: Workload, output: Any) -> None:
-    name = workload.model.name
-    if not isinstance(output, Tensor):
-        kind = type(output).__name__
-        raise Unsupported(f"{name} returns a {kind}, not logits or an object with .logits")
-    shape = tuple(output.shape[1:])
-    if expected := workload.objective.output_mismatch(shape):
-        raise Unsupported(f"{name} gives {shape} for a sample, not {expected}")
-
-
-def _with_unused_weights(model: Model, module: nn.Module, output: Tensor) -> Model:
-    """Only a model that can be traced whole is sure to use the same weights for every batch."""
-    reached = _weights_behind(output)
     try:
-        trace(module, whole=True)
-    except Unsupported:
-        return replace(model, dynamic=True)
-    unused = [
-        name
-        for name, parameter in module.named_parameters()
-        if parameter.requires_grad and id(parameter) not in reached
+        if is_users_model:
+            inspection.workload = traits.with_forward_traits(current())
+        inspection.workload = calling.with_loss_settled(current())
+        data = inspection.workload.data
+        if not (is_users_model or data.code or data.label_shape):
+            return  # Nothing here is the user's.
+        inspection.workload = weighting.with_weighting(current())
+        if is_users_model:
+            with suppress(Unknowable):
+                inspection.workload = _with_backward_pass(current(), inspection)
+        evaluation = pooling.rehearse_evaluation(current())
+        inspection.workload, inspection.evaluation_refusal, inspection.has_mean_metric = evaluation
+    except Unknowable:
+        inspection.workload = _with_cautious_scoring(inspection.workload)
+        inspection.notes.append(
+            "It was rehearsed only in part, because it is large and its code needs real values."
+        )
+    inspection.notes += _notes(inspection.workload)
+
+
+def _trial_of(inspection: Inspection, study: Path | None) -> Trial:
+    """A user's model is rehearsed with real weights, unless that would take too much."""
+    workload, module = inspection.workload, inspection.module
+    assert module is not None
+    model = workload.model
+    affordable = [
+        size
+        for size in _TRIAL_SIZES
+        if size * (model.flops or 0) <= _MOST_TRIAL_FLOPS
+        and size * (model.activation_bytes or 0) <= _MOST_TRIAL_BYTES
     ]
-    return replace(model, unused=unused)
+    if model.code and affordable and skeletons.weight_bytes(module) <= skeletons.MOST_REAL_BYTES:
+        with faults.reporting(model.name, InputError):
+            module = workload.build(seed=0)
+        if model.flops is None:
+            # It may need values, so its summary and its cuts get a model that has them.
+            inspection.module = workload.build(seed=0)
+    return Trial(workload, module, study, size=(affordable or _TRIAL_SIZES[-1:])[0])
 
 
-def _weights_behind(output: Tensor) -> set[int]:
-    """The ids of the weights that a backward pass from this output would reach."""
-    visited = set()
-    waiting = [output.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in visited:
-            visited.add(node)
-            waiting.extend(earlier for earlier, _ in node.next_functions)
-    return {id(node.variable) for node in visited if hasattr(node, "variable")}
+def _with_backward_pass(trial: Trial, inspection: Inspection) -> Workload:
+    workload = trial.workload
+    backward = traits.Backward(trial)
+    found = replace(
+        workload.model.traits,
+        is_reentrant=backward.is_reentrant,
+        accumulated_twice=backward.accumulated_twice,
+        sparse_gradients=sorted({*workload.model.traits.sparse_gradients, *backward.sparse}),
+    )
+    if backward.is_reentrant:
+        # DDP cannot look for unused weights in such a model, so it is told that there are none.
+        is_static = not found.branches
+    else:
+        # Only a model that can be traced whole is sure to use the same weights for every batch.
+        is_static = _can_be_traced(workload)
+        if backward.ignores_an_output and not workload.objective.needs_only_logits:
+            is_static = False
+    workload = workload.with_model(
+        traits=found, dynamic=not is_static, unused=backward.missed if is_static else []
+    )
+    is_frozen = [not parameter.requires_grad for parameter in trial.module.parameters()]
+    if workload.model.flops and (backward.missed or any(is_frozen)):
+        assert inspection.module is not None
+        on_meta = replace(trial, module=inspection.module)
+        return workload.with_model(backward_flops=traits.backward_flops(on_meta))
+    return workload
 
 
-def _has_tied_weights(module: nn.Module) -> bool:
-    with_repeats = list(module.named_parameters(remove_duplicate=False))
-    return len(with_repeats) > len(list(module.parameters()))
+def _can_be_traced(workload: Workload) -> bool:
+    """The model is built afresh, since a forward pass may have left values in its attributes."""
+    try:
+        trace(workload.skeleton(), workload, whole=True)
+    except Unsupported:
+        return False
+    return True
 
 
-def _leaf_classes(part: nn.Module, x: Tensor) -> list[str]:
+def _with_cautious_scoring(workload: Workload) -> Workload:
+    """What is right for most losses and metrics, where the rehearsal could not tell."""
+    own = workload.objective.own
+    if own.metric is not None:
+        workload = workload.with_scoring(pooling="whole")
+    class_weights = getattr(own.loss, "weight", None)
+    may_be_weighted = workload.data.has_padding or isinstance(class_weights, torch.Tensor)
+    is_torchs = own.loss is None or isinstance(own.loss, nn.CrossEntropyLoss | nn.NLLLoss)
+    if is_torchs and may_be_weighted and workload.model.scoring.weighting == "samples":
+        return workload.with_scoring(weighting="torch")
+    return workload
+
+
+def _notes(workload: Workload) -> list[str]:
+    scoring, own = workload.model.scoring, workload.objective.own
+    notes = []
+    if scoring.depends_on_split:
+        notes.append(
+            "Its loss depends on how the batch is split, so runs that split it are not verified. "
+            "If it is a weighted mean, have it return (sum, weight)."
+        )
+    if scoring.pooling == "loss":
+        notes.append("Its score is the held-out loss, since it has no metric and no accuracy.")
+    if not scoring.has_eval_loss:
+        notes.append("It has no held-out loss, which cannot be computed in evaluation mode.")
+    if isinstance(own.loss, nn.Module) and list(own.loss.parameters()):
+        notes.append("The loss's own parameters are not trained; move them into the model.")
+    return notes
+
+
+def _leaf_classes(workload: Workload, part: nn.Module, x: Any) -> list[str]:
     """The classes of the childless modules that evaluation calls, in the order of first use."""
     classes = []
 
@@ -208,8 +378,9 @@ def _leaf_classes(part: nn.Module, x: Tensor) -> list[str]:
     leaves = [module for module in part.modules() if not list(module.children())]
     hooks = [leaf.register_forward_pre_hook(note) for leaf in leaves]
     try:
+        part.eval()
         with torch.no_grad():
-            part.eval()(x)
+            layers.call(workload, part, x)
     finally:
         for hook in hooks:
             hook.remove()

@@ -5,11 +5,12 @@ for evaluation, so graphs and cuts are kept by the value of `model.training`.
 """
 
 from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, fx, nn
 
-from ddlbench.workloads import models
+from ddlbench.workloads import nested, outputs
 from ddlbench.workloads.cuts import Cut, find_cuts
 from ddlbench.workloads.tracing import trace
 from ddlbench.workloads.workload import Workload
@@ -18,8 +19,13 @@ from ddlbench.workloads.workload import Workload
 class Stage(nn.Module):
     """Consecutive layers. It shares its weights with the model that it was cut from."""
 
-    def __init__(self, model: nn.Module, graphs: dict[bool, fx.Graph]) -> None:
+    def __init__(
+        self, model: nn.Module, graphs: dict[bool, fx.Graph], output_templates: dict[bool, Any]
+    ) -> None:
         super().__init__()
+        self.output_templates = output_templates
+        #: A model's own `train` method may keep some of its layers in evaluation mode.
+        self.own_train = model.train if overrides_train(model) else None
         # The code of both modes runs on this one module, so that moving it to a device moves both.
         self.parts = _holder_of_parts(model, list(graphs.values()))
         self.code: dict[bool, Callable[..., Tensor]] = {
@@ -34,8 +40,17 @@ class Stage(nn.Module):
             if id(tensor) in held
         }
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.code[self.training](self.parts, x)
+    def forward(self, x: Any) -> Any:
+        """The first stage takes the model's inputs, and the last one gives its whole output."""
+        output = self.code[self.training](self.parts, x)
+        template = self.output_templates.get(self.training)
+        return output if template is None else nested.with_tensors(template, list(output))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.own_train:
+            self.own_train(mode)
+        return self
 
     def state(self) -> dict[str, Tensor]:
         """This stage's entries of the uncut model's state dict."""
@@ -51,7 +66,8 @@ class Layers:
         it, and otherwise on the CPU.
         """
         self.model = model
-        self.graphs = trace(model)
+        self.traces = trace(model, workload)
+        self.graphs = {training: traced.graph for training, traced in self.traces.items()}
         self.cuts = find_cuts(model, self.graphs, workload, on_meta)
 
     def __len__(self) -> int:
@@ -74,7 +90,8 @@ class Layers:
 
     def stage(self, layers: range) -> Stage:
         graphs = {training: self._subgraph(training, layers) for training in self.cuts}
-        return Stage(self.model, graphs)
+        templates = {training: it.output_template for training, it in self.traces.items()}
+        return Stage(self.model, graphs, templates if layers.stop == len(self) else {})
 
     def named(self) -> list[tuple[str, nn.Module]]:
         """Each layer as a stage of its own, with its name."""
@@ -91,25 +108,41 @@ class Layers:
         copies = {cuts[layers.start].value: graph.placeholder("x")}
         for node in self._nodes(training, layers):
             copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output(copies[cuts[layers.stop].value])
+        last = cuts[layers.stop].value
+        graph.output(fx.map_arg(last.args[0] if last.op == "output" else last, copies.__getitem__))
         return graph
 
 
-def forward_keeping(module: nn.Module, x: Tensor) -> tuple[Tensor, int]:
-    """Run a model or a stage. Returns its output, and the bytes that it keeps for the backward
-    pass, not counting its weights."""
+def overrides_train(model: nn.Module) -> bool:
+    return any(
+        getattr(module.train, "__func__", None) is not nn.Module.train for module in model.modules()
+    )
+
+
+def call(workload: Workload, part: nn.Module, x: Any) -> list[Tensor]:
+    """Run a model or a stage, and give the tensors of its output."""
+    output = part(x) if isinstance(part, Stage) else workload.forward(part, x)
+    return outputs.tensors_of(output)
+
+
+def forward_keeping(workload: Workload, module: nn.Module, x: Any) -> tuple[list[Tensor], int]:
+    """The same as `call`, with the bytes that are kept for the backward pass, not counting the
+    weights."""
     # Storages are told apart by `_cdata`, because those of meta tensors have no address.
-    weights = {t.untyped_storage()._cdata for t in (*module.parameters(), *module.buffers())}
+    held = [it for it in (*module.parameters(), *module.buffers()) if it.layout == torch.strided]
+    weights = {tensor.untyped_storage()._cdata for tensor in held}
     kept = {}
 
     def keep(tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided:
+            return tensor.detach()
         storage = tensor.untyped_storage()
         if storage._cdata not in weights:
             kept[storage._cdata] = storage
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        output = models.logits(module(x))
+        output = call(workload, module, x)
     return output, sum(storage.nbytes() for storage in kept.values())
 
 

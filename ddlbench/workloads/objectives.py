@@ -1,161 +1,126 @@
-"""What a model is trained to do: its loss, and how it is scored on the held-out set."""
+"""What a model is trained to do: its loss. metrics.py scores it on the held-out set."""
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, mse_loss
 
+from ddlbench.core.behaviour import Scoring
 from ddlbench.core.data import Data
-from ddlbench.core.outcomes import CurvePoint
-from ddlbench.workloads import samples
-
-#: math.exp overflows a little above this.
-_LARGEST_EXPONENT = 700
+from ddlbench.workloads import nested, outputs, userdata
+from ddlbench.workloads.outputs import Watched
+from ddlbench.workloads.torchlosses import InDoublePrecision, LossCall, TorchLosses, mean_of
 
 
 class Loss(NamedTuple):
-    """The loss of some samples, and how much they weigh. Their weight is their number.
+    """The loss of some samples, and how much they weigh.
 
     It keeps the mean, because torch's losses give that, and a detour through the sum would round.
     """
 
     mean: Tensor
-    weight: float
+    weight: Tensor | float
 
     @property
     def sum(self) -> Tensor:
         return self.mean * self.weight
 
-    def part_of(self, total_weight: float) -> Tensor:
-        """Its part of the mean over a larger batch. The parts add up however unequal they are."""
-        return self.mean * (self.weight / total_weight)
 
-
-class Tally(NamedTuple):
-    """Sums over some of the held-out samples. It is small enough to send between ranks as JSON."""
-
-    samples: int = 0
-    loss: float = 0.0
-    metric: float = 0.0
-
-    @classmethod
-    def total(cls, tallies: Sequence["Tally"]) -> "Tally":
-        return cls(
-            samples=sum(tally.samples for tally in tallies),
-            loss=sum(tally.loss for tally in tallies),
-            metric=sum(tally.metric for tally in tallies),
-        )
-
-
-class Objective(ABC):
-    #: Only text has tokens.
-    tokens_per_sample: int | None = None
-
-    def __init__(self, data: Data) -> None:
+class Objective:
+    def __init__(self, data: Data, scoring: Scoring, dtype: torch.dtype) -> None:
         self.data = data
+        self.scoring = scoring
+        self.dtype = dtype
+        #: Only text has tokens.
+        self.tokens_per_sample = data.shape[0] if data.kind == "tokens" else None
+        self._placed_losses: dict[torch.device, Callable[..., Any]] = {}
 
-    def load(self) -> None:  # noqa: B027 (most objectives have nothing to load)
-        """Import whatever the loss and the metric need."""
+    @cached_property
+    def own(self) -> userdata.OwnData:
+        """The user's loss and metric. Only a dataset factory can give any."""
+        if self.data.code is None:
+            return userdata.OwnData(train=None, held_out=None)
+        return userdata.own_data(self.data.code)
 
-    @abstractmethod
-    def criterion(self, output: Tensor, labels: Tensor) -> Tensor:
-        """The loss as a serial program computes it: a mean, or one value per sample."""
-
-    @abstractmethod
-    def metric(self, output: Tensor, labels: Tensor) -> Any:
-        """The mean of the metric, or one value per sample."""
-
-    @abstractmethod
-    def output_mismatch(self, shape: tuple[int, ...]) -> str | None:
-        """If one sample's output cannot have this shape, what the model should give instead."""
-
-    def loss(self, output: Tensor, labels: Tensor) -> Loss:
-        return Loss(self.criterion(output, labels).mean(), len(labels))
-
-    def tally(self, output: Tensor, labels: Tensor) -> Tally:
-        count = len(labels)
-        values = torch.as_tensor(self.metric(output, labels)).double()
-        # A plain sum is used where there is one, so that 930 correct of 1,000 is exactly 0.93.
-        metric = values.sum() if values.shape == (count,) else values.mean() * count
-        return Tally(count, float(self.loss(output, labels).sum), float(metric))
-
-    def scores(self, tally: Tally) -> CurvePoint:
-        """The figures of an evaluation, from the tally of the whole held-out set."""
-        score = tally.metric / tally.samples
-        point = CurvePoint(
-            eval_samples=tally.samples, eval_loss=tally.loss / tally.samples, score=score
-        )
-        if self.data.metric == "accuracy":
-            point["accuracy"] = score
-        return point
-
-
-class Classification(Objective):
-    def criterion(self, output: Tensor, labels: Tensor) -> Tensor:
-        return cross_entropy(output, labels)
-
-    def metric(self, output: Tensor, labels: Tensor) -> Tensor:
-        return samples.accuracy(output, labels)
-
-    def output_mismatch(self, shape: tuple[int, ...]) -> str | None:
-        fits = len(shape) == 1 and shape[0] >= self.data.classes
-        return None if fits else f"{self.data.classes} logits"
-
-
-class NextToken(Objective):
-    """Language modelling. The score is the perplexity."""
-
-    def __init__(self, data: Data) -> None:
-        super().__init__(data)
-        self.tokens_per_sample = data.shape[0]
-
-    def criterion(self, output: Tensor, labels: Tensor) -> Tensor:
-        return cross_entropy(output.flatten(0, 1), labels.flatten())
-
-    metric = criterion
-
-    def output_mismatch(self, shape: tuple[int, ...]) -> str | None:
-        fits = shape[:-1] == (self.tokens_per_sample,) and shape[-1] >= self.data.classes
-        return None if fits else f"{self.data.classes} logits for each token"
-
-    def scores(self, tally: Tally) -> CurvePoint:
-        point = super().scores(tally)
-        point["score"] = point["perplexity"] = math.exp(min(point["score"], _LARGEST_EXPONENT))
-        return point
-
-
-class UserDefined(Objective):
-    """The loss and the metric that a user's dataset factory returns."""
-
-    _factory_result: samples.OwnData | None = None
+    @property
+    def needs_only_logits(self) -> bool:
+        """Whether neither the loss nor the metric looks at anything else in the output."""
+        scoring = self.scoring
+        is_for_loss = scoring.loss_takes_logits if self.own.loss else not scoring.own_loss
+        return is_for_loss and (self.own.metric is None or scoring.metric_takes_logits)
 
     def load(self) -> None:
-        if self._factory_result is None:
-            self._factory_result = samples.own_data(self.data.code)
+        """Import whatever the loss and the metric need."""
+        _ = self.own
 
-    def criterion(self, output: Tensor, labels: Tensor) -> Tensor:
-        return self._functions().loss(output, labels)
+    def value(self, output: Any, labels: Any) -> Any:
+        """What the loss returns: one value, a value for each sample, or a sum and a weight."""
+        if isinstance(output, Watched):
+            output = output.output
+        if self.own.loss is None and self.scoring.own_loss:
+            return nested.floats_as(outputs.own_loss(output), self.dtype)
+        if self.own.loss is None:
+            return self._default_loss(outputs.logits(output).to(self.dtype), labels)
+        if self.scoring.loss_takes_logits:
+            output = outputs.logits(output)
+        with InDoublePrecision() if self.dtype == torch.float64 else nullcontext():
+            return self._users_loss(labels)(nested.floats_as(output, self.dtype), labels)
 
-    def metric(self, output: Tensor, labels: Tensor) -> Any:
-        return self._functions().metric(output, labels)
+    def criterion(self, output: Any, labels: Any) -> Tensor:
+        """The loss as a serial program computes it: one value, or one for each sample."""
+        value = self.value(output, labels)
+        return value[0] / value[1] if outputs.is_sum_and_weight(value) else value
 
-    def output_mismatch(self, shape: tuple[int, ...]) -> str | None:
-        """Only the user's loss knows what it can take."""
-        return None
+    def loss(self, output: Any, labels: Any, samples: int) -> Loss:
+        """The loss of a part of a batch, with the weight that the rehearsal has found for it."""
+        if self.scoring.weighting == "torch":
+            return self.loss_and_calls(output, labels, samples)[0]
+        return self.weighted(self.value(output, labels), [], samples)
 
-    def _functions(self) -> samples.OwnData:
-        self.load()
-        assert self._factory_result is not None
-        return self._factory_result
+    def loss_and_calls(self, output: Any, labels: Any, samples: int) -> tuple[Loss, list[LossCall]]:
+        value, calls = self.value_and_calls(output, labels)
+        return self.weighted(value, calls, samples), calls
 
+    def value_and_calls(self, output: Any, labels: Any) -> tuple[Any, list[LossCall]]:
+        """Also the calls of torch's losses that led to the value."""
+        with TorchLosses() as watch:
+            value = self.value(output, labels)
+        return value, [*output.calls, *watch.calls] if isinstance(output, Watched) else watch.calls
 
-def objective_of(data: Data) -> Objective:
-    if data.kind == "tokens":
-        return NextToken(data)
-    if data.kind == "factory":
-        return UserDefined(data)
-    return Classification(data)
+    def weighted(self, value: Any, calls: list[LossCall], samples: int) -> Loss:
+        weighting = self.scoring.weighting
+        if outputs.is_sum_and_weight(value):
+            total, weight = value
+            weight = torch.as_tensor(weight, dtype=total.dtype, device=total.device).detach()
+            return Loss(mean_of(total, weight), weight if weighting == "pair" else samples)
+        if weighting == "torch":
+            # A loss may return zero at once if it has nothing to compare.
+            means = [call.weight for call in calls if call.reduction == "mean"]
+            return Loss(value.mean(), means[0].to(value.dtype) if means else value.new_zeros(()))
+        return Loss(value.mean(), 1 if weighting == "sum" else samples)
+
+    def _default_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.data.metric == "rmse":
+            return mse_loss(logits.reshape(labels.shape), labels)
+        if logits.dim() == 2:
+            return cross_entropy(logits, labels.reshape(len(logits)))
+        if self.data.kind == "tokens" or self.scoring.class_axis == -1:
+            return cross_entropy(logits.flatten(0, -2), labels.flatten())
+        # A mask may have a channel axis of its own.
+        return cross_entropy(logits, labels.squeeze(1) if labels.dim() == logits.dim() else labels)
+
+    def _users_loss(self, labels: Any) -> Callable[..., Any]:
+        """A loss that is a module may hold class weights, which belong where the labels are."""
+        loss = self.own.loss
+        assert loss is not None
+        if not isinstance(loss, nn.Module):
+            return loss
+        device = nested.tensors(labels)[0].device
+        if device not in self._placed_losses:
+            self._placed_losses[device] = copy.deepcopy(loss).to(device, self.dtype)
+        return self._placed_losses[device]

@@ -1,35 +1,41 @@
 """Tracing a model with torch.fx, and refusing where the trace would not behave as the model."""
 
 import contextlib
-import linecache
 import random
-import traceback
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.fx.proxy import TraceError
 
 from ddlbench.core.errors import Unsupported, one_line
+from ddlbench.workloads import faults, nested, outputs
+from ddlbench.workloads.batches import Inputs
+from ddlbench.workloads.workload import Workload
 
 
-def trace(model: nn.Module, whole: bool = False) -> dict[bool, fx.Graph]:
-    """The model's graphs, by the value of `model.training`. A trace freezes that flag.
+class Trace(NamedTuple):
+    graph: fx.Graph
+    #: If the graph returns several tensors, the model's output with a stand-in for each of them.
+    output_template: Any
+
+
+def trace(model: nn.Module, workload: Workload, whole: bool = False) -> dict[bool, Trace]:
+    """The model's traces, by the value of `model.training`. A trace freezes that flag.
 
     If a Sequential cannot be traced, each of its children is taken as one operation, unless
     `whole` forbids that.
     """
     try:
-        return _trace_both_modes(model, stop_at_children=False)
+        return _trace_both_modes(model, workload, stop_at_children=False)
     except Exception as error:
-        reason = f"the model cannot be traced{_place_in_model(error)}: {one_line(error)}"
+        reason = f"the model cannot be traced{faults.place_of(error)}: {one_line(error)}"
     if isinstance(model, nn.Sequential) and not whole:
         # This fails too if the fault is in its own forward method, and not in a child's.
         with contextlib.suppress(Exception):
-            return _trace_both_modes(model, stop_at_children=True)
+            return _trace_both_modes(model, workload, stop_at_children=True)
     raise Unsupported(reason)
 
 
@@ -37,12 +43,16 @@ class _Tracer(fx.Tracer):
     # Otherwise a change to a buffer would happen only once, during tracing.
     proxy_buffer_attributes = True
 
-    def __init__(self, stop_at_children: bool) -> None:
+    def __init__(self, workload: Workload, inputs: Inputs, stop_at_children: bool) -> None:
         super().__init__()
+        self.workload = workload
+        self.inputs = inputs
+        self.output_template: Any = None
         self.stop_at_children = stop_at_children
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return self.stop_at_children or super().is_leaf_module(m, module_qualified_name)
+        is_whole = self.stop_at_children or _has_backward_hooks(m)
+        return is_whole or super().is_leaf_module(m, module_qualified_name)
 
     def create_node(self, kind: str, target: Any, args: Any, *more: Any, **options: Any) -> fx.Node:
         # Gradients are off under no_grad, and also inside an autograd.Function.
@@ -51,25 +61,64 @@ class _Tracer(fx.Tracer):
         return super().create_node(kind, target, args, *more, **options)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        """Call the model as `Workload.forward` does: with one input, and for its logits."""
+        """The graph has one input, which holds all that a batch has for the model."""
 
         def forward(root: nn.Module, x: Any) -> Any:
-            output = root_fn(root, x)
-            return output if isinstance(output, fx.Proxy) else output.logits
+            if _has_backward_hooks(root):
+                raise TraceError("a trace would lose the model's backward hook")
+            positional, named = self.workload.arguments(_fields_of(x, self.inputs))
+            # This runs the model's own hooks, which calling its forward method would skip.
+            return self._flattened(root._call_impl(*positional, **named))
 
         return super().create_args_for_root(forward, is_module)
 
+    def _flattened(self, output: Any) -> Any:
+        if isinstance(output, fx.Proxy):
+            return output
+        if self.workload.objective.needs_only_logits:
+            return outputs.logits(output)
+        proxies = []
 
-def _trace_both_modes(model: nn.Module, stop_at_children: bool) -> dict[bool, fx.Graph]:
-    graphs = {}
+        def stand_in(value: Any) -> Any:
+            if isinstance(value, fx.Proxy | Tensor):
+                proxies.append(value)
+                return torch.empty(0)
+            return nested.map_fields(stand_in, value)
+
+        self.output_template = stand_in(output)
+        if not proxies:
+            raise TraceError(f"a trace cannot return a {type(output).__name__}")
+        return tuple(proxies)
+
+
+def _fields_of(proxy: Any, example: Any) -> Any:
+    """The example's structure, with a part of the proxy for each of its fields."""
+    if isinstance(example, dict):
+        return {key: _fields_of(proxy[key], field) for key, field in example.items()}
+    if type(example) is tuple:
+        return tuple(_fields_of(proxy[index], field) for index, field in enumerate(example))
+    return None if example is None else proxy
+
+
+def _has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def _trace_both_modes(
+    model: nn.Module, workload: Workload, stop_at_children: bool
+) -> dict[bool, Trace]:
+    inputs = workload.example(2, "cpu") if workload.data.code else torch.empty(0)
+    traces = {}
     try:
         for training in (True, False):
             model.train(training)
+            tracer = _Tracer(workload, inputs, stop_at_children)
             with torch.enable_grad(), _forbidding_side_effects(model):
-                graphs[training] = _Tracer(stop_at_children).trace(model)
+                graph = tracer.trace(model)
+            traces[training] = Trace(graph, tracer.output_template)
     finally:
         model.train()
-    return graphs
+    return traces
 
 
 @contextlib.contextmanager
@@ -102,15 +151,3 @@ def _random_state() -> tuple[Any, ...]:
     _, numpy_keys, numpy_position, *_ = numpy_state
     torch_state = torch.get_rng_state().numpy().tobytes()
     return random.getstate(), numpy_keys.tobytes(), numpy_position, torch_state
-
-
-def _place_in_model(error: Exception) -> str:
-    """The innermost line of the model's own code in the traceback, as the end of a sentence."""
-    libraries = (f"{Path(torch.__file__).parent}/", __file__, contextlib.__file__)
-    for frame, line_number in reversed(list(traceback.walk_tb(error.__traceback__))):
-        file = frame.f_code.co_filename
-        if not file.startswith(libraries):
-            linecache.checkcache(file)
-            line = linecache.getline(file, line_number).strip()
-            return f" at {Path(file).name}:{line_number} `{line}`"
-    return ""

@@ -1,26 +1,34 @@
 """A user's factory, named as `file.py:factory` or as `package.module:factory`.
 
-Planning calls `locate`, which fingerprints the code without running it. `load` imports it, and
-refuses if it has changed since then.
+Planning calls `locate`, which fingerprints the code without running it, and then runs it under
+`observing`. `load` imports it, and refuses if it has changed since then.
 """
 
+import argparse
 import ast
 import importlib
 import importlib.util
+import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.machinery import PathFinder
+from itertools import accumulate
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from ddlbench.core.data import Code
 from ddlbench.core.errors import InputError, one_line, unknown
 from ddlbench.core.records import digest, file_digest
+from ddlbench.workloads import faults, observation
 
 #: The user's files that this process loaded last: the digest that each had then, by its path.
 _loaded: dict[str, str] = {}
+#: By a factory's reference, the other inputs that this process has found to be as planned.
+_loaded_inputs: dict[str, dict[str, str | None]] = {}
 
 
 def locate(reference: str) -> Code:
@@ -36,6 +44,10 @@ def locate(reference: str) -> Code:
     return Code(reference, root=str(root), files=_digests_with_imports(file, root))
 
 
+def short_name(code: Code) -> str:
+    return Path(code.reference).name
+
+
 def load(code: Code) -> Callable[..., Any]:
     origin, _, function = code.reference.rpartition(":")
     if code.root:
@@ -44,28 +56,99 @@ def load(code: Code) -> Callable[..., Any]:
         if code.root in sys.path:
             sys.path.remove(code.root)
         sys.path.insert(0, code.root)
-    try:
-        is_file = origin.endswith(".py")
-        with _writing_no_bytecode():
+    is_file = origin.endswith(".py")
+    module = sys.modules.get(_module_name(Path(origin)) if is_file else origin)
+    if module is None:
+        with (
+            _as_an_import(origin),
+            observation.watching(next(iter(code.files))),
+            faults.reporting(f"importing {Path(origin).name}", InputError),
+        ):
             module = _import_file(Path(origin)) if is_file else importlib.import_module(origin)
-    except Exception as error:
-        raise InputError(f"{origin} cannot be imported: {one_line(error)}") from None
     factory = getattr(module, function, None)
     if not callable(factory):
         raise InputError(f"{origin}: {unknown('function', function, _public_functions(module))}")
     return factory
 
 
+def refresh(code: Code) -> None:
+    """Import the code. If anything that it read in this process has changed, import it anew."""
+    if changed := observation.forget_if_changed():
+        _forget(changed | _loaded.keys())
+    load(code)
+
+
+@contextmanager
+def observing(code: Code) -> Iterator[None]:
+    """Import the code, and note what it reads until the block ends. See `as_observed`."""
+    refresh(code)
+    with observation.watching(code.reference), _writing_no_bytecode():
+        yield
+
+
+def as_observed(code: Code) -> Code:
+    """The code with all that it has been seen to depend on, beyond the files beside it."""
+    waiting = [*code.files, *observation.read_by(code.reference)]
+    reached = set()
+    imported = {code.reference.rpartition(":")[0]} if code.root is None else set()
+    while waiting:
+        name = waiting.pop()
+        if name in reached:
+            continue
+        reached.add(name)
+        waiting += observation.read_by(name)
+        if name.endswith(".py") and faults.is_users_file(name):
+            modules = list(_absolute_imports(Path(name)))
+            imported.update(modules)
+            # A module that was loaded earlier, for another factory, is found by its name.
+            users_own = filter(observation.is_users_module, modules)
+            waiting += filter(None, map(observation.file_of, users_own))
+    outside = sorted(reached - code.files.keys())
+    return replace(
+        code,
+        inputs={name: observation.digest_of(name) for name in outside},
+        packages=observation.distributions_of(imported),
+    )
+
+
+def has_same_inputs(code: Code) -> bool:
+    return all(observation.digest_of(name) == digest for name, digest in code.inputs.items())
+
+
+def _absolute_imports(file: Path) -> Iterator[str]:
+    """Importing a.b.c also imports a and a.b."""
+    for level, dotted_name in _imports(file):
+        if level == 0:
+            yield from accumulate(dotted_name.split("."), "{}.{}".format)
+
+
+@contextmanager
+def _as_an_import(origin: str) -> Iterator[None]:
+    """A file that parses its command line would otherwise get that of ddlbench, or of a kernel.
+
+    That differs between planning and the jobs. With an argument that no parser knows, it fails
+    alike everywhere, and `parse_known_args` gives the defaults everywhere.
+    """
+    arguments = [origin, "--imported-by-ddlbench"]
+    with (
+        mock.patch.object(sys, "argv", arguments),
+        # A parser would print its usage, about an argument that the user never gave.
+        mock.patch.object(argparse.ArgumentParser, "error", _exit_silently),
+        _writing_no_bytecode(),
+    ):
+        yield
+
+
+def _exit_silently(parser: argparse.ArgumentParser, message: str) -> None:
+    raise SystemExit(message)
+
+
 @contextmanager
 def _writing_no_bytecode() -> Iterator[None]:
     """Python would reuse a file's cached bytecode after an edit that was made within the same
     second and kept its size. The old code would then run under the new code's id."""
-    before = sys.dont_write_bytecode
-    sys.dont_write_bytecode = True
-    try:
+    with mock.patch.object(sys, "dont_write_bytecode", True):
         yield
-    finally:
-        sys.dont_write_bytecode = before
 
 
 def _public_functions(module: ModuleType) -> list[str]:
@@ -75,9 +158,19 @@ def _public_functions(module: ModuleType) -> list[str]:
 
 def _check_unchanged(code: Code) -> None:
     """A result must come from the very code that its id was made from."""
+    if code.inputs and _loaded_inputs.get(code.reference) != code.inputs:
+        _check_inputs(code)
     for path, planned_digest in code.files.items():
         if not Path(path).is_file() or file_digest(Path(path)) != planned_digest:
             raise InputError(f"{path} changed or vanished after planning; run the study again")
+
+
+def _check_inputs(code: Code) -> None:
+    """A job may have no such file or variable, if its site keeps things elsewhere."""
+    for name, planned_digest in code.inputs.items():
+        if not name.startswith("$") and observation.digest_of(name) not in (planned_digest, None):
+            raise InputError(f"{name} changed after planning; run the study again")
+    _loaded_inputs[code.reference] = code.inputs
 
 
 def _forget_stale_modules(code: Code) -> None:
@@ -85,20 +178,34 @@ def _forget_stale_modules(code: Code) -> None:
     same names from another folder."""
     if all(_loaded.get(path) == planned_digest for path, planned_digest in code.files.items()):
         return
-    stale_files = {*code.files, *_loaded}
-    for name, module in list(sys.modules.items()):
-        # Asking a lazy module for an attribute could make it import something.
-        if getattr(module, "__dict__", {}).get("__file__") in stale_files:
-            del sys.modules[name]
-    importlib.invalidate_caches()
-    _loaded.clear()
+    is_from_same_folder = all(Path(path).is_relative_to(code.root or "") for path in _loaded)
+    is_edited = any(_loaded.get(path, digest) != digest for path, digest in code.files.items())
+    if is_edited or not is_from_same_folder:
+        _forget({*code.files, *_loaded, *observation.all_read()})
+    else:
+        _forget(code.files.keys() - _loaded.keys())
     _loaded.update(code.files)
 
 
+def _forget(files: Set[str]) -> None:
+    real_paths = {os.path.realpath(file) for file in files}
+    for name, module in list(sys.modules.items()):
+        # Asking a lazy module for an attribute could make it import something.
+        file: Any = getattr(module, "__dict__", {}).get("__file__")
+        is_users_text = isinstance(file, str) and file.endswith(".py") and "-packages/" not in file
+        if is_users_text and os.path.realpath(file) in real_paths and name != "__main__":
+            del sys.modules[name]
+    importlib.invalidate_caches()
+    for file in files:
+        _loaded.pop(file, None)
+
+
+def _module_name(path: Path) -> str:
+    return f"ddlbench_user_{digest(str(path))}"
+
+
 def _import_file(path: Path) -> ModuleType:
-    name = f"ddlbench_user_{digest(str(path))}"
-    if name in sys.modules:
-        return sys.modules[name]
+    name = _module_name(path)
     module_spec = importlib.util.spec_from_file_location(name, path)
     assert module_spec is not None
     module = importlib.util.module_from_spec(module_spec)
@@ -143,17 +250,20 @@ def _digests_with_imports(file: Path, root: Path) -> dict[str, str]:
 
 
 def _imported_files(file: Path, root: Path) -> Iterator[Path]:
-    """The user's files that this one imports directly."""
-    for folder, dotted_name in _imports(file, root):
-        # Importing a.b.c also runs a and a.b.
-        stem = folder
-        for part in dotted_name.strip(".").split("."):
-            stem /= part
-            yield from _module_files(stem)
+    """The files beside it, or in packages beside it, that this one imports directly."""
+    for level, dotted_name in _imports(file):
+        folder = file.parents[level - 1] if level else root
+        yield from _files_along(folder, dotted_name.strip(".").split("."))
 
 
-def _imports(file: Path, root: Path) -> Iterator[tuple[Path, str]]:
-    """Each dotted name that the file imports, with the folder that the name starts from."""
+def _files_along(folder: Path, parts: list[str]) -> Iterator[Path]:
+    """Importing a.b.c also runs a and a.b."""
+    for length in range(1, len(parts) + 1):
+        yield from _module_files(folder.joinpath(*parts[:length]))
+
+
+def _imports(file: Path) -> Iterator[tuple[int, str]]:
+    """Each dotted name that the file imports, after the number of its leading dots."""
     try:
         syntax_tree = ast.parse(file.read_bytes(), file)
     except (SyntaxError, ValueError) as error:
@@ -161,9 +271,7 @@ def _imports(file: Path, root: Path) -> Iterator[tuple[Path, str]]:
     for node in ast.walk(syntax_tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
-                yield root, alias.name
+                yield 0, alias.name
         elif isinstance(node, ast.ImportFrom):
-            # The level is the number of leading dots in a relative import.
-            folder = file.parents[node.level - 1] if node.level else root
             for alias in node.names:
-                yield folder, f"{node.module or ''}.{alias.name}"
+                yield node.level, f"{node.module or ''}.{alias.name}"

@@ -7,6 +7,7 @@ batch's inputs or a model's output, so only this package has to know what form t
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,16 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from ddlbench.core.data import Data, Model
-from ddlbench.core.errors import InputError, Unsupported
 from ddlbench.core.mesh import Share
-from ddlbench.core.outcomes import CurvePoint
-from ddlbench.workloads import models
+from ddlbench.workloads import models, nested, skeletons, usercode, userdata
 from ddlbench.workloads.batches import Batch, Batches, Inputs, Labels
 from ddlbench.workloads.copies import arranged
-from ddlbench.workloads.objectives import Loss, Objective, Tally, objective_of
+from ddlbench.workloads.metrics import Metric
+from ddlbench.workloads.objectives import Loss, Objective
+from ddlbench.workloads.outputs import Watched
+from ddlbench.workloads.torchlosses import TorchLosses
+from ddlbench.workloads.userdata import LABEL_KEYS, Parts
 
-#: What the loss and the metric are given of a model's result.
-Output = Tensor
+#: Whatever the model returns.
+Output = Any
 _WHOLE_BATCH = Share()
 
 
@@ -31,12 +34,16 @@ _WHOLE_BATCH = Share()
 class Workload:
     model: Model
     data: Data
-    #: The type in which the loss is computed. Verification raises it to float64.
+    #: The type of floating-point inputs and of the loss. Verification raises it to float64.
     dtype: torch.dtype = torch.float32
 
     @cached_property
     def objective(self) -> Objective:
-        return objective_of(self.data)
+        return Objective(self.data, self.model.scoring, self.dtype)
+
+    @cached_property
+    def metric(self) -> Metric:
+        return Metric(self.objective)
 
     @property
     def tokens_per_sample(self) -> int | None:
@@ -45,28 +52,69 @@ class Workload:
 
     def with_dtype(self, dtype: torch.dtype) -> Self:
         """The same workload, with its floating-point inputs and its loss in another type."""
-        input_type = self.data.dtype.replace("float32", str(dtype).removeprefix("torch."))
+        input_type = self.data.dtype
+        if input_type.startswith("float"):
+            input_type = str(dtype).removeprefix("torch.")
         return replace(self, data=replace(self.data, dtype=input_type), dtype=dtype)
+
+    def with_model(self, **changes: Any) -> Self:
+        """The same workload, with these fields of its model's record changed."""
+        return replace(self, model=replace(self.model, **changes))
+
+    def with_scoring(self, **changes: Any) -> Self:
+        return self.with_model(scoring=replace(self.model.scoring, **changes))
 
     # The model.
 
     def build(self, seed: int) -> nn.Module:
         """The model with its initial weights, which depend on the seed alone."""
-        return models.build(self.model, self.data, seed)
+        module = models.build(self.model, self.data, seed)
+        if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
+            # Lazy layers make their weights in their first forward pass.
+            with torch.no_grad():
+                module.eval()
+                self.forward(module, self.example(2, models.device_of(module)))
+        for name, parameter in module.named_parameters():
+            # Unused weights are frozen, so that every implementation leaves them alone, as the
+            # baseline does. Otherwise Horovod would decay them, and DDP would stop with an error.
+            if name in self.model.unused:
+                parameter.requires_grad_(False)
+        module.train()  # A user's own `train` method may return nothing.
+        return module
 
     def skeleton(self) -> nn.Module:
         """The model on meta tensors, which take no memory, if it can be built that way."""
-        try:
-            with torch.device("meta"):
-                return self.build(seed=0)
-        except (InputError, Unsupported):
-            raise
-        except Exception:
-            return self.build(seed=0)
+        if self.model.code:
+            usercode.load(self.model.code)  # What a file makes as it is imported must be real.
+        return skeletons.build(lambda: self.build(seed=0))
+
+    def arguments(self, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional arguments and the keyword arguments of the model's forward method."""
+        inputs = _unwrapped(inputs)
+        if type(inputs) is tuple:
+            return inputs, {}
+        if not isinstance(inputs, dict):
+            return (inputs,), {}
+        calling = self.model.calling
+        named = dict(inputs)
+        if label_key := next((key for key in LABEL_KEYS if key in named), None):
+            labels = named.pop(label_key)
+            if calling.labels_as:
+                named[calling.labels_as] = labels
+        if calling.by_position:
+            return ((*named.values(),) if len(named) == 1 else (named,)), {}
+        return (), named
 
     def forward(self, module: Callable[..., Any], inputs: Inputs) -> Output:
         """Call the model, or a framework's wrapper around it."""
-        return models.logits(module(inputs))
+        if isinstance(inputs, Tensor) and not self.model.scoring.own_loss:
+            return module(inputs)
+        positional, named = self.arguments(inputs)
+        if not self.model.scoring.own_loss:
+            return module(*positional, **named)
+        with TorchLosses() as watch:
+            output = module(*positional, **named)
+        return Watched(output, watch.calls)
 
     # The batches.
 
@@ -85,38 +133,58 @@ class Workload:
     def example(
         self, samples: int, device: torch.device | str, channels_last: bool = False
     ) -> Inputs:
-        """Inputs of the right form for this many samples. Their values mean nothing."""
-        return arranged(models.example(self.data, samples, device), channels_last)
+        """Inputs of the right form for this many samples. Only a dataset factory's are real."""
+        if self.data.kind == "factory":
+            own = self.objective.own
+            with userdata.keeping_random_state(), torch.device("cpu"):
+                indices = [index % self.data.train for index in range(samples)]
+                inputs, _ = own.batch([userdata.sample(own.train, it, seed=0) for it in indices])
+            inputs = nested.floats_as(inputs, self.dtype)
+        else:
+            dtype = getattr(torch, self.data.dtype)
+            make = torch.randn if dtype.is_floating_point else torch.zeros
+            inputs = make(samples, *self.data.shape, dtype=dtype, device=device)
+        return nested.map_tensors(lambda it: arranged(it.to(device), channels_last), inputs)
 
-    def count(self, inputs: Inputs | None) -> int:
+    def count(self, inputs_or_labels: Inputs | Labels | None) -> int:
         """The number of samples."""
-        return 0 if inputs is None else len(inputs)
+        if isinstance(inputs_or_labels, Parts):
+            return sum(inputs_or_labels.sizes)
+        return 0 if inputs_or_labels is None else nested.count(inputs_or_labels)
 
     def split(self, batch: Batch, sizes: Sequence[int]) -> list[Batch]:
         """A rank's samples as consecutive micro-batches of these sizes. Nothing is copied."""
         if len(sizes) == 1:
             return [batch]
-        absent = [None] * len(sizes)
-        inputs = absent if batch.inputs is None else batch.inputs.split(list(sizes))
-        labels = absent if batch.labels is None else batch.labels.split(list(sizes))
         return [
-            Batch(part_inputs, part_labels, batch.size, batch.lr, batch.until_drain)
-            for part_inputs, part_labels in zip(inputs, labels, strict=True)
+            Batch(inputs, labels, batch.size, batch.lr, batch.until_drain)
+            for inputs, labels in zip(
+                _split(batch.inputs, sizes), _split(batch.labels, sizes), strict=True
+            )
         ]
 
-    def placeholder(self, inputs: Inputs) -> Inputs:
-        """One blank sample of the same form, for a rank that has none but must call the model."""
-        return inputs.new_zeros(1, *inputs.shape[1:])
-
-    # The loss and the metric.
+    # The loss.
 
     def loss(self, output: Output, labels: Labels) -> Loss:
-        return self.objective.loss(output.to(self.dtype), labels)
+        return self.objective.loss(output, _unwrapped(labels), self.count(labels))
 
-    def tally(self, output: Output, labels: Labels) -> Tally:
-        """What these held-out samples contribute to an evaluation."""
-        return self.objective.tally(output.to(self.dtype), labels)
+    def plain_labels(self, labels: Labels) -> Any:
+        """One micro-batch's labels as the user's own functions take them."""
+        return _unwrapped(labels)
 
-    def scores(self, tally: Tally) -> CurvePoint:
-        """The figures of an evaluation, from the tally of the whole held-out set."""
-        return self.objective.scores(tally)
+
+def _unwrapped(value: Any) -> Any:
+    if not isinstance(value, Parts):
+        return value
+    (only,) = value.values
+    return only
+
+
+def _split(value: Any, sizes: Sequence[int]) -> Sequence[Any]:
+    if isinstance(value, Tensor):
+        return value.split(list(sizes))
+    if isinstance(value, Parts):
+        assert value.sizes == list(sizes), "these samples were collated as other micro-batches"
+        return [Parts([part], [size]) for part, size in zip(value.values, sizes, strict=True)]
+    edges = [0, *accumulate(sizes)]
+    return [nested.select(value, slice(start, stop)) for start, stop in pairwise(edges)]

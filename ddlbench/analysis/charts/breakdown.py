@@ -1,6 +1,7 @@
 """A step's time, split into waiting for data, compute, and communication and idling."""
 
 from statistics import mean
+from typing import NamedTuple
 
 import altair as alt
 
@@ -18,13 +19,21 @@ from ddlbench.analysis.figures import (
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
 from ddlbench.core import records
+from ddlbench.core.config import Config
 from ddlbench.core.tasks import RunTask
 
 _WAIT = "waiting for data"
 _COMPUTE = "compute"
 _COMMUNICATION = "communication and idle"
 _UNSPLIT = "the rest, not split"
-_COLOURS = {_WAIT: "#DDCC77", _COMPUTE: "#332288", _COMMUNICATION: "#88CCEE", _UNSPLIT: "#BBBBBB"}
+_RECOMPUTATION = "recomputation"
+_COLOURS = {
+    _WAIT: "#DDCC77",
+    _COMPUTE: "#332288",
+    _RECOMPUTATION: "#AA4499",
+    _COMMUNICATION: "#88CCEE",
+    _UNSPLIT: "#BBBBBB",
+}
 _SUBTITLE = (
     "The mean of the workers. Compute comes from the layer profile, scaled to fit any baseline.\n"
     "The wait for data is timed. The remainder is communication, idling and the profile's error."
@@ -57,13 +66,13 @@ def _profile_scale(workload: ResultTables) -> float:
     """
     if not workload.baselines:
         return 1.0
-    baseline = workload.baselines[0]
+    baseline = min(workload.baselines, key=lambda row: row.first_run.config.recomputes)
     profiled = _profiled_seconds(baseline)
     measured = _work_and_wait(workload.repeats(baseline))
     if not profiled or not measured:
         return 1.0
     work, _ = measured
-    return work / profiled
+    return work / sum(profiled)
 
 
 def _seconds_by_part(row: EstimateRow, repeats: list[StoredRun], scale: float) -> dict[str, float]:
@@ -72,8 +81,13 @@ def _seconds_by_part(row: EstimateRow, repeats: list[StoredRun], scale: float) -
     work, wait = measured
     if not (profiled := _profiled_seconds(row)):
         return {_WAIT: wait, _UNSPLIT: work}
-    compute = min(profiled * scale, work)
-    return {_WAIT: wait, _COMPUTE: compute, _COMMUNICATION: work - compute}
+    compute = min(profiled.compute * scale, work)
+    if not row.first_run.config.recomputes:
+        return {_WAIT: wait, _COMPUTE: compute, _COMMUNICATION: work - compute}
+    # One worker sends nothing, so all that it takes beyond the compute is recomputation.
+    again = work - compute if row.workers == 1 else min(profiled.again * scale, work - compute)
+    rest = work - compute - again
+    return {_WAIT: wait, _COMPUTE: compute, _RECOMPUTATION: again, _COMMUNICATION: rest}
 
 
 def _work_and_wait(repeats: list[StoredRun]) -> tuple[float, float] | None:
@@ -88,7 +102,13 @@ def _work_and_wait(repeats: list[StoredRun]) -> tuple[float, float] | None:
     return mean(outcome["step_seconds"] for outcome in timed) - wait, wait
 
 
-def _profiled_seconds(row: EstimateRow) -> float | None:
+class _Profiled(NamedTuple):
+    compute: float
+    #: The forward passes that are made a second time.
+    again: float
+
+
+def _profiled_seconds(row: EstimateRow) -> _Profiled | None:
     """The mean worker's share of a step's passes and updates, according to the layer profile."""
     run = row.first_run
     task = run.task
@@ -106,7 +126,21 @@ def _profiled_seconds(row: EstimateRow) -> float | None:
             # The replicas share the samples, but each one makes the whole update.
             updates = layer["update_seconds"] * replicas
             total += passes * task.config.global_batch / profiled_batch + updates
-    return total / row.workers
+    forward = [
+        layer["forward_seconds"] * task.config.global_batch / profiled_batch for layer in layers
+    ]
+    return _Profiled(total / row.workers, _recomputed_seconds(task.config, forward) / row.workers)
+
+
+def _recomputed_seconds(config: Config, forward_seconds: list[float]) -> float:
+    """`except_last` spares a pipeline's last micro-batch, or else the model's last block."""
+    if not config.recomputes:
+        return 0.0
+    if config.checkpoint == "always":
+        return sum(forward_seconds)
+    if config.layout:
+        return sum(forward_seconds) * (1 - 1 / config.passes)
+    return sum(forward_seconds[:-1])
 
 
 def _draw(rows: list[ChartRow]) -> Figure:

@@ -1,0 +1,63 @@
+"""The verdict on each stored run, or why it has none."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import cast
+
+from ddlbench.core import folder as folders
+from ddlbench.core import records, verdicts
+from ddlbench.core.options import TRAINING
+from ddlbench.core.outcomes import Outcome, Verdict
+from ddlbench.core.tasks import RunTask, Task, VerifyTask, recast
+
+_RELEASED_CHECK = "ddlbench 0.1.0 checked the implementation on a generated model, not on this one"
+
+
+class StudyVerdicts:
+    def __init__(self, study: Path, tasks: list[Task]) -> None:
+        self._study = study
+        self._tasks = tasks
+        self._by_path: dict[str, Verdict] = {}
+        for file in sorted(study.glob(f"{verdicts.FOLDER}/*.json")):
+            if verdict := records.read(file):
+                self._by_path[f"{verdicts.FOLDER}/{file.name}"] = cast(Verdict, verdict)
+
+    def of(self, task: Task, outcome: Outcome) -> Verdict | None:
+        """None if the run trains nothing, or has not got as far as a result."""
+        if not isinstance(task, RunTask) or task.config.phase != TRAINING:
+            return None
+        is_released = "software_id" not in outcome
+        if is_released and (verdict := self._released.get(task.config.implementation)):
+            return verdict
+        if outcome["status"] not in records.FINISHED:
+            return None
+        if verdict := self._by_path.get(verdicts.path(task, outcome) or ""):
+            return verdict
+        reason = "it was made by ddlbench 0.1.0, without a check" if is_released else None
+        return verdicts.blank(task, outcome) | {"reason": reason or self._why_none(task, outcome)}
+
+    def _why_none(self, run: RunTask, outcome: Outcome) -> str:
+        if run.verdict is None and not (self._study / "checks").exists():
+            return "verify was off when it ran"
+        check = folders.outcome(self._study / recast(run, VerifyTask).path)
+        if check["status"] == "ok":
+            return "the software has changed since it ran, so it can no longer be checked"
+        if check["status"] not in ("pending", "running"):
+            return f"{verdicts.INCOMPLETE}: {check['reason']}"
+        return "it has not been checked"
+
+    @cached_property
+    def _released(self) -> dict[str, Verdict]:
+        """Version 0.1.0 gave an implementation the first of its verdicts that was not a pass.
+
+        It forgot a failure once the variant that had failed left the study.
+        """
+        current = {task.verdict for task in self._tasks if isinstance(task, RunTask)}
+        by_name: dict[str, Verdict] = {}
+        for path, verdict in self._by_path.items():
+            is_relevant = "checked" not in verdict and (verdict["verified"] or path in current)
+            earlier = by_name.get(verdict["implementation"])
+            if is_relevant and (earlier is None or earlier["verified"]):
+                reason = verdict.get("reason") or _RELEASED_CHECK
+                by_name[verdict["implementation"]] = verdict | {"reason": reason}
+        return by_name

@@ -1,0 +1,68 @@
+"""Finding the logits, or a loss of its own, in whatever a model returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ddlbench.workloads import nested
+from ddlbench.workloads.torchlosses import LossCall
+
+
+@dataclass(frozen=True)
+class Watched:
+    """The output of a model that computes its own loss, and the torch losses that it called."""
+
+    output: Any
+    calls: list[LossCall]
+
+
+def logits(output: Any) -> Any:
+    """The `logits` of an object or a dict. Anything else is returned as it is."""
+    if isinstance(output, Mapping) and "logits" in output:
+        return output["logits"]
+    return getattr(output, "logits", output)
+
+
+def tensors_of(output: Any) -> list[Tensor]:
+    """Those of an object whose fields we cannot list are its logits and its loss."""
+    if isinstance(output, Watched):
+        output = output.output
+    return nested.tensors(output) or nested.tensors([logits(output), own_loss(output)])
+
+
+def predictions(output: Any) -> Tensor | None:
+    """What the default metric scores: the logits, or else the first tensor that is not a loss."""
+    output = logits(output)
+    if isinstance(output, Mapping):
+        output = list(output.values())
+    candidates = output if isinstance(output, tuple | list) else [output]
+    return next((it for it in candidates if isinstance(it, Tensor) and it.dim() > 0), None)
+
+
+def is_scalar(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dim() == 0
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def is_sum_and_weight(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and all(map(is_scalar, value))
+
+
+def own_loss(output: Any) -> Any:
+    """The loss that is in a model's output, or None.
+
+    A tuple may begin or end with it. Whether such a value is the whole loss, and not a term that
+    should be added to another, is for the caller to judge.
+    """
+    if isinstance(output, Mapping):
+        return output.get("loss")
+    if hasattr(output, "loss"):
+        return output.loss
+    if is_scalar(output) or is_sum_and_weight(output):
+        return output
+    if isinstance(output, tuple | list) and output:
+        return next((it for it in (output[0], output[-1]) if is_scalar(it)), None)
+    return None

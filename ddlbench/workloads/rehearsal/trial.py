@@ -1,0 +1,115 @@
+"""The samples and the model of a rehearsal."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ddlbench.core.errors import InputError, Unsupported
+from ddlbench.workloads import faults, nested, skeletons, userdata
+from ddlbench.workloads.models import device_of
+from ddlbench.workloads.outputs import Watched
+from ddlbench.workloads.workload import Output, Workload
+
+#: Outputs of a model on meta tensors are given random values up to this size.
+_MOST_MADE_UP_BYTES = 2**27
+
+
+class Unknowable(Unsupported):
+    """Meta tensors are not enough for this step, and real ones would be too large."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    workload: Workload
+    #: It is on meta tensors if it is large.
+    module: nn.Module
+    #: The study folder that holds the prepared data. Without one, arrays are made up.
+    study: Path | None
+    #: How many samples make a whole batch.
+    size: int
+    #: The samples that have been read from the study folder, by whether they are for training.
+    stored: dict[bool, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    @property
+    def is_real(self) -> bool:
+        return device_of(self.module).type != "meta"
+
+    def batch(self, places: Sequence[int], training: bool = True) -> tuple[Any, Any]:
+        """The inputs and labels at these places among `size` samples from all over the dataset."""
+        workload, data = self.workload, self.workload.data
+        count = data.train if training else data.held_out
+        if data.kind == "factory":
+            own = workload.objective.own
+            dataset = own.train if training else own.held_out
+            indices = [self._index(place, count) for place in places]
+            with faults.reporting("reading a batch"), userdata.keeping_random_state():
+                batch = own.batch([userdata.sample(dataset, index, index) for index in indices])
+            return nested.floats_as(batch, workload.dtype)
+        if training not in self.stored:
+            self.stored[training] = self._stored_batch(training)
+        inputs, labels = self.stored[training]
+        rows = [place % len(labels) for place in places]
+        return inputs[rows], labels[rows]
+
+    def forward(self, inputs: Any, training: bool = True) -> Output:
+        self.module.train(training)
+        # A model may change its inputs in place.
+        inputs = nested.map_tensors(lambda it: it.to(device_of(self.module), copy=True), inputs)
+        with self.reporting(self.workload.model.name), torch.set_grad_enabled(training):
+            return self.workload.forward(self.module, inputs)
+
+    def with_values(self, output: Output) -> Output:
+        """The output, cut off from the model. Meta tensors get random values, if they are small."""
+        if isinstance(output, Watched):
+            return output
+        if sum(tensor.nbytes for tensor in nested.tensors(output)) > _MOST_MADE_UP_BYTES:
+            return output
+
+        def as_leaf(tensor: Tensor) -> Tensor:
+            leaf = tensor.detach()
+            if tensor.is_meta:
+                # These suit a loss that expects probabilities, as well as one that expects logits.
+                make = torch.rand if tensor.is_floating_point() else torch.zeros
+                leaf = make(tensor.shape, dtype=tensor.dtype)
+            return leaf.requires_grad_(tensor.requires_grad)
+
+        return nested.map_tensors(as_leaf, output)
+
+    @contextmanager
+    def reporting(self, subject: str) -> Iterator[None]:
+        """An error becomes a `Fault`, unless it only comes from the lack of values."""
+        with faults.reporting(subject), nullcontext() if self.is_real else skeletons.OnMeta():
+            try:
+                yield
+            except (InputError, Unsupported):
+                raise
+            except Exception as error:
+                if not self.is_real and skeletons.needs_values(error):
+                    raise Unknowable from error
+                raise
+
+    def _index(self, place: int, count: int) -> int:
+        """The stride shares no factor with the count, so sorted or repeating labels all appear."""
+        stride = max(1, count // self.size)
+        while math.gcd(stride, count) != 1:
+            stride += 1
+        return place * stride % count
+
+    def _stored_batch(self, training: bool) -> tuple[Tensor, Tensor]:
+        workload, data = self.workload, self.workload.data
+        is_stored = self.study is not None and data.location is not None
+        if not is_stored or not self.is_real:
+            shape = data.shape if data.kind == "tokens" else data.label_shape
+            dtype = workload.dtype if data.metric == "rmse" else torch.int64
+            return workload.example(self.size, "cpu"), torch.zeros(self.size, *shape, dtype=dtype)
+        assert self.study is not None
+        size = min(self.size, data.train if training else data.held_out)
+        batches = workload.batches(self.study, size, training=training)
+        batch = next(batches.stream(1, [torch.device("cpu")], loaders=0, dtype=workload.dtype))
+        return batch.inputs, batch.labels

@@ -1,0 +1,177 @@
+"""How the losses of the parts of a batch make up the loss of the whole.
+
+Each rule that could apply is tried on unequal parts of one batch. If none gives the loss and the
+gradient of the whole batch, then the loss depends on how the batch is split.
+"""
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ddlbench.core.behaviour import PADDING_LABEL, Weighting
+from ddlbench.core.errors import Unsupported
+from ddlbench.workloads import nested, outputs
+from ddlbench.workloads.faults import Fault
+from ddlbench.workloads.outputs import Watched
+from ddlbench.workloads.rehearsal.trial import Trial, Unknowable
+from ddlbench.workloads.torchlosses import LossCall
+from ddlbench.workloads.workload import Workload
+
+#: Rounding in fp32 stays well below this.
+_TOLERANCE = 1e-4
+
+
+class _Piece(NamedTuple):
+    output: Any
+    labels: Any
+    samples: int
+
+
+def with_weighting(trial: Trial) -> Workload:
+    inputs, labels = trial.batch(range(trial.size))
+    whole = _Piece(trial.with_values(trial.forward(inputs)), labels, trial.size)
+    with trial.reporting("the loss"):
+        value, calls = trial.workload.objective.value_and_calls(whole.output, labels)
+    if not outputs.is_sum_and_weight(value) and not isinstance(value, Tensor):
+        raise Fault(f"the loss returned a {type(value).__name__}, not a tensor or (sum, weight)")
+
+    pieces = _pieces(trial, whole)
+    candidates = _candidates(trial, value, calls, pieces or [whole])
+    workload = trial.workload.with_scoring(
+        weighting=candidates[0], padding_label=_padding_label(value, calls, labels)
+    )
+    if pieces:
+        tried = (workload.with_scoring(weighting=candidate) for candidate in candidates)
+        fitting = next((it for it in tried if _adds_up(it, pieces[0], pieces[1:])), None)
+        workload = fitting or workload.with_scoring(depends_on_split=True)
+    if not workload.model.scoring.is_weighted:
+        return workload
+    return workload.with_scoring(usual_weight=_usual_weight(trial, workload, whole))
+
+
+def _candidates(
+    trial: Trial, value: Any, calls: list[LossCall], pieces: list[_Piece]
+) -> list[Weighting]:
+    """The rules to try. The first is taken if there can be no trial, or if none fits."""
+    if outputs.is_sum_and_weight(value):
+        return ["pair"]
+    if calls and all(call.reduction == "sum" for call in calls) and len(pieces) == 1:
+        return ["sum"]
+    means = [call for call in calls if call.reduction == "mean"]
+    if means and _may_weigh_unequally(trial, means[0], pieces):
+        return ["torch", "samples", "sum"]
+    return ["samples", "sum"]
+
+
+def _may_weigh_unequally(trial: Trial, call: LossCall, pieces: list[_Piece]) -> bool:
+    """Padding may be rare, so that this batch has none. Whatever could have it is weighted."""
+    data = trial.workload.data
+    if data.kind == "tokens":
+        return False
+    has_many_labels = math.prod(data.label_shape) > 1
+    if call.ignore_index is not None:
+        is_unusual = call.class_weights is not None or call.ignore_index != PADDING_LABEL
+        if is_unusual or data.has_padding or has_many_labels:
+            return True
+    if data.is_ragged and data.label_shape:
+        return True
+    if len(pieces) == 1:
+        return False
+    # The user's function may pick some of the labels before it calls torch's loss.
+    by_torch = trial.workload.with_scoring(weighting="torch").objective
+    try:
+        per_sample = {float(by_torch.loss(*piece).weight) / piece.samples for piece in pieces}
+    except Exception:
+        return False
+    return len(per_sample) > 1
+
+
+def _padding_label(value: Any, calls: list[LossCall], labels: Any) -> int:
+    """The label that torch's loss ignores, or that a user's own weight leaves out of its count."""
+    for call in calls:
+        if call.ignore_index not in (None, PADDING_LABEL):
+            assert call.ignore_index is not None
+            return call.ignore_index
+    are_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
+    if not (are_classes and outputs.is_sum_and_weight(value)) or torch.as_tensor(value[1]).is_meta:
+        return PADDING_LABEL
+    uncounted = labels.numel() - float(value[1])
+    distinct, counts = labels.unique(return_counts=True)
+    matches = distinct[counts == uncounted].tolist()
+    return matches[0] if len(matches) == 1 else PADDING_LABEL
+
+
+def _pieces(trial: Trial, whole: _Piece) -> list[_Piece] | None:
+    """A whole batch and then its parts, or None if they cannot be had with values."""
+    edges = sorted({0, 2, trial.size // 2 - 1, trial.size} - {1, -1})
+    parts = [range(start, stop) for start, stop in pairwise(edges)]
+    tensors = outputs.tensors_of(whole.output)
+    if len(parts) < 2 or any(tensor.is_meta for tensor in tensors):
+        return None
+    has_samples_first = all(it.dim() == 0 or len(it) == trial.size for it in tensors)
+    is_open = not isinstance(whole.output, Watched) and nested.tensors(whole.output)
+    if is_open and has_samples_first and trial.workload.objective.own.can_be_sliced:
+        return [whole, *(_sliced(whole, slice(part.start, part.stop)) for part in parts)]
+    return _by_separate_passes(trial, parts) if trial.is_real else None
+
+
+def _sliced(whole: _Piece, places: slice) -> _Piece:
+    output = nested.map_tensors(lambda it: it[places] if it.dim() else it, whole.output)
+    return _Piece(output, nested.select(whole.labels, places), places.stop - places.start)
+
+
+def _by_separate_passes(trial: Trial, parts: list[range]) -> list[_Piece] | None:
+    """Evaluation mode keeps BatchNorm and dropout out of the comparison."""
+    if not trial.workload.objective.own.can_be_sliced:
+        return None  # Other padding could change the outputs, which says nothing of the loss.
+    inputs, labels = trial.batch(range(trial.size))
+    pieces = []
+    try:
+        for part in [range(trial.size), range(trial.size), *parts]:
+            part_inputs, part_labels = nested.select((inputs, labels), slice(part.start, part.stop))
+            pieces.append(
+                _Piece(trial.forward(part_inputs, training=False), part_labels, len(part))
+            )
+        with trial.reporting("the loss"):
+            first, second = (trial.workload.objective.loss(*it).mean for it in pieces[:2])
+    except Unsupported:
+        return None
+    return pieces[1:] if first == second else None
+
+
+def _adds_up(workload: Workload, whole: _Piece, parts: list[_Piece]) -> bool:
+    objective = workload.objective
+    try:
+        expected = objective.criterion(whole.output, whole.labels).mean()
+        losses = [objective.loss(*part) for part in parts]
+    except Exception:  # A contrastive loss may need more samples than a part has.
+        return False
+    total = torch.stack([loss.sum for loss in losses]).sum()
+    if workload.model.scoring.weighting != "sum":
+        total = total / sum(loss.weight for loss in losses)
+    if not expected.isfinite():
+        return True  # This batch can show nothing, and verification will have the last word.
+    leaves = [it for it in outputs.tensors_of(whole.output) if it.requires_grad]
+    figures = []
+    for loss in (expected, total):
+        gradients: Any = []
+        if leaves and loss.requires_grad:
+            gradients = torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)
+        figures.append([loss.detach(), *gradients])
+    return all(
+        (actual - wanted).norm() <= _TOLERANCE * wanted.norm()
+        for wanted, actual in zip(*figures, strict=False)
+    )
+
+
+def _usual_weight(trial: Trial, workload: Workload, whole: _Piece) -> float:
+    try:
+        with replace(trial, workload=workload).reporting("the loss"):
+            weight = float(workload.objective.loss(*whole).weight)
+    except Unknowable:
+        weight = sum(tensor.numel() for tensor in nested.tensors(whole.labels)[:1])
+    return weight / whole.samples or 1.0
