@@ -8,22 +8,19 @@ import math
 import os
 import struct
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
-from ddlbench.core.data import Code, Data
+from ddlbench.core.data import Data
 from ddlbench.core.errors import InputError
-from ddlbench.workloads import images, usercode
+from ddlbench.workloads import images
 from ddlbench.workloads.copies import take
-from ddlbench.workloads.models import seed_everything
 
 DRAWS_PER_SAMPLE = 5
 #: A larger array is mapped into memory rather than read.
@@ -242,88 +239,15 @@ def _unzip(archive: IO[bytes], zipped_size: int, where: str) -> bytes:
         raise InputError(f"{where} cannot be unpacked ({error})") from None
 
 
-class FactorySamples(Samples):
-    """A torch Dataset that a user's factory returns."""
-
-    def __init__(self, data: Data, folder: Path, training: bool, seed: int) -> None:
-        super().__init__(data, folder, training, seed)
-        user_data = own_data(data.code)
-        self.dataset = user_data.train if training else user_data.held_out
-
-    def is_slow(self, wants_inputs: bool, wants_labels: bool) -> bool:
-        # In a loader process, seeding each sample also cannot disturb the model's dropout.
-        return wants_inputs or wants_labels
-
-    def read(
-        self, ids: np.ndarray, draws: np.ndarray, wants_inputs: bool, wants_labels: bool
-    ) -> tuple[Tensor | None, Tensor | None]:
-        if not wants_inputs and not wants_labels:
-            return None, None
-        seeds = draws[:, 0] * 2**32 if self.training else ids
-        pairs = [
-            sample(self.dataset, int(sample_id), int(seed))
-            for sample_id, seed in zip(ids, seeds, strict=True)
-        ]
-        if not pairs:
-            # A rank may have no sample in the last held-out batch. It reads one for the shapes.
-            pairs = [sample(self.dataset, 0, seed=0)]
-        inputs = torch.stack([inputs for inputs, _ in pairs])[: len(ids)]
-        labels = torch.stack([label for _, label in pairs])[: len(ids)]
-        return inputs if wants_inputs else None, labels if wants_labels else None
-
-
-#: The reader for each `Data.kind`.
+#: The reader for each `Data.kind`. userdata.py reads the samples of a dataset factory.
 _READERS: dict[str, type[Samples]] = {
     "arrays": ArraySamples,
     "noise": SyntheticSamples,
     "tokens": TokenSamples,
     "texts": TextSamples,
     "files": FileSamples,
-    "factory": FactorySamples,
 }
 
 
 def open_split(data: Data, study: Path, training: bool, seed: int) -> Samples:
     return _READERS[data.kind](data, study / (data.location or ""), training, seed)
-
-
-def accuracy(output: Tensor, labels: Tensor) -> Tensor:
-    """Whether each sample was classified correctly."""
-    return output.argmax(1) == labels
-
-
-@dataclass(frozen=True)
-class OwnData:
-    """What a dataset factory returns. Its loss and metric give a mean, or a value per sample."""
-
-    train: Any
-    held_out: Any
-    loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy
-    metric: Callable[[Tensor, Tensor], Any] = accuracy
-
-
-def own_data(code: Code | None) -> OwnData:
-    """The result of a user's dataset factory, which is called only once in each process."""
-    assert code is not None, "only a dataset factory has data of its own"
-    return _call_factory(usercode.load(code), code.reference)
-
-
-@cache
-def _call_factory(factory: Callable[[], Any], reference: str) -> OwnData:
-    seed_everything(0)  # A random split must come out the same on every rank.
-    parts = factory()
-    if not isinstance(parts, tuple | list) or not 2 <= len(parts) <= 4:
-        raise InputError(
-            f"{reference} must return (train, held_out), then a loss and a metric if any"
-        )
-    train, held_out, *functions = parts
-    given = zip(("loss", "metric"), functions, strict=False)
-    return OwnData(train, held_out, **{name: part for name, part in given if part is not None})
-
-
-def sample(dataset: Any, index: int, seed: int) -> tuple[Tensor, Tensor]:
-    """It is seeded, so that a user's random transforms do not depend on which rank runs them."""
-    seed_everything(seed)
-    inputs, label = dataset[index]
-    label = torch.as_tensor(label)
-    return torch.as_tensor(inputs), label if label.is_floating_point() else label.long()
