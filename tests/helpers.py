@@ -145,6 +145,31 @@ def _fork_server():
     return address
 
 
+def serial_weights(build, loss_of, steps, **sgd):
+    """Plain PyTorch, from the seed of a study's first repeat: the weights before and after."""
+    import torch
+
+    torch.manual_seed(0)
+    model = build()
+    model.train()
+    initial = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    optimizer = torch.optim.SGD(model.parameters(), **sgd)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        optimizer.step()
+    return initial, model.state_dict()
+
+
+def share_of_update(weights, initial, expected):
+    """How far the weights are from those expected, as a share of all that training changed."""
+
+    def distance(state):
+        return sum(float((state[name] - it).double().square().sum()) for name, it in expected.items())
+
+    return (distance(weights) / distance(initial)) ** 0.5
+
+
 def write_study(path, **keys):
     path.write_text(yaml.safe_dump(keys))
     return path

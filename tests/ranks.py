@@ -1,4 +1,4 @@
-"""Runs many cases of test_verification.py in a few groups of ranks.
+"""Runs many cases of training in a few groups of ranks. `run` starts it as:
 
     python ranks.py FOLDER
 
@@ -12,11 +12,13 @@ import gc
 import json
 import multiprocessing
 import os
+import signal
+import subprocess
 import sys
 import time
 from collections import defaultdict
-from contextlib import nullcontext
-from dataclasses import replace
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from itertools import count
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -29,12 +31,13 @@ from torch import nn
 
 from ddlbench.core.config import Config
 from ddlbench.core.data import Data, Model
+from ddlbench.core.tasks import load_task
 from ddlbench.implementations import pipedream
 from ddlbench.implementations.base import Setup, trainer_class
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.pipelining import Pipelining
 from ddlbench.implementations.world import World
-from ddlbench.worker import runs, stages, usage, verification, weights
+from ddlbench.worker import runs, stages, standin, usage, verification, weights
 from ddlbench.worker.training import Training
 from ddlbench.workloads import language
 from ddlbench.workloads.catalog import TEXT
@@ -94,25 +97,49 @@ def nccl_order():
 # What a case can do. Each function returns what the test looks at.
 
 
+@dataclass(frozen=True)
+class BareStages(Workload):
+    """The first and the third stage have nothing to train."""
+
+    def build(self, seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Tanh(), nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(36, 5))
+
+
 def verify(world, implementation, layout, patch=None, model=None, **settings):
-    setup = verification.tiny(setup_of(world, implementation, layout, **settings))
-    if model == "bare stages":  # The first and the third stage have nothing to train.
-        layers = nn.Sequential(nn.Tanh(), nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(36, 5))
-        setup = replace(setup, model=layers, mesh=replace(setup.mesh, cuts=[1, 2, 3]))
+    setup = standin.tiny(setup_of(world, implementation, layout, **settings))
+    if model == "bare stages":
+        workload = BareStages(Model(model), setup.data)
+        setup = replace(setup, workload=workload, mesh=replace(setup.mesh, cuts=[1, 2, 3]))
     if model == "gpt-tiny":
-        workload = Workload(Model(model), replace(TEXT, shape=[5], classes=11, train=1000))
-        narrow = language.DecoderSize(blocks=4, width=8, heads=2, max_length=8)
-        with mock.patch.dict(language.DECODERS, {model: narrow}):
-            decoder = workload.build(seed=0)
+        text = replace(TEXT, shape=[5], classes=11, train=1000, held_out=3)
         mesh = replace(setup.mesh, cuts=[1, 4, 8][: setup.mesh.stages - 1])
-        setup = replace(setup, workload=workload, model=decoder, mesh=mesh, channels_last=False)
-    with globals()[patch]() if patch else nullcontext():
-        return verification.verify(setup, Path())
+        workload = Workload(Model(model), text)
+        setup = replace(setup, workload=workload, mesh=mesh, channels_last=False)
+    narrow = language.DecoderSize(blocks=4, width=8, heads=2, max_length=8)
+    with (
+        mock.patch.dict(language.DECODERS, {"gpt-tiny": narrow}),
+        globals()[patch]() if patch else nullcontext(),
+    ):
+        return verification.verify(setup, Path(), weight_bytes=0)
+
+
+def train_as_planned(world, implementation, folder):
+    """Train the run that is planned in this folder, save its weights, and verify it."""
+    folder = Path(folder)
+    task, study = load_task(folder), folder.parents[1]
+    world.devices[:] = world.devices[:1] * (task.config.workers // task.processes)
+    setup = runs.setup_of(task, world, study)
+    training = trained(setup, study)
+    status = training.figures()["status"]
+    weights.save(training.trainer, folder)
+    verdict = verification.verify(setup, study, weight_bytes=0)
+    return {"status": status, "weights": str(folder / "weights.pt"), **verdict}
 
 
 def drain_often(world, implementation, layout, steps, **settings):
     """Evaluate every few steps, on one or two samples, which may be fewer than the replicas."""
-    setup = verification.tiny(setup_of(world, implementation, layout, **settings))
+    setup = standin.tiny(setup_of(world, implementation, layout, **settings))
     data = replace(setup.data, train=setup.config.batch_size * steps, held_out=steps % 2 + 1)
     setup = replace(
         setup, workload=replace(setup.workload, data=data), config=replace(setup.config, epochs=3)
@@ -185,8 +212,8 @@ def setup_of(world, implementation, layout, **settings):
     )
 
 
-def trained(setup):
-    training = Training(trainer_class(setup.config.implementation)(setup), Path(), seed=0)
+def trained(setup, study=Path()):
+    training = Training(trainer_class(setup.config.implementation)(setup), study, seed=0)
     training.run()
     return training
 
@@ -240,6 +267,31 @@ def main(folder):
         groups[case["arguments"]["implementation"], case["ranks"]][name] = case
     for (implementation, size), cases_of_group in groups.items():
         run_group(f"{implementation}-{size}", size, cases_of_group)
+
+
+def case(function, size, arguments):
+    """`size` ranks are to call this function, with their world and these arguments."""
+    return {"function": function.__name__, "ranks": size, "arguments": arguments}
+
+
+def run(cases, folder):
+    """The result of each of these cases, by its name."""
+    (folder / "cases.json").write_text(json.dumps(cases))
+    parent = subprocess.Popen(
+        [sys.executable, __file__, folder],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
+        start_new_session=True,
+    )
+    try:
+        assert parent.wait() == 0
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(parent.pid, signal.SIGKILL)
+        parent.wait()
+    by_name = {}
+    for file in folder.glob("results*.json"):
+        by_name |= json.loads(file.read_text())
+    return by_name
 
 
 if __name__ == "__main__":

@@ -1,18 +1,12 @@
 """Every layout against the oracle, on real ranks; and proof that the check can fail."""
 
-import contextlib
-import json
-import os
-import signal
-import subprocess
-import sys
 from importlib.util import find_spec
 
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from helpers import ROOT, ddlbench, write_study
+from helpers import ddlbench, write_study
 
 from ddlbench.implementations.world import World
 
@@ -27,7 +21,7 @@ def case(function, implementation, layout, size=4, **settings):
     words = [function.__name__, implementation, layout]
     name = " ".join(words + [f"{key}={value}" for key, value in settings.items()])
     arguments = {"implementation": implementation, "layout": layout, **settings}
-    CASES[name] = {"function": function.__name__, "ranks": size, "arguments": arguments}
+    CASES[name] = ranks.case(function, size, arguments)
     return name
 
 
@@ -108,23 +102,7 @@ SLEEPING = [
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    (folder / "cases.json").write_text(json.dumps(CASES))
-    parent = subprocess.Popen(
-        [sys.executable, ROOT / "tests" / "ranks.py", folder],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
-        start_new_session=True,
-    )
-    try:
-        assert parent.wait() == 0
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(parent.pid, signal.SIGKILL)
-        parent.wait()
-    by_name = {}
-    for file in folder.glob("results*.json"):
-        by_name |= json.loads(file.read_text())
-    return by_name
+    return ranks.run(CASES, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("name", CORRECT)
