@@ -11,7 +11,8 @@ from pathlib import Path
 from statistics import median
 
 from ddlbench import load_results
-from ddlbench.analysis.results import verdicts
+from ddlbench.analysis.results import stored_runs
+from ddlbench.analysis.verification import verdicts_of
 
 
 def seconds(*arguments: str) -> float:
@@ -27,9 +28,10 @@ with tempfile.TemporaryDirectory() as scratch:
     imports = [seconds("-c", "import torch") for _ in range(3)]
     wall = seconds("-m", "ddlbench", "run", "quickstart", "--out", out)
     imports += [seconds("-c", "import torch") for _ in range(3)]
-    runs, verifying = load_results(out), sum(verdict["seconds"] for verdict in verdicts(out))
+    runs = load_results(out)
+    verifying = sum(verdict["seconds"] for verdict in verdicts_of(stored_runs(out)))
 own = runs.training_seconds.sum() + runs.eval_seconds.sum() + len(runs) * median(imports)
 print(f"wall time {wall:.0f} s; target 300 s")
 print(f"over training, evaluation and torch imports ({own:.0f} s): {wall / own:.2f}; target 1.5")
-print(f"verification {verifying:.1f} s; target a tenth of the whole")
+print(f"verification ({verifying:.1f} s) adds {verifying / (wall - verifying):.1%}; target 15%")
 print(f"accuracy from {runs.accuracy.min():.1%} to {runs.accuracy.max():.1%}; target 93%")

@@ -50,6 +50,7 @@ class StudiedRun:
     study_folder: Path
     status: str
     verified: bool | None
+    differs_from_serial: bool
     #: The stages that it ran with, if it has run.
     stages: int
     samples_to_target: int | None
@@ -202,6 +203,8 @@ class _Search:
         """The study's own configurations of this size, and the best other one if it beats them."""
         if any(run.verified is False for run in runs):
             raise Unsupported("it failed verification")
+        if any(run.differs_from_serial for run in runs):
+            raise Unsupported("it does not make the serial program's updates")
         resized = self._resized(runs[0].config, workers)
         alternatives = [
             self._choice(variant, config, mesh, as_studied=False)
@@ -274,7 +277,7 @@ def _shows_learning(run: StudiedRun) -> bool:
     return (
         run.status in records.FINISHED
         and run.config.target is not None
-        and run.verified is not False
+        and not run.differs_from_serial
         and run.config.implementation in IMPLEMENTATIONS
     )
 

@@ -149,6 +149,7 @@ def _studied(run: StoredRun) -> StudiedRun:
         study_folder=run.study_folder,
         status=run.status,
         verified=run.verified,
+        differs_from_serial=run.differs_from_serial,
         stages=len(layout.split("-")),
         samples_to_target=run.outcome.get("samples_to_target"),
     )

@@ -79,7 +79,7 @@ def _caveat(workload: ResultTables, rate: EstimateRow) -> str | None:
         if run.differs_from_serial:
             return joined(rate.caveat, run.verified_reason, separator=": ")
     for run in workload.repeats(rate):
-        if run.verdict and not run.verified and isinstance(run.task, RunTask) and run.task.verdict:
+        if run.lacks_verification:
             return joined(rate.caveat, f"not verified: {run.verified_reason}", separator="; ")
     return rate.caveat
 

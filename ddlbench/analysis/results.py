@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ddlbench.analysis.labels import Setting, as_setting
 from ddlbench.analysis.tables import csv_text
-from ddlbench.analysis.verdicts import StudyVerdicts
+from ddlbench.analysis.verdicts import NOT_ASKED_FOR, StudyVerdicts
 from ddlbench.core import folder as folders
 from ddlbench.core import records
 from ddlbench.core.config import FIELDS, Config, dataset_label
@@ -80,6 +80,12 @@ class StoredRun:
     @property
     def verified_reason(self) -> str | None:
         return self.verdict.get("reason") if self.verdict else None
+
+    @property
+    def lacks_verification(self) -> bool:
+        """Whether it should have been verified, and was not."""
+        is_asked_for = self.verdict is not None and self.verified_reason not in NOT_ASKED_FOR
+        return self.is_finished and is_asked_for and not self.verified
 
     @property
     def differs_from_serial(self) -> bool:

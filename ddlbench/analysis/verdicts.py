@@ -1,5 +1,6 @@
 """The verdict on each stored run, or why it has none."""
 
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -8,9 +9,13 @@ from ddlbench.core import folder as folders
 from ddlbench.core import records, verdicts
 from ddlbench.core.options import TRAINING
 from ddlbench.core.outcomes import Outcome, Verdict
-from ddlbench.core.tasks import RunTask, Task, VerifyTask, recast
+from ddlbench.core.tasks import RunTask, Task, VerifyTask, load_task
 
 _RELEASED_CHECK = "ddlbench 0.1.0 checked the implementation on a generated model, not on this one"
+_RELEASED_WITHOUT_CHECK = "it was made by ddlbench 0.1.0, without a check"
+_TURNED_OFF = "verify was off when it ran"
+#: The reasons of the runs that nobody asked to have verified.
+NOT_ASKED_FOR = (_RELEASED_WITHOUT_CHECK, _TURNED_OFF)
 
 
 class StudyVerdicts:
@@ -33,18 +38,18 @@ class StudyVerdicts:
             return None
         if verdict := self._by_path.get(verdicts.path(task, outcome) or ""):
             return verdict
-        reason = "it was made by ddlbench 0.1.0, without a check" if is_released else None
-        return verdicts.blank(task, outcome) | {"reason": reason or self._why_none(task, outcome)}
+        check = self._checks.get(verdicts.subject_id(task.config))
+        return verdicts.blank(task, outcome) | {"reason": _why_none(task, is_released, check)}
 
-    def _why_none(self, run: RunTask, outcome: Outcome) -> str:
-        if run.verdict is None and not (self._study / "checks").exists():
-            return "verify was off when it ran"
-        check = folders.outcome(self._study / recast(run, VerifyTask).path)
-        if check["status"] == "ok":
-            return "the software has changed since it ran, so it can no longer be checked"
-        if check["status"] not in ("pending", "running"):
-            return f"{verdicts.INCOMPLETE}: {check['reason']}"
-        return "it has not been checked"
+    @cached_property
+    def _checks(self) -> dict[str, Outcome]:
+        """By its subject, the outcome of each verification that was started by itself."""
+        checks = {}
+        for task_folder in sorted(self._study.glob(f"{VerifyTask.subfolder}/*")):
+            with suppress(FileNotFoundError):
+                subject = verdicts.subject_id(load_task(task_folder).config)
+                checks[subject] = folders.outcome(task_folder)
+        return checks
 
     @cached_property
     def _released(self) -> dict[str, Verdict]:
@@ -61,3 +66,13 @@ class StudyVerdicts:
                 reason = verdict.get("reason") or _RELEASED_CHECK
                 by_name[verdict["implementation"]] = verdict | {"reason": reason}
         return by_name
+
+
+def _why_none(run: RunTask, is_released: bool, check: Outcome | None) -> str:
+    if is_released:
+        return _RELEASED_WITHOUT_CHECK
+    if check is None or check["status"] in ("pending", "running"):
+        return "it has not been checked yet" if run.verdict or check else _TURNED_OFF
+    if check["status"] == "ok":
+        return "the software has changed since it ran, so it can no longer be checked"
+    return f"{verdicts.INCOMPLETE}: {check['reason']}"

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.tables import Cell, Table
 from ddlbench.core.outcomes import Verdict
-from ddlbench.core.tasks import RunTask
 
 _WORDS = {True: "verified", False: "failed", None: "not verified"}
 
@@ -23,13 +22,7 @@ def warnings(runs: Sequence[StoredRun]) -> list[str]:
     """A sentence for each finished configuration that should have been verified, and was not."""
     sentences = []
     for run in runs:
-        is_asked = isinstance(run.task, RunTask) and run.task.verdict
-        if (
-            run.is_finished
-            and run.verdict
-            and not run.verified
-            and (is_asked or run.differs_from_serial)
-        ):
+        if run.lacks_verification:
             state = "failed verification" if run.verified is False else "is not verified"
             name = f"{run.config.implementation} x{run.config.workers} for {run.subject}"
             sentences.append(f"{name} {state}: {run.verified_reason}")

@@ -102,7 +102,7 @@ def _sized_to_fit(
 
 
 def _made_exact(setup: Setup, dtype: torch.dtype) -> Setup:
-    """Each term of the study's update is used, at a size that is neither too small nor too large."""
+    """Each term of the study's update is used, and is neither too small nor too large."""
     config = replace(
         setup.config,
         lr=1e-3,
@@ -297,7 +297,7 @@ class _Check:
         return any(self.setup.world.gather(watch.has_seen_any))
 
     def _noise(self, reference: Reference) -> float:
-        """How far apart two serial trainings end up if their weights start a few roundings apart."""
+        """How far apart two serial trainings end, if they start a few roundings apart."""
         errors = []
         for trial in range(_NOISE_TRIALS):
             model = self._model(as_built=True)

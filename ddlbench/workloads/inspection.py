@@ -204,12 +204,12 @@ def _built(workload: Workload) -> Inspection:
     model, data = workload.model, workload.data
     call = f"{model.name}({tuple(data.shape)}, {data.classes})"
     workload.objective.load()
-    with usercode.observing(model.code) if model.code else nullcontext():
-        with faults.reporting(call, InputError):
-            try:
-                module = workload.skeleton()
-            except skeletons.TooLarge:
-                module = None
+    observing = usercode.observing(model.code) if model.code else nullcontext()
+    with observing, faults.reporting(call, InputError):
+        try:
+            module = workload.skeleton()
+        except skeletons.TooLarge:
+            module = None
     if model.code:
         architecture = None if module is None else models.architecture(module)
         code = usercode.as_observed(model.code)

@@ -190,7 +190,7 @@ def backward_flops(trial: Trial) -> int | None:
 
 
 def _graph(results: list[Tensor]) -> Iterator[Any]:
-    """The nodes that a backward pass from these would reach. Those with a `variable` are weights."""
+    """The nodes that a backward pass from these reaches. Those with a `variable` are weights."""
     visited = set()
     waiting = [result.grad_fn for result in results]
     while waiting:
