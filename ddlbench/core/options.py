@@ -548,7 +548,7 @@ SAVE_WEIGHTS = _declare(
 VERIFY = _declare(
     "verify",
     boolean,
-    "Whether to check each implementation's updates against serial training.",
+    "Whether to check each run's updates against serial training of the same model.",
     True,
     role=Role.STUDY,
 )

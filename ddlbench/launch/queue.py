@@ -12,7 +12,7 @@ from pathlib import Path
 from ddlbench.core import folder as folders
 from ddlbench.core import records
 from ddlbench.core.errors import Trouble
-from ddlbench.core.tasks import RunTask
+from ddlbench.core.tasks import RunTask, VerifyTask
 from ddlbench.launch import endings
 from ddlbench.launch.endings import Ending
 from ddlbench.launch.jobs import REPORT_JOB
@@ -129,7 +129,10 @@ class Queue:
                     "cancel it there, or scancel that job"
                 )
         # The tasks are marked first, so that a driver that is still running submits no more.
-        unfinished = self.without_outcome(folders.plan(self.folder)["tasks"])
+        # A verification that finished runs lack is stored as a task, but is not in the plan.
+        checks = self.folder.glob(f"{VerifyTask.subfolder}/*")
+        stored = {str(check.relative_to(self.folder)) for check in checks}
+        unfinished = self.without_outcome(sorted({*folders.plan(self.folder)["tasks"], *stored}))
         for path in unfinished:
             records.end(self.folder / path, "cancelled", reason)
         self.jobs = self._load_jobs()
