@@ -10,8 +10,9 @@ import numpy as np
 
 from ddlbench.core.data import MOST_CHANNELS, Data
 from ddlbench.core.errors import InputError
+from ddlbench.core.options import REGRESSION
 from ddlbench.workloads import bitdepth
-from ddlbench.workloads.sources.labels import standard_labels, with_labels
+from ddlbench.workloads.sources.labels import are_quantities, standard_labels, with_labels
 
 #: The arrays' names. Fingerprints depend on their order.
 ARRAY_NAMES = ("x_train", "y_train", "x_test", "y_test")
@@ -93,9 +94,12 @@ def checked_arrays(
             f"{path}: x_train is {_sample_type(x_train)} but x_test is {_sample_type(x_test)}"
         )
 
-    labels = standard_labels(y_train, y_test, objective, str(path), names=("y_train", "y_test"))
-    if labels.train.ndim > 2:
-        _check_masks_fit(path, x_train.shape[1:], labels.train.shape[1:])
+    # Labels that could be classes are read as classes, as they have been since version 0.1.0.
+    if objective is None and are_quantities(y_train) and not np.isin(y_test, y_train).all():
+        objective = REGRESSION
+    labels = standard_labels(
+        y_train, y_test, objective, str(path), ("y_train", "y_test"), x_train.shape[1:]
+    )
     return LabelledArrays(
         x_train=x_train,
         y_train=labels.train,
@@ -107,15 +111,6 @@ def checked_arrays(
 
 def _sample_type(x: np.ndarray) -> str:
     return f"{x.dtype} of shape {x.shape[1:]}"
-
-
-def _check_masks_fit(path: Path, sample: tuple[int, ...], mask: tuple[int, ...]) -> None:
-    """A mask has the shape of its input, apart from the channels."""
-    if mask not in (sample, sample[1:], sample[:-1]):
-        raise InputError(
-            f"{path}: masks of shape {mask} do not fit inputs of shape {sample}; "
-            "a mask has one class number for each pixel"
-        )
 
 
 def _standard_inputs(x: np.ndarray, where: str) -> np.ndarray:

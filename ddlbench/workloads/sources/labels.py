@@ -20,6 +20,8 @@ _VOID = 255
 #: More whole numbers than this are not evidently classes, unless they count from 0 or 1.
 _FEW_CLASSES = 20
 _MOST_MASK_CLASSES = 2**15
+#: At the usual learning rates, SGD often diverges on the squared error of larger targets.
+_LARGE_TARGET = 100
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,11 @@ def standard_labels(
     objective: str | None,
     where: str,
     names: tuple[str, str] = ("the training set", "the held-out set"),
+    input_shape: tuple[int, ...] | None = None,
 ) -> Labels:
     """Numbers with fractions are targets, and other labels are classes, unless `objective` differs.
 
-    `names` are what messages call the two arrays.
+    `names` are what messages call the two arrays. Masks are allowed if `input_shape` is given.
     """
     for name, y in zip(names, (train, test), strict=True):
         if y.dtype.kind not in "biufSU" or y.ndim == 0 or y.size == 0:
@@ -67,12 +70,24 @@ def standard_labels(
     train, test = _one_per_sample(train), _one_per_sample(test)
     _check_shapes_agree(train, test, where)
     if train.ndim == 1:
-        return _classes(train, test, where, names)
-    if train.dtype.kind in "SU" or (train.ndim == 2 and objective is None):
+        return _classes(train, test, objective, where, names)
+    # A mask has the shape of its input, apart from the channels.
+    mask = train.shape[1:]
+    fits = input_shape is not None and mask in (input_shape, input_shape[1:], input_shape[:-1])
+    if input_shape and len(mask) > 1 and not fits:
         raise InputError(
-            f"{where}: {names[0]} has shape {train.shape}; it needs one label per sample, or "
-            "one-hot rows. For several targets set objective: regression, and for a class at "
-            "each position set objective: classification"
+            f"{where}: masks of shape {mask} do not fit inputs of shape {input_shape}; "
+            "a mask has one class number for each pixel"
+        )
+    if not fits or train.dtype.kind in "SU" or (len(mask) == 1 and objective is None):
+        other_way = (
+            "For a class at each position, set objective: classification"
+            if fits
+            else "Several classes at once need a dataset factory with its own loss"
+        )
+        raise InputError(
+            f"{where}: the labels of {names[0]} have shape {train.shape}; it needs one label per "
+            f"sample, or one-hot rows. For several targets, set objective: regression. {other_way}"
         )
     return _masks(train, test, where)
 
@@ -81,17 +96,36 @@ def has_fractions(y: np.ndarray) -> bool:
     return y.dtype.kind == "f" and bool((y != y.round()).any())
 
 
-def check_objective_is_evident(y: np.ndarray, where: str) -> None:
-    """Whole numbers such as prices or ages may be meant as classes or as targets."""
-    if y.dtype.kind not in "iuf" or y.ndim > 1 or has_fractions(y):
-        return
-    values = np.unique(y)
-    counts_up = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
-    if len(values) > _FEW_CLASSES and (not counts_up or len(values) == len(y)):
+def evident_objective(y: np.ndarray, where: str) -> str | None:
+    """Whole numbers such as prices or ages may be meant as classes or as targets.
+
+    The answer is None where `standard_labels` will decide correctly.
+    """
+    if are_quantities(y):
+        return REGRESSION
+    if _is_one_whole_number_each(y) and not _are_evidently_classes(values := np.unique(y)):
         raise InputError(
-            f"{where} has {len(values):,} different whole numbers, from {values[0]:g} to "
-            f"{values[-1]:g}; set objective to classification or regression"
+            f"{where} has {len(values):,} different whole numbers, from {values[0]:.0f} to "
+            f"{values[-1]:.0f}; set objective to classification or regression"
         )
+    return None
+
+
+def are_quantities(y: np.ndarray) -> bool:
+    """Whole numbers cannot be classes if most of them occur only once."""
+    if not _is_one_whole_number_each(y):
+        return False
+    values, counts = np.unique(y, return_counts=True)
+    return len(values) > _FEW_CLASSES and bool((counts == 1).mean() > 0.5)
+
+
+def _is_one_whole_number_each(y: np.ndarray) -> bool:
+    return y.dtype.kind in "iuf" and y.ndim > 0 and y.size == len(y) and not has_fractions(y)
+
+
+def _are_evidently_classes(values: np.ndarray) -> bool:
+    counts_up = values[:1].tolist() in ([0], [1]) and values[-1] - values[0] == len(values) - 1
+    return len(values) <= _FEW_CLASSES or counts_up
 
 
 def _as_rows(y: np.ndarray, where: str) -> np.ndarray:
@@ -108,7 +142,13 @@ def _as_rows(y: np.ndarray, where: str) -> np.ndarray:
 def _targets(train: np.ndarray, test: np.ndarray, where: str) -> Labels:
     _check_shapes_agree(train, test, where)
     count = "1 target" if train.shape[1] == 1 else f"{train.shape[1]} targets"
-    return Labels(train, test, [f"regression on {count}, scored by RMSE in the targets' units"])
+    notes = [f"regression on {count}, scored by RMSE in the targets' units"]
+    if (largest := np.abs(train).max()) > _LARGE_TARGET:
+        notes.append(
+            f"the targets reach {largest:,.0f} and are not scaled; if training diverges, "
+            "lower lr or set optimizer: adamw"
+        )
+    return Labels(train, test, notes)
 
 
 def _check_shapes_agree(train: np.ndarray, test: np.ndarray, where: str) -> None:
@@ -131,7 +171,7 @@ def _one_per_sample(y: np.ndarray) -> np.ndarray:
     return y.reshape(len(y)) if y.size == len(y) else y
 
 
-def _classes(train: np.ndarray, test: np.ndarray, where: str, names: tuple[str, str]) -> Labels:
+def _classes(train: np.ndarray, test: np.ndarray, objective: str | None, where: str, names: tuple[str, str]) -> Labels:
     train, test = (y.astype(str if y.dtype.kind in "SU" else np.int64) for y in (train, test))
     classes = np.unique(train)
     if unseen := sorted(set(np.unique(test).tolist()) - set(classes.tolist())):
@@ -142,10 +182,16 @@ def _classes(train: np.ndarray, test: np.ndarray, where: str, names: tuple[str, 
         )
     if len(classes) < 2:
         raise InputError(f"{where}: {names[0]} has only one class")
+    notes = _renumbering_notes(classes)
+    if objective is None and train.dtype.kind == "i" and not _are_evidently_classes(classes):
+        notes.append(
+            f"its labels are read as {len(classes):,} classes; "
+            "if they are quantities, set objective: regression"
+        )
     return Labels(
         np.searchsorted(classes, train).astype(np.int64),
         np.searchsorted(classes, test).astype(np.int64),
-        _renumbering_notes(classes),
+        notes,
     )
 
 

@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ddlbench.core.errors import InputError
 from ddlbench.workloads.sources.arrays import ARRAY_NAMES, LabelledArrays, checked_arrays
 from ddlbench.workloads.sources.contents import TRAIN_NAMES, Request
 from ddlbench.workloads.sources.filesets import find_set
+from ddlbench.workloads.sources.labels import evident_objective
 from ddlbench.workloads.sources.splits import HELD_OUT_NOTE, draw_held_out
 from ddlbench.workloads.sources.tree import Folder
 
@@ -61,16 +63,18 @@ def read_folder(tree: Folder, request: Request) -> LabelledArrays | None:
 def _read_whole(tree: Folder, name: str, request: Request) -> LabelledArrays:
     path = tree.path / name
     with _opened(tree, name) as file:
-        stored_names = _stored_names(path, file.files)
+        stored_names = _stored_names(path, file.files, request)
         arrays = {name: file[stored] for name, stored in stored_names.items()}
         unused = [name for name in file.files if name not in stored_names.values()]
     notes = []
+    objective = request.objective
     if "x_test" not in arrays:
-        arrays = _divided(path, arrays["x_train"], arrays["y_train"], request.objective)
+        objective = objective or evident_objective(arrays["y_train"], f"{path}: the label")
+        arrays = _divided(path, arrays["x_train"], arrays["y_train"], objective)
         notes.append(HELD_OUT_NOTE)
-    elif unused:
-        notes.append(f"{stored_names['x_test']} is held out; not used: {', '.join(unused)}")
-    return checked_arrays(path, **arrays, objective=request.objective, notes=notes)
+    if unused:
+        notes.append(f"it reads {', '.join(stored_names.values())}; not used: {', '.join(unused)}")
+    return checked_arrays(path, **arrays, objective=objective, notes=notes)
 
 
 @contextmanager
@@ -90,32 +94,42 @@ def _opened(tree: Folder, name: str) -> Iterator[Any]:
         raise InputError(f"{tree.describe(name)} {problem}") from None
 
 
-def _stored_names(path: Path, in_file: list[str]) -> dict[str, str]:
+def _stored_names(path: Path, in_file: list[str], request: Request) -> dict[str, str]:
     """What the file calls each array. A file that has only x and y gives no held-out arrays."""
     by_lower_case = {name.lower(): name for name in in_file}
+    words = dict(_WORDS)
+    for part, named in (("x", request.inputs), ("y", request.labels)):
+        if len(named) > 1:
+            raise InputError(f"columns: {path} takes one array as its input and one as its label")
+        if named:
+            words[part] = (named[0].lower(),)
 
     def first_present(spellings: Iterable[str]) -> str | None:
         return next((by_lower_case[each] for each in spellings if each in by_lower_case), None)
 
     stored_names = {}
     for name in ARRAY_NAMES:
-        if stored := first_present(_spellings(name)):
+        if stored := first_present(_spellings(name, words)):
             stored_names[name] = stored
-    x, y = first_present(_WORDS["x"]), first_present(_WORDS["y"])
+    x, y = first_present(words["x"]), first_present(words["y"])
     if x and y and not stored_names:
         return {"x_train": x, "y_train": y}
     if missing := [name for name in ARRAY_NAMES if name not in stored_names]:
         present = ", ".join(in_file) or "nothing"
-        raise InputError(f"{path} lacks {', '.join(missing)}; it has {present}")
+        if request.names_columns:
+            missing = [next(_spellings(name, words)) for name in missing]
+        raise InputError(
+            f"{path} lacks {', '.join(missing)}; it has {present}. "
+            "Other names can be given as in columns: {input: scans, label: masks}"
+        )
     return stored_names
 
 
-def _spellings(array_name: str) -> Iterator[str]:
+def _spellings(array_name: str, words: dict[str, tuple[str, ...]]) -> Iterator[str]:
     part, split = array_name.split("_")
-    for part_word in _WORDS[part]:
-        for split_word in _WORDS[split]:
-            yield f"{part_word}_{split_word}"
-            yield f"{split_word}_{part_word}"
+    for separator, part_word, split_word in product(("_", ""), words[part], words[split]):
+        yield f"{part_word}{separator}{split_word}"
+        yield f"{split_word}{separator}{part_word}"
 
 
 def _divided(

@@ -130,16 +130,10 @@ def read_folder(tree: Folder, request: Request) -> TokenStreams | None:
 def tokenise(
     path: Path, train: Iterable[str], held_out: Iterable[str] | None, notes: list[str]
 ) -> TokenStreams:
-    """If there are no held-out texts, the end of the training text is held out."""
     words = Words()
     train_words = words.of_texts(train)
-    if held_out is None:
-        train_words, test_words = np.split(train_words, [len(train_words) * 9 // 10])
-        notes = [*notes, "its last tenth is held out"]
-    else:
-        test_words = words.of_texts(held_out)
-    if min(len(train_words), len(test_words)) < 2:
-        raise InputError(f"{path} has too few words to train on and to hold out")
+    held_out_words = None if held_out is None else words.of_texts(held_out)
+    train_words, test_words, notes = with_held_out(path, train_words, held_out_words, notes)
     token_of_word = words.tokens(train_words, MAX_VOCABULARY)
     return TokenStreams(
         train=token_of_word[train_words],
@@ -147,6 +141,18 @@ def tokenise(
         vocabulary_size=int(token_of_word.max()) + 1,
         notes=notes,
     )
+
+
+def with_held_out(
+    path: Path, train: np.ndarray, test: np.ndarray | None, notes: list[str]
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """If there is no held-out text, the end of the training text is held out."""
+    if test is None:
+        train, test = np.split(train, [len(train) * 9 // 10])
+        notes = [*notes, "its last tenth is held out"]
+    if min(len(train), len(test)) < 2:
+        raise InputError(f"{path} has too few words to train on and to hold out")
+    return train, test, notes
 
 
 def _files_called(words: tuple[str, ...], files: list[str]) -> list[str]:

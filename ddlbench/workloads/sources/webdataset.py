@@ -12,7 +12,7 @@ from ddlbench.workloads import images
 from ddlbench.workloads.sources import imagesets, splits
 from ddlbench.workloads.sources.contents import TAR_SUFFIX, Contents, Request
 from ddlbench.workloads.sources.imagefiles import Split
-from ddlbench.workloads.sources.labels import check_objective_is_evident, standard_labels
+from ddlbench.workloads.sources.labels import evident_objective, standard_labels
 from ddlbench.workloads.sources.tars import TarArchive, WithTarsOpened
 from ddlbench.workloads.sources.tree import Folder, last_part
 
@@ -53,13 +53,12 @@ def read(tree: Folder, request: Request) -> Contents | None:
             notes.append(f"{splits.in_brief(files.held_out[0])} is held out")
 
     where = str(tree.path)
-    if request.objective is None:
-        check_objective_is_evident(train.labels, f"{where}: the label")
+    objective = request.objective or evident_objective(train.labels, f"{where}: the label")
     if test is None:
-        is_held_out = splits.draw_held_out(train.labels, request.objective, where)
+        is_held_out = splits.draw_held_out(train.labels, objective, where)
         train, test = train.part(~is_held_out), train.part(is_held_out)
         notes.append(splits.HELD_OUT_NOTE)
-    labels = standard_labels(train.labels, test.labels, request.objective, where)
+    labels = standard_labels(train.labels, test.labels, objective, where)
     return imagesets.read(
         tree,
         Split.of(tree, train.names, labels.train),

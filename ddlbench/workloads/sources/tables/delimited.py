@@ -78,7 +78,7 @@ class DelimitedTable(Table):
         head = head[top:]
         self._has_decimal_commas = _has_decimal_commas(head, self._dialect.separator)
         first_cells = head[0][1]
-        self.has_header = len(head) == 1 or not _is_data(first_cells, head[1][1])
+        self.has_header = len(head) == 1 or not _is_data(first_cells, [cells for _, cells in head[1:]])
         self._rows_to_skip = top + 1 if self.has_header else top
         if self.has_header:
             self.columns = [cell.strip() for cell in first_cells]
@@ -185,8 +185,18 @@ def _is_number(cell: str) -> bool:
     return math.isfinite(as_number(cell.replace(",", ".")))
 
 
-def _is_data(first: list[str], second: list[str]) -> bool:
-    """Whether the first row is like the second, and so is no header."""
+def _is_data(first: list[str], others: list[list[str]]) -> bool:
+    """Whether the first row is like the others, and so is no header."""
+    # Files that were joined together repeat their header.
+    others = [row for row in others if row != first] or others
+    recurs = []
+    for name, *cells in zip(first, *others, strict=False):
+        if name.strip() and not _is_number(name) and len(set(cells)) <= len(cells) / 2:
+            recurs.append(name in cells)
+    # In a column of classes, a first cell that is one of those classes is no column's name.
+    if recurs:
+        return any(recurs)
+    second = others[0]
     numbers = [cell.strip() for cell in first if _is_number(cell)]
     # pandas calls unnamed columns 0, 1, 2 and so on.
     are_positions = len(numbers) > 1 and numbers == [str(index) for index in range(len(numbers))]

@@ -11,6 +11,8 @@ from ddlbench.core.data import MOST_CHANNELS
 from ddlbench.core.errors import InputError
 from ddlbench.workloads.sources.arrays import LabelledArrays
 from ddlbench.workloads.sources.labels import Labels
+from ddlbench.workloads.sources.tables import categories
+from ddlbench.workloads.sources.tables.roles import NUMERIC, Roles, listed
 from ddlbench.workloads.sources.tables.rows import BATCH_CELLS, Rows
 from ddlbench.workloads.sources.tables.selection import HELD_OUT, TRAIN, Selection
 from ddlbench.workloads.sources.tree import last_part
@@ -23,11 +25,17 @@ _MNIST_PIXELS = 28 * 28
 _MOST_NAMES_NOTED = 6
 
 
-def read(selection: Selection, columns: list[str], labels: Labels) -> LabelledArrays:
-    train, test = _inputs(selection, columns, counts=(len(labels.train), len(labels.test)))
-    shape = _image_shape(columns, train.shape[1:])
+def read(selection: Selection, roles: Roles, labels: Labels) -> LabelledArrays:
+    columns = roles.inputs
+    with_names = [name for name in columns if roles.kinds[name] not in NUMERIC]
+    known = categories.of_training_set(selection, with_names)
+    train, test = _inputs(selection, columns, known, counts=(len(labels.train), len(labels.test)))
+    shape = None if known else _image_shape(columns, train.shape[1:])
     has_pixel_names = all(_PIXEL_NAME.fullmatch(name) for name in columns)
     notes = []
+    if known:
+        widths = [f"{name} ({len(names)})" for name, names in known.items()]
+        notes.append(f"one-hot, with an input for each category: {listed(widths)}")
     if shape and _are_bytes(train) and _are_bytes(test):
         is_transposed = last_part(selection.tables[0].name).lower().startswith("emnist")
         train, test = (_as_images(x, shape, is_transposed) for x in (train, test))
@@ -36,7 +44,8 @@ def read(selection: Selection, columns: list[str], labels: Labels) -> LabelledAr
         train, test = (x.reshape(len(x), 1, *shape) for x in (train, test))
         notes.append(f"each row is an image of {'x'.join(map(str, train.shape[1:]))}")
     elif train.ndim == 2:
-        notes += _standardise_large_columns(train, test, columns)
+        name_of_each_input = [name for name in columns for _ in known.get(name, [name])]
+        notes += _standardise_large_columns(train, test, name_of_each_input)
     return LabelledArrays(
         x_train=train,
         y_train=labels.train,
@@ -52,11 +61,11 @@ def _on_disk(shape: tuple[int, ...], dtype: type) -> np.ndarray:
         return np.memmap(file, dtype, mode="w+", shape=shape)
 
 
-def _inputs(selection: Selection, columns: list[str], counts: tuple[int, int]) -> list[np.ndarray]:
+def _inputs(selection: Selection, columns: list[str], known: dict[str, list[str]], counts: tuple[int, int]) -> list[np.ndarray]:
     arrays: list[np.ndarray] = []
     filled = [0, 0]
     for table, rows, row_splits in selection.batches(columns):
-        values = _values(rows, columns)
+        values = _values(rows, columns, known)
         if not arrays:
             arrays = [_on_disk((count, *values.shape[1:]), np.float32) for count in counts]
         if values.shape[1:] != arrays[TRAIN].shape[1:]:
@@ -68,9 +77,9 @@ def _inputs(selection: Selection, columns: list[str], counts: tuple[int, int]) -
     return arrays
 
 
-def _values(rows: Rows, columns: list[str]) -> np.ndarray:
+def _values(rows: Rows, columns: list[str], known: dict[str, list[str]]) -> np.ndarray:
     """A single column of nested lists keeps its shape."""
-    parts = [rows.as_numbers(name) for name in columns]
+    parts = [categories.one_hot(rows, name, known[name]) if name in known else rows.as_numbers(name) for name in columns]
     if len(parts) == 1 and parts[0].ndim > 1:
         return parts[0]
     return np.hstack([part.reshape(len(rows), -1) for part in parts])

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ddlbench.workloads.sources import imagesets, splits
+from ddlbench.workloads.sources import imagesets
 from ddlbench.workloads.sources.contents import Contents, Request, WithOtherFiles
 from ddlbench.workloads.sources.imagefiles import Split
 from ddlbench.workloads.sources.labels import Labels
+from ddlbench.workloads.sources.tables.imagepaths import ImageFinder
 from ddlbench.workloads.sources.tables.rows import Rows, Table
 from ddlbench.workloads.sources.tables.selection import (
     HELD_OUT,
@@ -19,7 +20,7 @@ from ddlbench.workloads.sources.tables.selection import (
     Selection,
     batches_of,
 )
-from ddlbench.workloads.sources.tree import Folder, Place, last_part
+from ddlbench.workloads.sources.tree import Folder, Place
 
 
 def read(selection: Selection, column: str, labels: Labels, request: Request) -> Contents:
@@ -47,9 +48,11 @@ def read(selection: Selection, column: str, labels: Labels, request: Request) ->
 
 def _images_in(rows: Rows, column: str) -> list[bytes | str]:
     """The content of each image, or else its path."""
-    images = []
+    images: list[bytes | str] = []
     for row, cell in enumerate(rows.columns[column].to_pylist()):
         image = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
+        if isinstance(image, int):
+            image = str(image)
         if not image or not isinstance(image, bytes | str):
             raise rows.fault(column, row, "has no image; fill it in, or remove the row")
         images.append(image)
@@ -90,23 +93,13 @@ class _EmbeddedImages(Folder):
 
 def _paths(selection: Selection, column: str) -> list[str]:
     """For each row, an absolute path or a name in the tables' archive. An unused row has ""."""
-    tree = selection.tables[0].tree
-    members = None if tree.path.is_dir() else set(tree.names)
-    exists = os.path.isfile if members is None else members.__contains__
+    finders = {table: ImageFinder(table) for table in selection.tables}
     paths = []
-    folders_of: dict[Table, list[str]] = {}
     for table, rows, row_splits in selection.batches([column]):
-        if table not in folders_of:
-            folders_of[table] = _folders_to_search(table, members)
         for row, image in enumerate(_images_in(rows, column)):
             if not isinstance(image, str):
                 raise rows.fault(column, row, "has bytes, but other rows have paths")
-            if row_splits[row] == UNUSED:
-                paths.append("")
-                continue
-            written = image.strip().replace("\\", "/")
-            candidates = (posixpath.join(folder, written) for folder in folders_of[table])
-            path = next(filter(exists, map(posixpath.normpath, candidates)), None)
+            path = "" if row_splits[row] == UNUSED else finders[table].find(image)
             if path is None:
                 problem = (
                     f"names {image}, which does not exist; paths start from the table's folder"
@@ -114,32 +107,6 @@ def _paths(selection: Selection, column: str) -> list[str]:
                 raise rows.fault(column, row, problem)
             paths.append(path)
     return paths
-
-
-def _folders_to_search(table: Table, members: set[str] | None) -> list[str]:
-    """The table's own folder, and then those beside the table such as images/ or train_images/."""
-    if members is None:
-        own = (table.tree.path / table.name).parent.absolute()
-        top = str(table.tree.path.absolute())
-        home = str(own)
-        beside = [str(entry) for entry in own.iterdir() if entry.is_dir()]
-    else:
-        top = ""
-        home = posixpath.dirname(table.name)
-        beside = [name for name in set(map(posixpath.dirname, members)) if name]
-        beside = [name for name in beside if posixpath.dirname(name) == home]
-
-    # Files of different splits often have the same names, so another split's folder is left out.
-    own_split = splits.split_word(table.name)
-    for_this_split = [
-        name for name in beside if splits.split_word(last_part(name)) == (own_split or "train")
-    ]
-    for_any_split = [
-        name
-        for name in beside
-        if last_part(name).lower() in ("images", "imgs", "img", "image", "data")
-    ]
-    return [home, *sorted(for_this_split), *sorted(for_any_split), top]
 
 
 def _under_common_folder(paths: list[str]) -> tuple[Folder, list[str]]:

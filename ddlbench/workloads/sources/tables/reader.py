@@ -7,7 +7,7 @@ from ddlbench.core.options import CLASSIFICATION
 from ddlbench.workloads import images
 from ddlbench.workloads.sources import splits
 from ddlbench.workloads.sources.contents import TRAIN_NAMES, Contents, Request
-from ddlbench.workloads.sources.labels import Labels, check_objective_is_evident, standard_labels
+from ddlbench.workloads.sources.labels import Labels, evident_objective, standard_labels
 from ddlbench.workloads.sources.splits import SplitFiles
 from ddlbench.workloads.sources.tables import format_of, numeric, pictures, texts
 from ddlbench.workloads.sources.tables.columnar import ArrowTable, ParquetTable
@@ -15,7 +15,6 @@ from ddlbench.workloads.sources.tables.delimited import DelimitedTable
 from ddlbench.workloads.sources.tables.jsonlines import JsonTable
 from ddlbench.workloads.sources.tables.roles import (
     NUMERIC,
-    TEXTUAL,
     Kind,
     Roles,
     assign,
@@ -56,15 +55,19 @@ def read(tree: Folder, files: SplitFiles, request: Request) -> Contents:
             break
         notes.append(f"{splits.in_brief(shards)} has no labels, and is not used")
 
+    if not roles.labels and roles.input_kind is Kind.TOKENS:
+        return texts.token_streams(train, held_out, roles.inputs[0], notes)
     if not roles.labels:
         return texts.for_language_modelling(train, held_out, roles.inputs, notes)
-    if roles.input_kind in TEXTUAL:
+    if roles.is_language:
         texts.check_size(train + held_out, roles.inputs)
     selection, labels = _select(train, held_out, roles, request.objective, notes)
     if roles.input_kind is Kind.IMAGE:
         return pictures.read(selection, roles.inputs[0], labels, request)
-    if roles.input_kind in NUMERIC:
-        return numeric.read(selection, roles.inputs, labels)
+    if roles.input_kind is Kind.NUMBER:
+        return numeric.read(selection, roles, labels)
+    if roles.input_kind is Kind.TOKENS:
+        return texts.tokens_with_their_labels(selection, roles.inputs[0], labels)
     return texts.with_their_labels(selection, roles.inputs, labels)
 
 
@@ -126,7 +129,7 @@ def _select(
         row_splits[unlabelled] = UNUSED
         notes.append(f"{unlabelled.sum():,} rows with the label -1 have no class, and are not used")
     if objective is None and not has_class_numbers:
-        check_objective_is_evident(y[row_splits == TRAIN], f'{where}: column "{roles.labels[0]}"')
+        objective = evident_objective(y[row_splits == TRAIN], f'{where}: column "{roles.labels[0]}"')
 
     if not held_out and (stated := _stated_splits(train, roles)) is not None:
         row_splits = np.where(row_splits == UNUSED, UNUSED, stated)

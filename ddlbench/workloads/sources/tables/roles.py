@@ -13,6 +13,7 @@ from ddlbench.core.errors import InputError
 from ddlbench.core.options import CAUSAL_LM
 from ddlbench.workloads import images
 from ddlbench.workloads.sources.contents import Request
+from ddlbench.workloads.sources.tables.imagepaths import ImageFinder
 from ddlbench.workloads.sources.tables.rows import Rows, Table, as_number, is_blank, is_list
 
 _SAMPLED_ROWS = 200
@@ -24,6 +25,12 @@ _LABEL_NAMES = (
     ("category", "sentiment", "outcome", "species", "classindex", "classid", "labelid"),
 )
 _TEXT_NAMES = ("text", "sentence", "content", "document", "review")
+#: A text may have these columns and still be evidently for language modelling.
+_BESIDE_A_TEXT = ("title", "attention_mask", "token_type_ids", "input_ids", "labels")
+_TOKEN_NAMES = ("input_ids", "token_ids", "tokens")
+#: Such a column may name image files without their suffix.
+_MAY_NAME_FILES = re.compile(r"(?i:(.*[_ ])?id([_ ].*)?|.*(name|image|img|file|path).*)|.*[a-z]I[dD]")
+_FILES_TRIED = 5
 #: These columns describe a row, and are not learnt from unless the study names them.
 _BOOKKEEPING = re.compile(
     r"(?i:|id|idx|index|unnamed: \d+|__.*|.*[_ ]id|split|url|source|meta|metadata|timestamp|date)"
@@ -40,14 +47,19 @@ class Kind(Enum):
     IMAGE = auto()
     #: Texts of several words.
     PROSE = auto()
-    #: Shorter strings, such as the names of classes.
+    #: Shorter strings that repeat, such as the names of classes.
+    CATEGORY = auto()
+    #: Other short strings.
     NAME = auto()
+    #: Lists of the ids that a tokenizer gave.
+    TOKENS = auto()
     EMPTY = auto()
     OTHER = auto()
 
 
 NUMERIC = (Kind.NUMBER, Kind.LIST)
-TEXTUAL = (Kind.PROSE, Kind.NAME)
+SHORT_STRINGS = (Kind.CATEGORY, Kind.NAME)
+TEXTUAL = (Kind.PROSE, *SHORT_STRINGS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,21 +72,29 @@ class Roles:
 
     @property
     def input_kind(self) -> Kind:
-        return self.kinds[self.inputs[0]]
+        """NUMBER for a row of numbers and categories, PROSE for any text, IMAGE or TOKENS."""
+        kinds = {self.kinds[name] for name in self.inputs}
+        if kinds.intersection(NUMERIC) or (kinds == {Kind.CATEGORY} and len(self.inputs) > 1):
+            return Kind.NUMBER
+        return Kind.PROSE if kinds.issubset(TEXTUAL) else self.kinds[self.inputs[0]]
+
+    @property
+    def is_language(self) -> bool:
+        return self.input_kind in (Kind.PROSE, Kind.TOKENS)
 
     @property
     def note(self) -> str:
         used = self.inputs + self.labels
-        parts = [f"the input is {_listed(self.inputs, most=6)}"]
+        parts = [f"the input is {listed(self.inputs, most=6)}"]
         if self.labels:
-            parts.append(f"the label is {_listed(self.labels, most=6)}")
+            parts.append(f"the label is {listed(self.labels, most=6)}")
         if unused := [name for name in self.kinds if name and name not in used]:
-            parts.append(f"not used: {_listed(unused)}")
+            parts.append(f"not used: {listed(unused)}")
         return "; ".join(parts)
 
 
 def kinds_of(table: Table) -> dict[str, Kind]:
-    return _kinds(_first_rows(table))
+    return _kinds(table, _first_rows(table))
 
 
 def column_called(typed: str, table: Table) -> str | None:
@@ -84,28 +104,28 @@ def column_called(typed: str, table: Table) -> str | None:
 def assign(table: Table, request: Request, held_out: list[Table]) -> Roles:
     """The columns that the study names, and those that are evident."""
     sample = _first_rows(table)
-    kinds = _kinds(sample)
+    kinds = _kinds(table, sample)
     inputs = _named(request.inputs, table)
     labels = _named(request.labels, table)
     if overlap := set(inputs) & set(labels):
         raise InputError(f'columns: "{min(overlap)}" cannot be both the input and the label')
 
-    names_only_a_text = inputs and not labels and kinds[inputs[0]] in TEXTUAL
-    is_language = request.objective == CAUSAL_LM or (names_only_a_text and not request.objective)
+    names_only_a_text = not labels and inputs and Roles(inputs=inputs, labels=[], kinds=kinds).is_language
+    is_causal = request.objective == CAUSAL_LM or (names_only_a_text and not request.objective)
     # Even for language modelling the label is looked for, so that it is not taken for the text.
-    if not labels:
-        candidates = {name: kind for name, kind in kinds.items() if name not in inputs}
-        labels = _evident_labels(table, sample, candidates, held_out)
-    inputs = inputs or _evident_inputs({name: kinds[name] for name in kinds if name not in labels})
+    labels = labels or _evident_labels(table, sample, kinds, inputs, held_out)
+    inputs = inputs or _evident_inputs(
+        {name: kind for name, kind in kinds.items() if not _gives_away(name, labels, sample, kinds)}
+    )
     if not inputs:
         raise _unclear(table, "the input")
 
-    roles = Roles(inputs=inputs, labels=[] if is_language else labels, kinds=kinds)
-    if is_language and roles.input_kind not in TEXTUAL:
+    roles = Roles(inputs=inputs, labels=[] if is_causal else labels, kinds=kinds)
+    if is_causal and not roles.is_language:
         raise InputError(f'{table.where}: causal-lm needs text, and "{inputs[0]}" holds none')
-    if not labels and not is_language:
-        others = [name for name in _informative(kinds) if name not in (*inputs, "title")]
-        if others or request.objective or roles.input_kind not in TEXTUAL:
+    if not labels and not is_causal:
+        others = [name for name in _informative(kinds) if name not in (*inputs, *_BESIDE_A_TEXT)]
+        if others or request.objective or not roles.is_language:
             raise _unclear(table, "the label")
     _check(table, roles)
     return roles
@@ -117,14 +137,33 @@ def _first_rows(table: Table) -> Rows:
     raise InputError(f"{table.where} has no rows")
 
 
-def _kinds(sample: Rows) -> dict[str, Kind]:
-    return {name: _kind(name, cells) for name, cells in sample.columns.items()}
+def _kinds(table: Table, sample: Rows) -> dict[str, Kind]:
+    kinds = {name: _kind(name, sample) for name in sample.columns}
+    if Kind.IMAGE not in kinds.values() and (column := _column_of_file_names(table, sample, kinds)):
+        kinds[column] = Kind.IMAGE
+    return kinds
 
 
-def _kind(name: str, cells: pa.Array) -> Kind:
+def _column_of_file_names(table: Table, sample: Rows, kinds: dict[str, Kind]) -> str | None:
+    """In Kaggle's competitions, the row with the id 17 is about train/17.png."""
+    candidates = [
+        name
+        for name, kind in kinds.items()
+        if kind in (Kind.NUMBER, Kind.NAME) and _MAY_NAME_FILES.fullmatch(name)
+    ]
+    for name in candidates:
+        first_cells = sample.as_texts(name)[:_FILES_TRIED]
+        if not _repeats_itself(sample, name) and all(map(ImageFinder(table).find, first_cells)):
+            return name
+    return None
+
+
+def _kind(name: str, sample: Rows) -> Kind:
+    cells = sample.columns[name]
     kind = cells.type
     if is_list(kind):
-        return Kind.LIST
+        are_ids = name.lower() in _TOKEN_NAMES and pa.types.is_integer(kind.value_type)
+        return Kind.TOKENS if are_ids else Kind.LIST
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
         return Kind.IMAGE
     if pa.types.is_struct(kind):
@@ -140,7 +179,9 @@ def _kind(name: str, cells: pa.Array) -> Kind:
     if sum(map(images.has_image_suffix, texts)) > len(texts) / 2:
         return Kind.IMAGE
     words_per_text = sum(len(text.split()) for text in texts) / len(texts)
-    return Kind.PROSE if words_per_text > 3 or name.lower() in _TEXT_NAMES else Kind.NAME
+    if words_per_text > 3 or name.lower() in _TEXT_NAMES:
+        return Kind.PROSE
+    return Kind.CATEGORY if _repeats_itself(sample, name) else Kind.NAME
 
 
 def _is_like_a_number(text: str) -> bool:
@@ -155,7 +196,7 @@ def _named(typed_names: list[str], table: Table) -> list[str]:
             name = column_called(part.strip(), table)
             if name is None:
                 raise InputError(
-                    f'{table.where} has no column "{part.strip()}"; it has {_listed(table.columns)}'
+                    f'{table.where} has no column "{part.strip()}"; it has {listed(table.columns)}'
                 )
             names.append(name)
     return list(dict.fromkeys(names))
@@ -170,8 +211,12 @@ def _informative(kinds: dict[str, Kind]) -> list[str]:
 
 
 def _evident_labels(
-    table: Table, sample: Rows, kinds: dict[str, Kind], held_out: list[Table]
+    table: Table, sample: Rows, all_kinds: dict[str, Kind], inputs: list[str], held_out: list[Table]
 ) -> list[str]:
+    kinds = {name: kind for name, kind in all_kinds.items() if name not in inputs}
+    if Kind.TOKENS in all_kinds.values():
+        # Beside token ids, a list called labels is only a copy of them for a language model.
+        kinds = {name: kind for name, kind in kinds.items() if kind is not Kind.LIST}
     squashed = {name: spelling.squash(name) for name in kinds}
     # Beside a column x, y is a coordinate as often as it is the label.
     has_coordinates = "x" in squashed.values() and len(kinds) > 2
@@ -188,9 +233,9 @@ def _evident_labels(
 
     *others, last = _informative(kinds) or [""]
     not_images = [name for name in (*others, last) if name and kinds[name] is not Kind.IMAGE]
-    if len(not_images) == 1 and Kind.IMAGE in _kinds(sample).values():
-        return not_images if kinds[not_images[0]] in (Kind.NUMBER, Kind.NAME) else []
-    ends_in_classes = kinds.get(last) is Kind.NAME and _repeats_itself(sample, last)
+    if len(not_images) == 1 and Kind.IMAGE in all_kinds.values():
+        return not_images if kinds[not_images[0]] in (Kind.NUMBER, *SHORT_STRINGS) else []
+    ends_in_classes = kinds.get(last) is Kind.CATEGORY
     if ends_in_classes and others and all(kinds[name] in NUMERIC for name in others):
         return [last]
     return []
@@ -198,6 +243,16 @@ def _evident_labels(
 
 def _repeats_itself(sample: Rows, column: str) -> bool:
     return len(set(sample.as_texts(column))) <= len(sample) / 2
+
+
+def _gives_away(column: str, labels: list[str], sample: Rows, kinds: dict[str, Kind]) -> bool:
+    """Whether it is the label, or the label in other words, as species is beside target."""
+    if column in labels:
+        return True
+    if len(labels) != 1 or kinds[column] is not Kind.CATEGORY:
+        return False
+    cells, classes = sample.as_texts(column), sample.as_texts(labels[0])
+    return 1 < len(set(cells)) == len(set(classes)) == len(set(zip(cells, classes, strict=True)))
 
 
 def _label_beside_pixels(table: Table, sample: Rows) -> list[str]:
@@ -218,12 +273,14 @@ def _evident_inputs(kinds: dict[str, Kind]) -> list[str]:
         return [name for name in candidates if kinds[name] in wanted]
 
     texts = [name for name in of_kind(Kind.PROSE) if name.lower() == "text"]
-    if named := of_kind(Kind.IMAGE) or texts:
+    if named := of_kind(Kind.IMAGE) or texts or of_kind(Kind.TOKENS):
         return named if len(named) == 1 else []
-    if of_kind(*NUMERIC):
-        return [] if of_kind(Kind.PROSE) else of_kind(*NUMERIC)
-    texts = of_kind(Kind.PROSE) or of_kind(Kind.NAME)
-    return texts if len(texts) == 1 else []
+    if of_kind(Kind.PROSE):
+        is_alone = len(of_kind(Kind.PROSE, *NUMERIC)) == 1
+        return of_kind(Kind.PROSE) if is_alone else []
+    if of_kind(*NUMERIC) or not of_kind(Kind.NAME):
+        return of_kind(*NUMERIC, Kind.CATEGORY)
+    return of_kind(Kind.NAME) if len(of_kind(*SHORT_STRINGS)) == 1 else []
 
 
 def _check(table: Table, roles: Roles) -> None:
@@ -235,12 +292,12 @@ def _check(table: Table, roles: Roles) -> None:
             raise InputError(f'{table.where}: column "{name}" is empty')
         if roles.kinds[name] is Kind.OTHER:
             raise InputError(f'{table.where}: column "{name}" holds no numbers, text or images')
-    kinds = {roles.kinds[name] for name in roles.inputs}
-    if len(roles.inputs) > 1 and not (kinds.issubset(NUMERIC) or kinds.issubset(TEXTUAL)):
-        odd = next(name for name in roles.inputs if roles.kinds[name] not in NUMERIC)
+    allowed = (*NUMERIC, *SHORT_STRINGS) if roles.input_kind is Kind.NUMBER else TEXTUAL
+    odd = [name for name in roles.inputs if roles.kinds[name] not in allowed]
+    if odd and len(roles.inputs) > 1:
         raise InputError(
-            f'{table.where}: column "{odd}" does not hold numbers. '
-            "The input is one image, or only numbers, or only texts"
+            f'{table.where}: column "{odd[0]}" cannot be joined to the other inputs. '
+            "The input is one image, or numbers and categories, or only texts"
         )
     for name in roles.labels:
         if roles.kinds[name] is Kind.IMAGE:
@@ -250,12 +307,12 @@ def _check(table: Table, roles: Roles) -> None:
 def _unclear(table: Table, role: str) -> InputError:
     numbered = "" if table.has_header else "It has no header, so they are numbered. "
     return InputError(
-        f"{table.where}: which column is {role}? Its columns are {_listed(table.columns)}. "
+        f"{table.where}: which column is {role}? Its columns are {listed(table.columns)}. "
         f"{numbered}Name them, as in columns: {{input: [a, b], label: c}}"
     )
 
 
-def _listed(names: list[str], most: int = _MOST_COLUMNS_LISTED) -> str:
+def listed(names: list[str], most: int = _MOST_COLUMNS_LISTED) -> str:
     if len(names) <= most:
-        return ", ".join(names)
+        return ", ".join(name or "(unnamed)" for name in names)
     return f"{', '.join(names[: most - 3])}, ..., {names[-1]} ({len(names):,} columns)"

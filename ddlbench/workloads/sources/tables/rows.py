@@ -20,9 +20,10 @@ from ddlbench.workloads.sources.tree import Folder
 #: A batch of rows ends when it has about this many cells, or this many bytes.
 BATCH_CELLS = 2**19
 BATCH_BYTES = 2**24
+MOST_TOKEN_IDS = 2**24
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 _LONGEST_QUOTE = 40
-_LONGEST_CLASS_NAME = 200
+_LONGEST_NAME = 200
 
 
 @dataclass(frozen=True)
@@ -70,16 +71,35 @@ class Rows:
         """An empty cell is an empty text."""
         return ["" if cell is None else str(cell) for cell in self.columns[column].to_pylist()]
 
-    def as_class_names(self, column: str) -> np.ndarray:
-        """Names that differ only in their spaces, or in how accents are stored, are one class."""
+    def as_names(self, column: str) -> np.ndarray:
+        """Names that differ only in their spaces, or in how accents are stored, are the same."""
         texts = self.as_texts(column)
-        names = {text: " ".join(unicodedata.normalize("NFC", text).split()) for text in set(texts)}
         for row, text in enumerate(texts):
-            if not names[text]:
-                raise self.fault(column, row, "is empty; fill it in, or remove the row")
-            if len(text) > _LONGEST_CLASS_NAME:
+            if len(text) > _LONGEST_NAME:
                 raise self.fault(column, row, "holds a long text, not the name of a class")
+        names = {text: " ".join(unicodedata.normalize("NFC", text).split()) for text in set(texts)}
         return np.array([names[text] for text in texts])
+
+    def as_class_names(self, column: str) -> np.ndarray:
+        names = self.as_names(column)
+        if (is_empty := names == "").any():
+            row = int(is_empty.argmax())
+            raise self.fault(column, row, "is empty; fill it in, or remove the row")
+        return names
+
+    def as_token_ids(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of all the rows in one array, and how many each row has."""
+        cells = self.columns[column]
+        if not is_list(cells.type) or not pa.types.is_integer(cells.type.value_type):
+            raise self.fault(column, 0, f"has {cells.type}, not lists of token ids")
+        lengths = cells.value_lengths().fill_null(0).to_numpy()
+        ids = cells.flatten().to_numpy(zero_copy_only=False)
+        # A missing id is NaN here, which fails both comparisons.
+        is_valid = (ids >= 0) & (ids < MOST_TOKEN_IDS)
+        if not is_valid.all():
+            row = int(np.searchsorted(np.cumsum(lengths), is_valid.argmin(), side="right"))
+            raise self.fault(column, row, f"has a token id outside 0 to {MOST_TOKEN_IDS - 1:,}")
+        return ids.astype(np.int32), lengths
 
     def _lists_as_numbers(self, column: str) -> np.ndarray:
         cells = self.columns[column]

@@ -17,6 +17,7 @@ from ddlbench.workloads.sources.tables.selection import HELD_OUT, TRAIN, Selecti
 
 #: Unless the study sets `sequence_length`, longer texts are cut to this many words.
 _LONGEST_DEFAULT = 256
+_MASK = "attention_mask"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class _Texts:
     ids: np.ndarray
     edges: np.ndarray
 
+    def part(self, is_wanted: np.ndarray) -> "_Texts":
+        lengths = np.diff(self.edges)
+        return _Texts(self.ids[np.repeat(is_wanted, lengths)], _edges(lengths[is_wanted]))
+
 
 @dataclass(frozen=True, kw_only=True)
 class LabelledTexts:
@@ -33,6 +38,8 @@ class LabelledTexts:
     test: _Texts
     labels: Labels
     vocabulary: int
+    #: It says what the ids are.
+    note: str
 
     def describe(self) -> Data:
         digest = hashlib.sha256()
@@ -40,10 +47,6 @@ class LabelledTexts:
             digest.update(str(values.shape).encode())
             digest.update(values.data)
         longest = max(np.diff(texts.edges).max() for texts in (self.train, self.test))
-        note = (
-            f"texts are word ids from a vocabulary of {self.vocabulary:,}, in which 0 is padding "
-            f"and 1 an unknown word; the longest has {longest:,} words"
-        )
         data = Data(
             kind="texts",
             shape=[min(int(longest), _LONGEST_DEFAULT)],
@@ -54,7 +57,7 @@ class LabelledTexts:
             recipe="text",
             dtype="int64",
             vocabulary=self.vocabulary,
-            notes=[*self.labels.notes, note],
+            notes=[*self.labels.notes, f"{self.note}; the longest text has {longest:,}"],
         )
         return with_labels(data, self.labels.train, self.labels.test)
 
@@ -105,7 +108,65 @@ def with_their_labels(selection: Selection, columns: list[str], labels: Labels) 
         _Texts(ids[np.asarray(numbers[split])], np.asarray(edges[split]))
         for split in (TRAIN, HELD_OUT)
     )
-    return LabelledTexts(train=train, test=test, labels=labels, vocabulary=int(ids.max()) + 1)
+    vocabulary = int(ids.max()) + 1
+    note = f"words are ids below {vocabulary:,}, in which 0 is padding and 1 an unknown word"
+    return LabelledTexts(train=train, test=test, labels=labels, vocabulary=vocabulary, note=note)
+
+
+def token_streams(
+    train: list[Table], held_out: list[Table], column: str, notes: list[str]
+) -> text.TokenStreams:
+    """Rows of token ids, joined end to end. The ids are used as they are."""
+    check_size(train, [column])
+    check_size(held_out, [column])
+    train_ids = _token_ids(train, column).ids
+    test_ids = _token_ids(held_out, column).ids if held_out else None
+    path = train[0].tree.path / train[0].name
+    train_ids, test_ids, notes = text.with_held_out(path, train_ids, test_ids, notes)
+    return text.TokenStreams(
+        train=train_ids,
+        test=test_ids,
+        vocabulary_size=int(max(train_ids.max(), test_ids.max())) + 1,
+        notes=notes,
+    )
+
+
+def tokens_with_their_labels(selection: Selection, column: str, labels: Labels) -> LabelledTexts:
+    texts = _token_ids(selection.tables, column)
+    train, test = (texts.part(selection.splits == split) for split in (TRAIN, HELD_OUT))
+    vocabulary = int(texts.ids.max()) + 1
+    note = f"its token ids are below {vocabulary:,}, and are padded with 0"
+    return LabelledTexts(train=train, test=test, labels=labels, vocabulary=vocabulary, note=note)
+
+
+def _token_ids(tables: list[Table], column: str) -> _Texts:
+    """The padding that an attention mask marks is left out."""
+    parts = []
+    size = 0
+    for table in tables:
+        columns = [column, _MASK] if _MASK in table.columns else [column]
+        for rows in batches_of(table, columns):
+            size = _within_limit(size + rows.columns[column].nbytes, table)
+            parts.append(_without_padding(rows, column))
+    if not parts:
+        raise InputError(f"{tables[0].where} has no rows")
+    ids, lengths = (np.concatenate(each) for each in zip(*parts, strict=True))
+    return _Texts(ids, _edges(lengths))
+
+
+def _without_padding(rows: Rows, column: str) -> tuple[np.ndarray, np.ndarray]:
+    ids, lengths = rows.as_token_ids(column)
+    if _MASK not in rows.columns:
+        return ids, lengths
+    mask, mask_lengths = rows.as_token_ids(_MASK)
+    if (differs := mask_lengths != lengths).any():
+        raise rows.fault(_MASK, int(differs.argmax()), f'is not as long as "{column}"')
+    row_of_token = np.repeat(np.arange(len(rows)), lengths)
+    return ids[mask > 0], np.bincount(row_of_token[mask > 0], minlength=len(rows))
+
+
+def _edges(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
 def check_size(tables: list[Table], columns: list[str]) -> None:
