@@ -72,8 +72,9 @@ class Data:
     notes: list[str] = field(default_factory=list)
     #: The shape of one label: none for a class, and otherwise that of a mask or of the targets.
     label_shape: list[int] = field(default_factory=list)
-    #: How many bits its 16-bit images really use.
+    #: How many bits its 16-bit images really use, above the value that is read as black.
     bit_depth: int = 16
+    black_level: int = 0
     #: The number of word ids, if the inputs are padded texts that have labels.
     vocabulary: int | None = None
     #: Whether these are floats that were saved with their channels last, and are given to the model

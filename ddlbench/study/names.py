@@ -40,6 +40,8 @@ def _dataset(value: Any) -> str:
         return str(spelling.path(typed))
     if factory := _factory(typed):
         return factory
+    if re.search(r"[*{]", typed):
+        raise ValueError(f'"{typed}" is a pattern; name the folder that holds the shards')
     raise _not_found("dataset", typed, list(catalog.DATASETS))
 
 

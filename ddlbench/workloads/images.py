@@ -69,7 +69,7 @@ def pixels(
     shape: list[int],
     augment: str,
     draws: np.ndarray | None = None,
-    bit_depth: int = 16,
+    scale: bitdepth.Scale = bitdepth.FULL_SCALE,
 ) -> np.ndarray:
     """The image as bytes of this shape, with its channels first.
 
@@ -77,7 +77,7 @@ def pixels(
     `draws` are a training sample's five random numbers. Without them, the crop is the central one.
     """
     channels, height, width = shape
-    image = _decode(content, name, mode="L" if channels == 1 else "RGB", bit_depth=bit_depth)
+    image = _decode(content, name, mode="L" if channels == 1 else "RGB", scale=scale)
     if augment != "resized_crop":
         image = image.resize((width, height), Image.Resampling.BILINEAR)
         return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
@@ -119,11 +119,11 @@ def _with_raw_mode(tile: Any, mode: str) -> Any:
     return tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
 
 
-def _decode(content: bytes, name: str, mode: str, bit_depth: int) -> Image.Image:
+def _decode(content: bytes, name: str, mode: str, scale: bitdepth.Scale) -> Image.Image:
     with opened(content, name) as image:
-        if bit_depth < 16 and has_sixteen_bits(image):
+        if scale != bitdepth.FULL_SCALE and has_sixteen_bits(image):
             values = sixteen_bit_values(content, name)
-            return Image.fromarray(bitdepth.as_bytes(values, bit_depth)).convert(mode)
+            return Image.fromarray(scale.as_bytes(values)).convert(mode)
         image.load()
         return image if image.mode == mode else _eight_bit(image).convert(mode)
 
@@ -133,7 +133,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
         raise ValueError("floating-point pixels have no known range")
     if image.mode.startswith("I"):
         # This is 16-bit grey, which `convert` would clip to white.
-        return Image.fromarray(bitdepth.as_bytes(np.asarray(image), bits=16))
+        return Image.fromarray(bitdepth.FULL_SCALE.as_bytes(np.asarray(image)))
     return image.convert("RGBA") if image.mode == "P" else image
 
 

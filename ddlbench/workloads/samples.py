@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ddlbench.core.data import Data
 from ddlbench.core.errors import InputError
-from ddlbench.workloads import images
+from ddlbench.workloads import bitdepth, images
 from ddlbench.workloads.copies import take
 
 DRAWS_PER_SAMPLE = 5
@@ -194,11 +194,12 @@ class FileSamples(Samples):
 
     def inputs(self, ids: np.ndarray, draws: np.ndarray) -> Tensor:
         batch = np.empty((len(ids), *self.data.stored_shape), dtype=np.uint8)
+        scale = bitdepth.Scale(self.data.bit_depth, self.data.black_level)
         for place, sample_id in enumerate(ids):
             name, content = self._file(sample_id)
             augmentation = draws[place] if self.training else None
             planes = images.pixels(
-                content, name, self.data.shape, self.data.augment, augmentation, self.data.bit_depth
+                content, name, self.data.shape, self.data.augment, augmentation, scale
             )
             batch[place] = planes.transpose(1, 2, 0)
         return torch.from_numpy(batch)

@@ -79,11 +79,13 @@ def checked_arrays(
 ) -> LabelledArrays:
     """Check the arrays that were read from `path`, and bring them to the standard form."""
     notes = list(notes)
-    if all(x.dtype == np.uint16 and x.ndim > 2 for x in (x_train, x_test)):
+    if all(x.dtype == np.uint16 and x.ndim > 2 and x.size for x in (x_train, x_test)):
         counts = sum(bitdepth.histogram(image) for x in (x_train, x_test) for image in x)
-        bits = bitdepth.bits_in_use(np.asarray(counts))
-        x_train, x_test = bitdepth.as_bytes(x_train, bits), bitdepth.as_bytes(x_test, bits)
-        notes.append(bitdepth.note(bits))
+        scale = bitdepth.scale_of(np.asarray(counts))
+        x_train, x_test = (
+            np.stack([scale.as_bytes(image) for image in x]) for x in (x_train, x_test)
+        )
+        notes.append(scale.note)
     x_train = _standard_inputs(x_train, f"{path}: x_train")
     x_test = _standard_inputs(x_test, f"{path}: x_test")
     for split, x, y in (("train", x_train, y_train), ("test", x_test, y_test)):

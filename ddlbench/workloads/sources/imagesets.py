@@ -45,8 +45,8 @@ class _Examination:
     shapes: list[_ImageShape]
     #: The digests of the files, joined together.
     digests: bytes
-    #: The bits that the 16-bit images use, or None if there are no such images.
-    bit_depth: int | None
+    #: That of the 16-bit images, or None if there are no such images.
+    scale: bitdepth.Scale | None
 
 
 def read_by_class(
@@ -80,16 +80,16 @@ def read(tree: Folder, train: Split, test: Split, request: Request, notes: list[
         augment = "none"
 
     notes = list(notes)
-    bit_depth = examined.bit_depth or 16
-    if examined.bit_depth:
-        notes.append(bitdepth.note(bit_depth))
+    scale = examined.scale or bitdepth.FULL_SCALE
+    if examined.scale:
+        notes.append(scale.note)
     # Random crops are taken from the original files, so those cannot be resized beforehand.
     if augment != "resized_crop":
         _, height, width = shape
         if any((each.height, each.width) != (height, width) for each in examined.shapes):
             notes.append(f"images of other sizes are resized to {height}x{width}")
         if len(names) * math.prod(shape) <= DECODED_BYTES:
-            x_train, x_test = np.split(_decode(tree, names, shape, bit_depth), [len(train.names)])
+            x_train, x_test = np.split(_decode(tree, names, shape, scale), [len(train.names)])
             return LabelledArrays(
                 x_train=x_train,
                 y_train=train.labels,
@@ -99,8 +99,8 @@ def read(tree: Folder, train: Split, test: Split, request: Request, notes: list[
             )
 
     summary = examined.digests + sizes.tobytes() + labels.tobytes()
-    if bit_depth != 16:
-        summary += bytes([bit_depth])
+    if scale != bitdepth.FULL_SCALE:
+        summary += np.array(scale).tobytes()
     # Measuring the pixels' statistics would mean decoding them all, so the usual ones are used.
     similar = DATASETS["imagenet" if shape[0] == 3 else "mnist"]
     data = Data(
@@ -115,7 +115,8 @@ def read(tree: Folder, train: Split, test: Split, request: Request, notes: list[
         mean=similar.mean,
         std=similar.std,
         notes=notes,
-        bit_depth=bit_depth,
+        bit_depth=scale.bits,
+        black_level=scale.black,
     )
     data = with_labels(data, train.labels, test.labels)
     return ImageFiles(tree, {"train": train, "test": test}, data)
@@ -156,7 +157,7 @@ def _examine(tree: Folder, names: list[str]) -> _Examination:
     return _Examination(
         shapes=shapes,
         digests=b"".join(digests[name] for name in names),
-        bit_depth=bitdepth.bits_in_use(counts) if counts.any() else None,
+        scale=bitdepth.scale_of(counts) if counts.any() else None,
     )
 
 
@@ -177,7 +178,7 @@ def _choose_shape(shapes: list[_ImageShape]) -> tuple[list[int], str]:
     return [channels, height, width], "crop" if channels == 3 else "none"
 
 
-def _decode(tree: Folder, names: list[str], shape: list[int], bit_depth: int) -> np.ndarray:
+def _decode(tree: Folder, names: list[str], shape: list[int], scale: bitdepth.Scale) -> np.ndarray:
     pixels = np.empty((len(names), *shape), np.uint8)
     # An archive gives its files in its own order, and a table may list one file several times.
     positions = defaultdict(list)
@@ -185,5 +186,5 @@ def _decode(tree: Folder, names: list[str], shape: list[int], bit_depth: int) ->
         positions[name].append(position)
     for name, content in tree.read(positions):
         where = tree.describe(name)
-        pixels[positions[name]] = images.pixels(content, where, shape, "none", bit_depth=bit_depth)
+        pixels[positions[name]] = images.pixels(content, where, shape, "none", scale=scale)
     return pixels

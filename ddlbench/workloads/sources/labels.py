@@ -19,6 +19,8 @@ IGNORED = -100
 _VOID = 255
 #: More whole numbers than this are not evidently classes, unless they count from 0 or 1.
 _FEW_CLASSES = 20
+#: Among classes of this size, one that has a single sample may be a typing mistake.
+_USUAL_CLASS_SIZE = 10
 _MOST_MASK_CLASSES = 2**15
 #: At the usual learning rates, SGD often diverges on the squared error of larger targets.
 _LARGE_TARGET = 100
@@ -171,9 +173,11 @@ def _one_per_sample(y: np.ndarray) -> np.ndarray:
     return y.reshape(len(y)) if y.size == len(y) else y
 
 
-def _classes(train: np.ndarray, test: np.ndarray, objective: str | None, where: str, names: tuple[str, str]) -> Labels:
+def _classes(
+    train: np.ndarray, test: np.ndarray, objective: str | None, where: str, names: tuple[str, str]
+) -> Labels:
     train, test = (y.astype(str if y.dtype.kind in "SU" else np.int64) for y in (train, test))
-    classes = np.unique(train)
+    classes, counts = np.unique(train, return_counts=True)
     if unseen := sorted(set(np.unique(test).tolist()) - set(classes.tolist())):
         hint = ". If they are quantities, set objective: regression"
         raise InputError(
@@ -183,6 +187,8 @@ def _classes(train: np.ndarray, test: np.ndarray, objective: str | None, where: 
     if len(classes) < 2:
         raise InputError(f"{where}: {names[0]} has only one class")
     notes = _renumbering_notes(classes)
+    if counts.min() == 1 and np.median(counts) >= _USUAL_CLASS_SIZE:
+        notes.append(f'only one training sample has the label "{classes[counts.argmin()]}"')
     if objective is None and train.dtype.kind == "i" and not _are_evidently_classes(classes):
         notes.append(
             f"its labels are read as {len(classes):,} classes; "

@@ -1,6 +1,7 @@
 """Tables: Parquet, Arrow, CSV, TSV and JSON Lines, with images, text or numbers in their columns.
 
     reader.py      from the files to a dataset. Start here
+    kinds.py       what each column holds
     roles.py       which columns are the input and the label
     rows.py        a table as batches of rows, and their cells as numbers or texts
     columnar.py, delimited.py, jsonlines.py    the file formats

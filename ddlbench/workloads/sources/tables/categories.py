@@ -3,7 +3,7 @@
 import numpy as np
 
 from ddlbench.core.errors import InputError
-from ddlbench.workloads.sources.tables.rows import Rows
+from ddlbench.workloads.sources.tables.rows import Rows, plain_name
 from ddlbench.workloads.sources.tables.selection import TRAIN, Selection
 
 MOST_CATEGORIES = 1000
@@ -16,7 +16,7 @@ def of_training_set(selection: Selection, columns: list[str]) -> dict[str, list[
     seen: dict[str, set[str]] = {name: set() for name in columns}
     for table, rows, row_splits in selection.batches(columns):
         for name in columns:
-            seen[name].update(rows.as_names(name)[row_splits == TRAIN].tolist())
+            seen[name].update(_plain_names(rows, name)[row_splits == TRAIN].tolist())
             if len(seen[name]) > MOST_CATEGORIES:
                 raise InputError(
                     f'{table.where}: column "{name}" has more than {MOST_CATEGORIES:,} categories; '
@@ -27,4 +27,9 @@ def of_training_set(selection: Selection, columns: list[str]) -> dict[str, list[
 
 def one_hot(rows: Rows, column: str, categories: list[str]) -> np.ndarray:
     """A category that the training set lacks gives a row of zeros."""
-    return rows.as_names(column)[:, np.newaxis] == np.array(categories)
+    return _plain_names(rows, column)[:, np.newaxis] == np.array(categories)
+
+
+def _plain_names(rows: Rows, column: str) -> np.ndarray:
+    names, positions = np.unique(rows.as_names(column), return_inverse=True)
+    return np.array([plain_name(name) for name in names.tolist()])[positions]

@@ -26,6 +26,7 @@ _SEPARATORS = ";,|"
 _DECIMAL_COMMA = re.compile(r"[-+\N{MINUS SIGN}]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS_COMMAS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
 _THOUSANDS_POINTS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+")
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 #: A row's first line, and its cells.
 _Line = tuple[int, list[str]]
 
@@ -78,7 +79,9 @@ class DelimitedTable(Table):
         head = head[top:]
         self._has_decimal_commas = _has_decimal_commas(head, self._dialect.separator)
         first_cells = head[0][1]
-        self.has_header = len(head) == 1 or not _is_data(first_cells, [cells for _, cells in head[1:]])
+        self.has_header = len(head) == 1 or not _is_data(
+            first_cells, [cells for _, cells in head[1:]]
+        )
         self._rows_to_skip = top + 1 if self.has_header else top
         if self.has_header:
             self.columns = [cell.strip() for cell in first_cells]
@@ -89,15 +92,21 @@ class DelimitedTable(Table):
     def batches(self, columns: list[str]) -> Iterator[Rows]:
         waiting: list[_Line] = []
         size = 0
+        totals: list[int] = []
         with self.open_text() as file:
             for line in islice(self._dialect.rows(file, self.where), self._rows_to_skip, None):
                 self._check_width(*line)
+                if _TOTAL.fullmatch(line[1][0]):
+                    totals.append(line[0])
                 waiting.append(line)
                 size += len("".join(line[1]))
                 if len(waiting) * len(self.columns) >= BATCH_CELLS or size >= BATCH_BYTES:
                     yield self._as_rows(waiting, columns)
                     waiting = []
                     size = 0
+        # If the word is in other rows too, it is a class or a category.
+        if totals and totals == [line[0]]:
+            raise InputError(f"{self.where}, line {line[0]} is a total, not a sample; remove it")
         if waiting:
             yield self._as_rows(waiting, columns)
 
@@ -191,7 +200,11 @@ def _is_data(first: list[str], others: list[list[str]]) -> bool:
     others = [row for row in others if row != first] or others
     recurs = []
     for name, *cells in zip(first, *others, strict=False):
-        if name.strip() and not _is_number(name) and len(set(cells)) <= len(cells) / 2:
+        if not name.strip() or _is_number(name):
+            continue
+        if all(map(_is_number, cells)):
+            return False
+        if len(set(cells)) <= len(cells) / 2:
             recurs.append(name in cells)
     # In a column of classes, a first cell that is one of those classes is no column's name.
     if recurs:

@@ -12,7 +12,8 @@ from ddlbench.core.errors import InputError
 from ddlbench.workloads.sources.arrays import LabelledArrays
 from ddlbench.workloads.sources.labels import Labels
 from ddlbench.workloads.sources.tables import categories
-from ddlbench.workloads.sources.tables.roles import NUMERIC, Roles, listed
+from ddlbench.workloads.sources.tables.kinds import NUMERIC
+from ddlbench.workloads.sources.tables.roles import Roles, listed
 from ddlbench.workloads.sources.tables.rows import BATCH_CELLS, Rows
 from ddlbench.workloads.sources.tables.selection import HELD_OUT, TRAIN, Selection
 from ddlbench.workloads.sources.tree import last_part
@@ -61,7 +62,9 @@ def _on_disk(shape: tuple[int, ...], dtype: type) -> np.ndarray:
         return np.memmap(file, dtype, mode="w+", shape=shape)
 
 
-def _inputs(selection: Selection, columns: list[str], known: dict[str, list[str]], counts: tuple[int, int]) -> list[np.ndarray]:
+def _inputs(
+    selection: Selection, columns: list[str], known: dict[str, list[str]], counts: tuple[int, int]
+) -> list[np.ndarray]:
     arrays: list[np.ndarray] = []
     filled = [0, 0]
     for table, rows, row_splits in selection.batches(columns):
@@ -79,7 +82,10 @@ def _inputs(selection: Selection, columns: list[str], known: dict[str, list[str]
 
 def _values(rows: Rows, columns: list[str], known: dict[str, list[str]]) -> np.ndarray:
     """A single column of nested lists keeps its shape."""
-    parts = [categories.one_hot(rows, name, known[name]) if name in known else rows.as_numbers(name) for name in columns]
+    parts = [
+        categories.one_hot(rows, name, known[name]) if name in known else rows.as_numbers(name)
+        for name in columns
+    ]
     if len(parts) == 1 and parts[0].ndim > 1:
         return parts[0]
     return np.hstack([part.reshape(len(rows), -1) for part in parts])

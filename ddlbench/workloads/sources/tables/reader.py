@@ -13,15 +13,9 @@ from ddlbench.workloads.sources.tables import format_of, numeric, pictures, text
 from ddlbench.workloads.sources.tables.columnar import ArrowTable, ParquetTable
 from ddlbench.workloads.sources.tables.delimited import DelimitedTable
 from ddlbench.workloads.sources.tables.jsonlines import JsonTable
-from ddlbench.workloads.sources.tables.roles import (
-    NUMERIC,
-    Kind,
-    Roles,
-    assign,
-    column_called,
-    kinds_of,
-)
-from ddlbench.workloads.sources.tables.rows import Rows, Table, as_number, is_blank
+from ddlbench.workloads.sources.tables.kinds import NUMERIC, Kind, first_rows, kinds_of
+from ddlbench.workloads.sources.tables.roles import Roles, assign, column_called, listed
+from ddlbench.workloads.sources.tables.rows import Rows, Table, as_number, is_blank, plain_name
 from ddlbench.workloads.sources.tables.selection import (
     HELD_OUT,
     TRAIN,
@@ -83,7 +77,7 @@ def only_describes_images(tree: Folder, names: list[str]) -> bool:
     if not any(splits.split_word(name.rpartition("/")[0]) in TRAIN_NAMES for name in in_splits):
         return False
     table = _table_if_readable(tree, names)
-    return table is None or Kind.IMAGE not in kinds_of(table).values()
+    return table is None or Kind.IMAGE not in kinds_of(table, first_rows(table)).values()
 
 
 def _table_if_readable(tree: Folder, names: list[str]) -> Table | None:
@@ -123,13 +117,18 @@ def _select(
     row_splits = np.full(len(y), HELD_OUT, np.int8)
     row_splits[: sum(map(len, train_labels))] = TRAIN
     notes = list(notes)
+    if y.dtype.kind == "U":
+        y, spelling_notes = _in_commonest_spelling(y)
+        notes += spelling_notes
 
     has_class_numbers = roles.labels[0] in train[0].class_label_columns and y.ndim == 1
     if has_class_numbers and (unlabelled := y == _NO_LABEL).any():
         row_splits[unlabelled] = UNUSED
         notes.append(f"{unlabelled.sum():,} rows with the label -1 have no class, and are not used")
     if objective is None and not has_class_numbers:
-        objective = evident_objective(y[row_splits == TRAIN], f'{where}: column "{roles.labels[0]}"')
+        objective = evident_objective(
+            y[row_splits == TRAIN], f'{where}: column "{roles.labels[0]}"'
+        )
 
     if not held_out and (stated := _stated_splits(train, roles)) is not None:
         row_splits = np.where(row_splits == UNUSED, UNUSED, stated)
@@ -170,6 +169,18 @@ def _as_numbers_if_all_are(y: np.ndarray, roles: Roles) -> np.ndarray:
     names, positions = np.unique(y, return_inverse=True)
     numbers = np.array([as_number(name) for name in names])
     return numbers[positions] if np.isfinite(numbers).all() else y
+
+
+def _in_commonest_spelling(y: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """A label that was typed as Cat among many a cat is no class of its own."""
+    names, positions, counts = np.unique(y, return_inverse=True, return_counts=True)
+    commonest: dict[str, str] = {}
+    for name in names[np.argsort(-counts, kind="stable")].tolist():
+        commonest.setdefault(plain_name(name), name)
+    usual = {name: commonest[plain_name(name)] for name in names.tolist()}
+    changes = [f'"{name}" as "{usual[name]}"' for name in usual if usual[name] != name]
+    notes = [f"it reads the label {listed(changes, most=6)}"] if changes else []
+    return np.array(list(usual.values()))[positions], notes
 
 
 def _stated_splits(tables: list[Table], roles: Roles) -> np.ndarray | None:

@@ -156,6 +156,13 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def plain_name(name: str) -> str:
+    """What "Cat", "cat" and "cat." have in common. Single letters such as a and A stay apart."""
+    if len(name) == 1:
+        return name
+    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+
+
 def is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
