@@ -7,23 +7,18 @@ after every update, so its weights are never stale.
 
 import random
 import shutil
-from importlib.util import find_spec
 
 import generated_workloads as generated
+import planned_runs
 import pytest
-import ranks
 import torch
 from helpers import ROOT, serial_weights, share_of_update
-
-from ddlbench import Study
-from ddlbench.app import workflow
-from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from planned_runs import NAMES
 
 pytestmark = pytest.mark.slow
 
 SEEDS = range(18)
 EPOCHS = 3
-NAMES = [name for name, it in IMPLEMENTATIONS.items() if find_spec(it.package or "torch")]
 FILE = """
 import generated_workloads
 
@@ -65,23 +60,13 @@ def outcomes(tmp_path_factory):
     """By the seed and the implementation: what its run gave, or why planning refused it."""
     home = tmp_path_factory.mktemp("generated")
     shutil.copy(ROOT / "tests" / "generated_workloads.py", home)
-    refusals, cases = {}, {}
+    studies = {}
     for seed in SEEDS:
         file = home / f"workload{seed}.py"
         file.write_text(FILE.format(features=features_of(seed)))
-        keys = {"models": f"{file}:model", "datasets": f"{file}:data", **settings_of(seed)}
-        keys |= {"implementations": NAMES, "workers": 2, "device": "cpu", "cuts": [1 + seed % 2]}
-        keys |= {"batch_size": generated.TRAIN, "epochs": EPOCHS, "repeats": 1, "breakdown": False}
-        plan = workflow.prepare(Study(**keys), home / f"study{seed}")
-        for run in plan.runs:
-            name = f"{seed} {run.config.implementation}"
-            if reason := plan.unsupported.get(run.config.id):
-                refusals[name] = {"status": "unsupported", "reason": reason}
-            else:
-                folder = str(home / f"study{seed}" / run.path)
-                arguments = {"implementation": run.config.implementation, "folder": folder}
-                cases[name] = ranks.case(ranks.train_as_planned, run.processes, arguments)
-    return refusals | ranks.run(cases, home)
+        keys = {"models": f"{file}:model", "datasets": f"{file}:data", "cuts": [1 + seed % 2]}
+        studies[seed] = keys | settings_of(seed) | {"batch_size": generated.TRAIN, "epochs": EPOCHS}
+    return planned_runs.outcomes(studies, home)
 
 
 def serial_training(seed):
