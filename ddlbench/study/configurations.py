@@ -1,7 +1,6 @@
 """A study's distinct configurations, each with its prepared data. No model is built here."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -17,7 +16,7 @@ from ddlbench.study.parameters import Study
 from ddlbench.study.refusals import too_few_samples
 from ddlbench.study.sites import Site
 from ddlbench.workloads import channels, usercode
-from ddlbench.workloads.catalog import DATASETS, SEQUENCE_LENGTH
+from ddlbench.workloads.catalog import SEQUENCE_LENGTH
 from ddlbench.workloads.sources.prepare import prepare
 
 _MOST_VALUES_STORED = 2**26

@@ -61,7 +61,7 @@ def _outside_source(data: Data) -> Path | None:
 
 
 def _copy_source(source: Path, target: Path, listing: Path) -> None:
-    """A folder may hold much more than the dataset, so only the files that are listed are copied."""
+    """A folder may hold much more than the dataset, so only the listed files are copied."""
     if not listing.exists():
         _copy_tree(source, target)
         return

@@ -56,7 +56,7 @@ class TokenStreams:
 
 
 class Words:
-    """Numbers words in the order in which they first occur. A word is what white space separates."""
+    """Numbers words in the order in which they first occur. White space separates them."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
@@ -167,7 +167,7 @@ def _read_text(tree: Folder, name: str) -> str:
     if tree.place(name).size > MAX_BYTES:
         raise InputError(too_large)
     with tree.open(name) as file:
-        stream = gzip.open(file) if name.lower().endswith(".gz") else file
+        stream = gzip.GzipFile(fileobj=file) if name.lower().endswith(".gz") else file
         try:
             # The size of a compressed file does not say how much it holds.
             content = stream.read(MAX_BYTES + 1)

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+from collections.abc import Callable
 
 from ddlbench.workloads import images
 from ddlbench.workloads.sources import splits
@@ -16,6 +17,7 @@ class ImageFinder:
 
     def __init__(self, table: Table) -> None:
         tree = table.tree
+        self._exists: Callable[[str], bool]
         if tree.path.is_dir():
             own = (tree.path / table.name).parent.absolute()
             home, top = str(own), str(tree.path.absolute())
@@ -27,7 +29,7 @@ class ImageFinder:
             beside = {name for name in folders if name and posixpath.dirname(name) == home}
             self._exists = set(tree.names).__contains__
 
-        # Files of different splits often have the same names, so another split's folder is left out.
+        # The splits often use the same file names, so another split's folder is left out.
         split = splits.split_word(table.name) or "train"
         for_this_split = [name for name in beside if splits.split_word(last_part(name)) == split]
         for_any_split = [name for name in beside if last_part(name).lower() in _IMAGE_FOLDERS]
@@ -35,7 +37,7 @@ class ImageFinder:
         self._suffixes = [*images.SUFFIXES, *(suffix.upper() for suffix in images.SUFFIXES)]
 
     def find(self, written: str) -> str | None:
-        """An absolute path, or a name in the table's archive. Kaggle's tables leave out suffixes."""
+        """An absolute path, or a name in the table's archive. The suffix may be left out."""
         written = written.strip().replace("\\", "/")
         if images.has_image_suffix(written):
             return self._in_any_folder(written)

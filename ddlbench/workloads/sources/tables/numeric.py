@@ -1,4 +1,4 @@
-"""Columns of numbers as arrays. They are kept in temporary files, so they need not fit in memory."""
+"""Columns of numbers as arrays. These are in temporary files, so they need not fit in memory."""
 
 import math
 import re

@@ -20,7 +20,7 @@ from ddlbench.workloads.sources.tables.kinds import (
 from ddlbench.workloads.sources.tables.rows import Rows, Table
 
 _MOST_COLUMNS_LISTED = 20
-#: The usual names of a label's column. Those of a later group count only if no earlier one is there.
+#: The usual names of a label's column. A later group counts only if no earlier one is there.
 _LABEL_NAMES = (
     ("label", "labels"),
     ("target", "targets", "y", "class"),

@@ -143,7 +143,7 @@ class Table(ABC):
     @contextmanager
     def open_text(self) -> Iterator[IO[str]]:
         with self.tree.open(self.name) as file:
-            stream: Any = gzip.open(file) if self.name.lower().endswith(".gz") else file  # noqa: SIM115
+            stream: Any = gzip.GzipFile(fileobj=file) if self.name.lower().endswith(".gz") else file
             try:
                 yield io.TextIOWrapper(stream, encoding="utf-8-sig", newline="")
             except UnicodeDecodeError:
