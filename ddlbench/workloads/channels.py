@@ -48,14 +48,18 @@ def _convolves_its_input(model: Model, data: Data) -> bool:
 
     shapes = []
 
-    def note_shape(layer: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
-        shapes.append(list(inputs[0].shape[1:]))
+    class Convolutions(torch.overrides.TorchFunctionMode):
+        def __torch_function__(
+            self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if function is torch.conv2d:
+                shapes.append(args[0].shape)
+            return function(*args, **(kwargs or {}))
 
     # A model that is given the wrong axes may fail in any way. Inspection reports real faults.
     with suppress(Exception), torch.device("meta"), torch.no_grad():
         module = models.build(model, data, seed=0).eval()
-        for layer in module.modules():
-            if isinstance(layer, torch.nn.Conv2d):
-                layer.register_forward_pre_hook(note_shape)
-        module(torch.empty(2, *data.shape))
-    return shapes[:1] == [data.shape]
+        with Convolutions():
+            module(torch.empty(2, *data.shape))
+    # If nothing has moved the axes, the image's rows are where a convolution expects channels.
+    return bool(shapes) and len(shapes[0]) == 1 + len(data.shape) and shapes[0][1] == data.shape[0]

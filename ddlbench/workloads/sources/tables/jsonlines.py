@@ -30,10 +30,15 @@ class JsonTable(Table):
         with self.open_text() as file:
             self._is_a_list = file.read(2**12).lstrip().startswith("[")
         with self.open_text() as file:
-            head = islice(self._records(file), _HEAD_RECORDS)
-            self.columns = list(dict.fromkeys(chain.from_iterable(it for _, _, it in head)))
+            head = [fields for _, _, fields in islice(self._records(file), _HEAD_RECORDS)]
+        self.columns = list(dict.fromkeys(chain.from_iterable(head)))
         if not self.columns:
             raise InputError(f"{self.where} is empty")
+        if len(head) == 1 and all(isinstance(cell, dict | list) for cell in head[0].values()):
+            raise InputError(
+                f"{self.where} is one JSON object, not a record for each sample; "
+                'from pandas, save it with orient="records"'
+            )
 
     def batches(self, columns: list[str]) -> Iterator[Rows]:
         most = min(_MOST_BATCH_RECORDS, max(1, BATCH_CELLS // len(self.columns)))
