@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 import yaml
 
 from ddlbench import Study, notebook
@@ -147,8 +148,6 @@ def _fork_server():
 
 def serial_weights(build, loss_of, steps, **sgd):
     """Plain PyTorch, from the seed of a study's first repeat: the weights before and after."""
-    import torch
-
     torch.manual_seed(0)
     model = build()
     model.train()
@@ -165,7 +164,8 @@ def share_of_update(weights, initial, expected):
     """How far the weights are from those expected, as a share of all that training changed."""
 
     def distance(state):
-        return sum(float((state[name] - it).double().square().sum()) for name, it in expected.items())
+        numbers = {name: it for name, it in expected.items() if it.dtype != torch.bool}
+        return sum(float((state[name] - it).abs().square().sum()) for name, it in numbers.items())
 
     return (distance(weights) / distance(initial)) ** 0.5
 

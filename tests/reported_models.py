@@ -161,6 +161,13 @@ class Sparse(Around):
         return Bucketed()
 
 
-class Lazy(Around):
+class ChangedView(Around):
+    """A block returns a view, which is then changed in place."""
+
     def part(self):
-        return nn.Sequential(nn.LazyLinear(WIDTH), nn.Tanh())
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Unflatten(1, (2, -1)))
+
+    def forward(self, x):
+        hidden = self.middle(self.first(x))
+        hidden += 1
+        return self.head(hidden.flatten(1))

@@ -30,13 +30,16 @@ Pooling = Literal["values", "whole", "argmax", "mean", "rms", "loss"]
 
 @dataclass(frozen=True, kw_only=True)
 class Calling:
-    """How the model is called on a sample that is a dict."""
+    """How the model is called. The first two are for a sample that is a dict."""
 
     #: The name under which the forward method takes the labels, if it takes them.
     labels_as: str | None = None
     #: Whether the only input is passed by position, as the forward method does not know its
     #: name. Several inputs are then passed as one dict.
     by_position: bool = False
+    #: Whether its forward pass takes a gradient itself, as a model of forces does. Evaluation
+    #: then has to leave gradients on.
+    needs_gradients: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +88,12 @@ class Traits:
     #: Weights with a hook on their gradient, before it is accumulated and after.
     gradient_hooks: list[str] = field(default_factory=list)
     accumulation_hooks: list[str] = field(default_factory=list)
-    #: Blocks whose weights are also used while the block is not being called.
+    #: Weights that are complex, or have another type than fp32.
+    unusual_types: list[str] = field(default_factory=list)
+    #: Blocks whose weights are also used while the block is not being called, or get a gradient
+    #: that does not come through the block's output.
     open_blocks: list[str] = field(default_factory=list)
+    #: Whether it returns an object in which the frameworks would not find the tensors.
+    hides_outputs: bool = False
     #: Whether any module has a hook, or a `train` method of its own.
     is_customised: bool = False

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddlbench.implementations.base import Setup
 from ddlbench.implementations.distributed import Distributed
+from ddlbench.workloads import outputs
 
 # As in every implementation, buffers are shared only before an evaluation. torch renamed the flag.
 _IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
@@ -29,6 +30,8 @@ def options(setup: Setup) -> dict[str, Any]:
 class DDP(Distributed):
     def wrap(self) -> nn.Module:
         device = self.setup.world.device
+        if self.setup.workload.model.traits.hides_outputs:
+            outputs.expose_tensors(self.module)
         self.parallel = DistributedDataParallel(
             super().wrap(),
             device_ids=[device] if device.type == "cuda" else None,

@@ -9,7 +9,7 @@ from ddlbench.core.mesh import Mesh
 from ddlbench.implementations.base import State
 from ddlbench.implementations.descriptions import fsdp_mesh, mesh_of_layout
 from ddlbench.implementations.distributed import Distributed
-from ddlbench.workloads import blocks
+from ddlbench.workloads import blocks, outputs
 
 
 class FSDP(Distributed):
@@ -22,8 +22,10 @@ class FSDP(Distributed):
             mesh = fsdp_mesh(self.setup.config)
         device_mesh = _device_mesh(mesh, self.setup.config.device)
         blocks.keep_weights_in_place(self.module)
-        open_blocks = self.setup.workload.model.traits.open_blocks
-        for unit in [*blocks.shards(self.module, open_blocks), self.module]:
+        traits = self.setup.workload.model.traits
+        if traits.hides_outputs:
+            outputs.expose_tensors(self.module)
+        for unit in [*blocks.shards(self.module, traits.open_blocks), self.module]:
             fully_shard(unit, mesh=device_mesh)
         self.optimizer = self.setup.optimizer(self.module.parameters(), prime=False)
         return self.module

@@ -5,6 +5,7 @@ import threading
 from typing import Any
 
 import horovod.torch as hvd
+import torch
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 from torch import Tensor, nn
 
@@ -46,7 +47,10 @@ class Horovod(PyTorch):
         return hvd.allreduce(vector, op=hvd.Sum)
 
     def share_buffers(self) -> None:
-        hvd.broadcast_parameters(dict(self.module.named_buffers()), root_rank=0)
+        """They travel as bytes, since Horovod knows neither boolean nor complex tensors."""
+        for buffer in self.module.buffers():
+            first = hvd.broadcast(buffer.flatten().contiguous().view(torch.uint8), root_rank=0)
+            buffer.data.copy_(first.view(buffer.dtype).view(buffer.shape))
 
     @staticmethod
     def collectives(world: World) -> Collectives:

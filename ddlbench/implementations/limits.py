@@ -43,7 +43,7 @@ def of_allreduce(config: Config, model: Model) -> str | None:
 def of_horovod(config: Config, model: Model) -> str | None:
     if model.traits.branches and model.traits.sparse_gradients:
         return _sparse(config, model)
-    return _accumulated_twice(config, model)
+    return _unusual_types(config, model) or _accumulated_twice(config, model)
 
 
 def of_fsdp(config: Config, model: Model) -> str | None:
@@ -51,12 +51,20 @@ def of_fsdp(config: Config, model: Model) -> str | None:
     if traits.scalars:
         return f"fsdp cannot shard {traits.scalars[0]}, which has no axes; give it the shape (1,)"
     hooked = traits.gradient_hooks + traits.accumulation_hooks
-    return _sparse(config, model) or _hooks(config, hooked) or _branches(config, model)
+    return (
+        _sparse(config, model)
+        or _unusual_types(config, model)
+        or _hooks(config, hooked)
+        or _branches(config, model)
+    )
 
 
 def of_deepspeed(config: Config, model: Model) -> str | None:
+    if config.zero_stage == 3 and model.calling.needs_gradients:
+        return "zero_stage 3 frees weights that a gradient within the forward pass needs; use 2"
     return (
         _sparse(config, model)
+        or _unusual_types(config, model)
         or _hooks(config, model.traits.accumulation_hooks)
         or _branches(config, model)
         or _accumulated_twice(config, model)
@@ -76,6 +84,12 @@ def _sparse(config: Config, model: Model) -> str | None:
     if names := model.traits.sparse_gradients:
         cause = f"{config.implementation} cannot send the sparse gradient of {names[0]}"
         return f"{cause}; build it with sparse=False"
+    return None
+
+
+def _unusual_types(config: Config, model: Model) -> str | None:
+    if names := model.traits.unusual_types:
+        return f"{config.implementation} needs weights in fp32, but {names[0]} has another type"
     return None
 
 

@@ -36,6 +36,11 @@ class PyTorch(Trainer):
         self.correction: Tensor | None = None
 
         blocks.recompute(self.module, config.checkpoint)
+        if self.share.replicas > 1 or self.normaliser.is_needed:
+            # A sparse gradient may share its values with that of another tensor. DDP divides it in
+            # place during the backward pass, which would also change the other.
+            for name in setup.workload.model.traits.sparse_gradients:
+                self.module.get_parameter(name).register_hook(torch.clone)
         if config.precision == "fp16" and config.phase == "training":
             self.scaler = torch.amp.GradScaler(config.device)
         self.network = self.wrap()

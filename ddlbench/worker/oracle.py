@@ -61,7 +61,7 @@ def train(
             staleness.drain()
             if held_out:
                 model.eval()
-                with torch.no_grad():
+                with torch.set_grad_enabled(setup.workload.model.calling.needs_gradients):
                     course.eval_losses.append(_held_out_loss(setup, held_out))
                 model.train()
     optimizer.zero_grad()
@@ -90,7 +90,7 @@ def _loss(setup: Setup, batch: Batch) -> Tensor:
 
 def _held_out_loss(setup: Setup, batch: Batch) -> float:
     if setup.workload.model.scoring.has_eval_loss:
-        return float(_loss(setup, batch))
+        return float(_loss(setup, batch).detach())
     _output(setup, batch)
     return math.nan
 

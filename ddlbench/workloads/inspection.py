@@ -96,10 +96,13 @@ class Inspection:
         """The model's layers, or the reason why a pipeline cannot have them."""
         if self.module is None:
             return "the model cannot be cut, because it cannot be built without its weights"
+        if self.model.calling.needs_gradients:
+            return "the model takes a gradient in its forward pass, which cannot cross a cut"
         if self.model.scoring.own_loss:
             return "the model computes its own loss, which a pipeline's last stage has to do"
         try:
-            return Layers(self.module, self.workload, on_meta=not self.is_tiny)
+            with warnings.catch_warnings(action="ignore"):
+                return Layers(self.module, self.workload, on_meta=not self.is_tiny)
         except Unsupported as reason:
             return str(reason)
         except Exception as error:
@@ -267,6 +270,8 @@ def _rehearse(inspection: Inspection, study: Path | None) -> None:
         data = inspection.workload.data
         if not (is_users_model or data.code or data.label_shape):
             return  # Nothing here is the user's.
+        if is_users_model:
+            inspection.workload = calling.with_evaluation_settled(current())
         inspection.workload = weighting.with_weighting(current())
         if is_users_model:
             with suppress(Unknowable):
@@ -307,6 +312,8 @@ def _with_backward_pass(trial: Trial, inspection: Inspection) -> Workload:
     found = replace(
         workload.model.traits,
         is_reentrant=backward.is_reentrant,
+        hides_outputs=backward.hides_outputs,
+        open_blocks=sorted({*workload.model.traits.open_blocks, *backward.bypassed_blocks}),
         accumulated_twice=backward.accumulated_twice,
         sparse_gradients=sorted({*workload.model.traits.sparse_gradients, *backward.sparse}),
     )

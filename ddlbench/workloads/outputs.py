@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ddlbench.workloads import nested
 from ddlbench.workloads.torchlosses import LossCall
@@ -18,6 +19,23 @@ class Watched:
     calls: list[LossCall]
 
 
+class Exposed(NamedTuple):
+    """A model's output, and beside it the tensors that are inside it."""
+
+    output: Any
+    tensors: list[Tensor]
+
+
+def expose_tensors(model: nn.Module) -> None:
+    """DDP and FSDP follow the backward pass from the tensors that they find in the output."""
+    model.register_forward_hook(lambda _, inputs, output: Exposed(output, tensors_of(output)))
+
+
+def visible_tensors(output: Any) -> list[Tensor]:
+    """Those that every framework finds: the ones in plain tuples, lists and dicts."""
+    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+
+
 def logits(output: Any) -> Any:
     """The `logits` of an object or a dict. Anything else is returned as it is."""
     if isinstance(output, Mapping) and "logits" in output:
@@ -26,10 +44,25 @@ def logits(output: Any) -> Any:
 
 
 def tensors_of(output: Any) -> list[Tensor]:
-    """Those of an object whose fields we cannot list are its logits and its loss."""
-    if isinstance(output, Watched):
-        output = output.output
-    return nested.tensors(output) or nested.tensors([logits(output), own_loss(output)])
+    """All that can be reached, also through the attributes of an object of any class."""
+    reached = []
+    visited = set()
+
+    def visit(value: Any) -> None:
+        if isinstance(value, Tensor):
+            reached.append(value)
+        elif id(value) not in visited and not callable(value):
+            visited.add(id(value))
+            if isinstance(value, Mapping):
+                value = value.values()
+            elif not isinstance(value, tuple | list):
+                value = getattr(value, "__dict__", {}).values()
+            for item in value:
+                visit(item)
+
+    output = output.output if isinstance(output, Watched) else output
+    visit(output)
+    return reached or nested.tensors(output) or nested.tensors([logits(output), own_loss(output)])
 
 
 def predictions(output: Any) -> Tensor | None:

@@ -21,7 +21,7 @@ from ddlbench.workloads.batches import Batch, Batches, Inputs, Labels
 from ddlbench.workloads.copies import arranged
 from ddlbench.workloads.metrics import Metric
 from ddlbench.workloads.objectives import Loss, Objective
-from ddlbench.workloads.outputs import Watched
+from ddlbench.workloads.outputs import Exposed, Watched
 from ddlbench.workloads.torchlosses import TorchLosses
 from ddlbench.workloads.userdata import LABEL_KEYS, Parts
 
@@ -60,6 +60,9 @@ class Workload:
     def with_model(self, **changes: Any) -> Self:
         """The same workload, with these fields of its model's record changed."""
         return replace(self, model=replace(self.model, **changes))
+
+    def with_traits(self, **changes: Any) -> Self:
+        return self.with_model(traits=replace(self.model.traits, **changes))
 
     def with_scoring(self, **changes: Any) -> Self:
         return self.with_model(scoring=replace(self.model.scoring, **changes))
@@ -107,14 +110,21 @@ class Workload:
 
     def forward(self, module: Callable[..., Any], inputs: Inputs) -> Output:
         """Call the model, or a framework's wrapper around it."""
-        if isinstance(inputs, Tensor) and not self.model.scoring.own_loss:
-            return module(inputs)
-        positional, named = self.arguments(inputs)
         if not self.model.scoring.own_loss:
-            return module(*positional, **named)
+            return self._call(module, inputs)
         with TorchLosses() as watch:
-            output = module(*positional, **named)
+            output = self._call(module, inputs)
         return Watched(output, watch.calls)
+
+    def _call(self, module: Callable[..., Any], inputs: Inputs) -> Output:
+        if self.model.calling.needs_gradients and not torch.is_grad_enabled():
+            with torch.inference_mode(False), torch.enable_grad():
+                # A tensor that was made in inference mode can have no gradient, but its copy can.
+                output = self._call(module, nested.map_tensors(torch.clone, inputs))
+            return nested.map_tensors(Tensor.detach, output)
+        positional, named = self.arguments(inputs)
+        output = module(*positional, **named)
+        return output.output if isinstance(output, Exposed) else output
 
     # The batches.
 

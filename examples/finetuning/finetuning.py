@@ -35,7 +35,9 @@ def model(input_shape: tuple[int, ...], num_classes: int) -> nn.Module:
 def images(count: int) -> TensorDataset:
     """The class is the channel that is brightest."""
     labels = torch.multinomial(FREQUENCIES, count, replacement=True)
-    return TensorDataset(torch.randn(count, 3, 8, 8) + 2 * torch.eye(3)[labels, :, None, None], labels)
+    return TensorDataset(
+        torch.randn(count, 3, 8, 8) + 2 * torch.eye(3)[labels, :, None, None], labels
+    )
 
 
 def data() -> dict[str, object]:

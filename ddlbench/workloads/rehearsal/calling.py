@@ -31,6 +31,20 @@ def calling_of(module: nn.Module, inputs: Any) -> Calling:
     return Calling(labels_as=named or (label_key if takes_any_name else None))
 
 
+def with_evaluation_settled(trial: Trial) -> Workload:
+    """A model that fails in evaluation mode may only need its gradients left on."""
+    workload = trial.workload
+    inputs, _ = trial.batch(range(2))
+    try:
+        trial.forward(inputs, training=False)
+    except Fault:
+        workload = workload.with_model(
+            calling=replace(workload.model.calling, needs_gradients=True)
+        )
+        replace(trial, workload=workload).forward(inputs, training=False)
+    return workload
+
+
 def with_loss_settled(trial: Trial) -> Workload:
     """Find out where the loss comes from, and check that it can take what the model returns."""
     inputs, labels = trial.batch(range(trial.size))

@@ -1,9 +1,8 @@
 """What a model does in its two passes that some implementations cannot follow."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from ddlbench.core.errors import Unsupported
 from ddlbench.workloads import blocks, flops, nested, outputs
 from ddlbench.workloads.faults import Fault
 from ddlbench.workloads.layers import overrides_train
+from ddlbench.workloads.outputs import Watched
 from ddlbench.workloads.rehearsal.trial import Trial, Unknowable
 from ddlbench.workloads.workload import Workload
 
@@ -37,6 +37,7 @@ def as_built(module: nn.Module) -> Traits:
     has_hooks = bool(has_module_hooks or gradient_hooks or accumulation_hooks)
     return Traits(
         scalars=[name for name, weight in module.named_parameters() if weight.dim() == 0],
+        unusual_types=[name for name, it in trained.items() if it.dtype != torch.float32],
         sparse_gradients=[
             f"{name}.weight".lstrip(".")
             for name, part in module.named_modules()
@@ -71,10 +72,7 @@ def with_forward_traits(trial: Trial) -> Workload:
         if len(courses) == 1:
             attempts += [(place, it) for it in range(min(course.conditions, _MOST_CONDITIONS))]
     branches = branches or any(course != courses[0] for course in courses)
-    traits = replace(
-        trial.workload.model.traits, branches=branches, open_blocks=sorted(open_blocks)
-    )
-    return trial.workload.with_model(traits=traits)
+    return trial.workload.with_traits(branches=branches, open_blocks=sorted(open_blocks))
 
 
 class _Course(TorchFunctionMode):
@@ -142,16 +140,25 @@ class Backward:
     def __init__(self, trial: Trial) -> None:
         module, workload = trial.module, trial.workload
         inputs, labels = trial.batch(range(trial.size))
-        output = trial.forward(inputs)
+        with _noting_exits(module) as exits:
+            output = trial.forward(inputs)
         with trial.reporting("the loss"):
             loss = workload.objective.loss(output, labels, trial.size).mean
         if not loss.requires_grad:
             raise Fault(f"the loss does not depend on any weight of {workload.model.name}")
 
         self.is_reentrant = any("CheckpointFunction" in it.name() for it in _graph([loss]))
-        behind_output = {
-            id(getattr(it, "variable", None)) for it in _graph(outputs.tensors_of(output))
-        }
+        results = outputs.tensors_of(output)
+        visible = outputs.visible_tensors(output.output if isinstance(output, Watched) else output)
+        self.hides_outputs = len(visible) < len(results)
+        #: The blocks whose weights the loss also reaches by another way than their output.
+        self.bypassed_blocks = [
+            name
+            for name, block in module.named_modules()
+            if block in exits
+            and _weights_behind([loss], exits[block]) & {id(it) for it in block.parameters()}
+        ]
+        behind_output = _weights_behind(results)
         trained = {name: it for name, it in module.named_parameters() if it.requires_grad}
         accumulations: Counter[str] = Counter()
         sparse = []
@@ -189,9 +196,28 @@ def backward_flops(trial: Trial) -> int | None:
     return None
 
 
-def _graph(results: list[Tensor]) -> Iterator[Any]:
-    """The nodes that a backward pass from these reaches. Those with a `variable` are weights."""
-    visited = set()
+@contextmanager
+def _noting_exits(module: nn.Module) -> Iterator[dict[nn.Module, list[Any]]]:
+    """For each block that is called, the nodes of its outputs in the autograd graph."""
+    exits: dict[nn.Module, list[Any]] = defaultdict(list)
+
+    def note(block: nn.Module, inputs: Any, output: Any) -> None:
+        exits[block] += [tensor.grad_fn for tensor in outputs.visible_tensors(output)]
+
+    with ExitStack() as hooks:
+        for block in blocks.shards(module):
+            hooks.enter_context(block.register_forward_hook(note))
+        yield exits
+
+
+def _weights_behind(results: list[Tensor], barriers: Iterable[Any] = ()) -> set[int]:
+    """The ids of the weights that a backward pass reaches without passing the barriers."""
+    return {id(node.variable) for node in _graph(results, barriers) if hasattr(node, "variable")}
+
+
+def _graph(results: list[Tensor], barriers: Iterable[Any] = ()) -> Iterator[Any]:
+    """The nodes that a backward pass from these reaches."""
+    visited = set(barriers)
     waiting = [result.grad_fn for result in results]
     while waiting:
         node = waiting.pop()

@@ -1,6 +1,7 @@
 """The samples and the model of a rehearsal."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -61,7 +62,11 @@ class Trial:
         self.module.train(training)
         # A model may change its inputs in place.
         inputs = nested.map_tensors(lambda it: it.to(device_of(self.module), copy=True), inputs)
-        with self.reporting(self.workload.model.name), torch.set_grad_enabled(training):
+        with (
+            self.reporting(self.workload.model.name),
+            torch.set_grad_enabled(training),
+            warnings.catch_warnings(action="ignore"),
+        ):
             return self.workload.forward(self.module, inputs)
 
     def with_values(self, output: Output) -> Output:
@@ -75,8 +80,9 @@ class Trial:
             leaf = tensor.detach()
             if tensor.is_meta:
                 # These suit a loss that expects probabilities, as well as one that expects logits.
-                make = torch.rand if tensor.is_floating_point() else torch.zeros
-                leaf = make(tensor.shape, dtype=tensor.dtype)
+                leaf = torch.zeros(tensor.shape, dtype=tensor.dtype)
+                if leaf.is_floating_point():
+                    leaf.uniform_()
             return leaf.requires_grad_(tensor.requires_grad)
 
         return nested.map_tensors(as_leaf, output)
