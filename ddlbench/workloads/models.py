@@ -48,6 +48,8 @@ def torchvision_names() -> list[str]:
 def _built_in(name: str, data: Data) -> nn.Module:
     if name not in catalog.LANGUAGE_MODELS:
         return vision.build(name, tuple(data.shape), data.classes)
+    if data.kind == "texts":
+        raise Unsupported(f"{name} predicts words, not labels; set objective: causal-lm")
     if data.kind != "tokens":
         raise Unsupported(f"{name} takes text")
     return language.build(name, length=data.shape[0], vocabulary=data.classes)

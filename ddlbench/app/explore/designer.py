@@ -52,7 +52,7 @@ class Designer:
         }
         self.other_names = {
             "models": _text_box("other models", hint="alexnet, net.py:factory"),
-            "datasets": _text_box("other data", hint="a folder, an archive, an .npz file"),
+            "datasets": _text_box("other data", hint="a folder, an archive, a table"),
         }
         self.fields = {
             "site": widgets.Combobox(
@@ -150,4 +150,4 @@ class Designer:
         jobs = jobs_of(plan, plan.to_do(None))
         heading = Text(f"The plan: {len(plan.runs):,} runs in {len(jobs):,} jobs", "h4")
         cost = [overview.cost_bound(jobs)] if plan.site.enforces_time_limits else []
-        self.plan.value = html(heading, *cost, *overview.runs(plan))
+        self.plan.value = html(heading, *cost, *overview.datasets(plan), *overview.runs(plan))
