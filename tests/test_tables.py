@@ -192,7 +192,11 @@ def test_kaggles_digits_whose_test_file_has_no_labels(tmp_path, entry):
 def write_hugging_face_images(path, levels, labels):
     features = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel"}}
     table = pa.table(
-        {"image": [{"bytes": grey(level), "path": None} for level in levels], "label": labels},
+        {
+            "image_file_path": [f"/elsewhere/{level}.png" for level in levels],
+            "image": [{"bytes": grey(level), "path": None} for level in levels],
+            "label": labels,
+        },
         metadata={"huggingface": json.dumps({"info": {"features": features}})},
     )
     path.parent.mkdir(parents=True, exist_ok=True)

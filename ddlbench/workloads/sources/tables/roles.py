@@ -183,7 +183,9 @@ def _evident_inputs(kinds: dict[str, Kind]) -> list[str]:
         return [name for name in candidates if kinds[name] in wanted]
 
     texts = [name for name in of_kind(Kind.PROSE) if name.lower() == "text"]
-    if named := of_kind(Kind.IMAGE) or texts or of_kind(Kind.TOKENS):
+    # Beside the image, there may be the path that it came from.
+    pictures = [name for name in of_kind(Kind.IMAGE) if name.lower() in ("image", "img")]
+    if named := pictures or of_kind(Kind.IMAGE) or texts or of_kind(Kind.TOKENS):
         return named if len(named) == 1 else []
     if of_kind(Kind.PROSE):
         is_alone = len(of_kind(Kind.PROSE, *NUMERIC)) == 1
