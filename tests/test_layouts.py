@@ -123,7 +123,7 @@ def test_tiny_imagenet_takes_its_held_out_classes_from_the_annotations(tmp_path,
         "tiny/train/n01/images/n01_0.JPEG": grey(10),
         "tiny/val/images/val_0.JPEG": grey(21),
         "tiny/val/images/val_1.JPEG": grey(11),
-        "tiny/val/val_annotations.txt": "val_0.JPEG\tn02\t0\t0\t9\t9\r\nval_1.JPEG\tn01\t0\t0\t9\t9",
+        "tiny/val/val_annotations.txt": "val_0.JPEG\tn02\t0\t0\t9\t9\r\nval_1.JPEG\tn01",
         "tiny/test/images/test_0.JPEG": grey(99),
     }
     write(tmp_path, files | {"tiny.zip": zip_of(files)})
