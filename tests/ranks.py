@@ -129,7 +129,8 @@ def train_as_planned(world, implementation, folder):
     folder = Path(folder)
     task, study = load_task(folder), folder.parents[1]
     world.devices[:] = world.devices[:1] * (task.config.workers // task.processes)
-    setup = runs.setup_of(task, world, study)
+    # With no threads there are no loader processes, which would take most of the time.
+    setup = runs.setup_of(replace(task, config=replace(task.config, threads=0)), world, study)
     training = trained(setup, study)
     status = training.figures()["status"]
     weights.save(training.trainer, folder)

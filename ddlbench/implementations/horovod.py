@@ -44,12 +44,14 @@ class Horovod(PyTorch):
             super().update(lr)
 
     def sum_over_replicas(self, vector: Tensor) -> Tensor:
-        return hvd.allreduce(vector, op=hvd.Sum)
+        # Horovod's own names are numbered, and differ where the ranks have used different weights.
+        return hvd.allreduce(vector, name=f"sum of {len(vector)} values", op=hvd.Sum)
 
     def share_buffers(self) -> None:
         """They travel as bytes, since Horovod knows neither boolean nor complex tensors."""
-        for buffer in self.module.buffers():
-            first = hvd.broadcast(buffer.flatten().contiguous().view(torch.uint8), root_rank=0)
+        for name, buffer in self.module.named_buffers():
+            as_bytes = buffer.flatten().contiguous().view(torch.uint8)
+            first = hvd.broadcast(as_bytes, root_rank=0, name=f"buffer {name}")
             buffer.data.copy_(first.view(buffer.dtype).view(buffer.shape))
 
     @staticmethod

@@ -61,7 +61,8 @@ class Pipelining(Staged):
         inputs = [stand_in] if self.is_first else []
         for batch in batches:
             self.waiting.extend(setup.workload.split(batch, self.local_sizes))
-            self.losses = losses = []
+            losses: list[Tensor] = []
+            self.losses = losses
             self.schedule.step(*inputs, target=stand_in if self.is_last else None)
             setup.meter.sent_bytes[self.stage] += self.sent_bytes_per_pass * microbatches
             self.sum_gradients()

@@ -166,7 +166,7 @@ class _BatchNormGroups:
             return forward(x)
         tracks = norm.track_running_stats
         norm.track_running_stats = False
-        normalised = []
+        normalised: list[Tensor] = []
         by_sample = x.unflatten(0, (-1, rows_per_sample))
         for microbatch, calls in zip(by_sample.split(sizes), updates, strict=True):
             groups = [part.flatten(0, 1) for part in microbatch.tensor_split(self.replicas[norm])]

@@ -179,7 +179,7 @@ class Batches(Dataset):
 class _Sealed:
     """A DataLoader would turn the tuples in a batch into lists, which mean something else."""
 
-    batch: StoredBatch
+    batch: Any
 
     def pin_memory(self) -> "_Sealed":
         return _Sealed(nested.map_tensors(Tensor.pin_memory, self.batch))

@@ -105,9 +105,8 @@ def _without_values() -> Iterator[None]:
 def _on_each_new_weight(replace: Callable[[nn.Parameter], nn.Parameter | None]) -> Iterator[None]:
     """A layer registers each weight before it initialises it, so before its memory is touched."""
 
-    def hook(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-        is_made = parameter is not None and not nn.parameter.is_lazy(parameter)
-        return replace(parameter) if parameter is not None and is_made else None
+    def hook(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
+        return None if parameter is None or nn.parameter.is_lazy(parameter) else replace(parameter)
 
     with register_module_parameter_registration_hook(hook):
         yield

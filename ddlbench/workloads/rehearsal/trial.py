@@ -107,7 +107,7 @@ class Trial:
             stride += 1
         return place * stride % count
 
-    def _stored_batch(self, training: bool) -> tuple[Tensor, Tensor]:
+    def _stored_batch(self, training: bool) -> tuple[Any, Any]:
         workload, data = self.workload, self.workload.data
         is_stored = self.study is not None and data.location is not None
         if not is_stored or not self.is_real:
