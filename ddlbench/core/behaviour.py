@@ -40,6 +40,9 @@ class Calling:
     #: Whether its forward pass takes a gradient itself, as a model of forces does. Evaluation
     #: then has to leave gradients on.
     needs_gradients: bool = False
+    #: Whether it changes its inputs in place. It is then given copies, because micro-batches are
+    #: views of one tensor, and autograd would take a change to one for a change to all.
+    changes_inputs: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

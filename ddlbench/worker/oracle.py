@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from ddlbench.implementations.base import Setup
 from ddlbench.worker import heartbeat
+from ddlbench.workloads import nested
 from ddlbench.workloads.batches import Batch
 
 
@@ -78,7 +79,8 @@ def _plain_optimizer(setup: Setup, parameters: list[nn.Parameter]) -> torch.opti
 
 
 def _output(setup: Setup, batch: Batch) -> Any:
-    positional, named = setup.workload.arguments(batch.inputs)
+    # The held-out batch is used more than once, and a model may change its inputs.
+    positional, named = nested.map_tensors(torch.clone, setup.workload.arguments(batch.inputs))
     return setup.model(*positional, **named)
 
 

@@ -271,7 +271,7 @@ def _rehearse(inspection: Inspection, study: Path | None) -> None:
         if not (is_users_model or data.code or data.label_shape):
             return  # Nothing here is the user's.
         if is_users_model:
-            inspection.workload = calling.with_evaluation_settled(current())
+            inspection.workload = calling.with_forward_settled(current())
         inspection.workload = weighting.with_weighting(current())
         if is_users_model:
             with suppress(Unknowable):

@@ -66,11 +66,21 @@ class _Tracer(fx.Tracer):
         def forward(root: nn.Module, x: Any) -> Any:
             if _has_backward_hooks(root):
                 raise TraceError("a trace would lose the model's backward hook")
-            positional, named = self.workload.arguments(_fields_of(x, self.inputs))
+            positional, named = self.workload.arguments(self._fields_of(x, self.inputs))
             # This runs the model's own hooks, which calling its forward method would skip.
             return self._flattened(root._call_impl(*positional, **named))
 
         return super().create_args_for_root(forward, is_module)
+
+    def _fields_of(self, proxy: Any, example: Any) -> Any:
+        """The example's structure, with a part of the proxy for each of its fields."""
+        if isinstance(example, dict):
+            return {key: self._fields_of(proxy[key], field) for key, field in example.items()}
+        if type(example) is tuple:
+            return tuple(self._fields_of(proxy[index], it) for index, it in enumerate(example))
+        if isinstance(example, Tensor) and self.workload.model.calling.changes_inputs:
+            return proxy.clone()
+        return None if example is None else proxy
 
     def _flattened(self, output: Any) -> Any:
         if isinstance(output, fx.Proxy):
@@ -89,15 +99,6 @@ class _Tracer(fx.Tracer):
         if not proxies:
             raise TraceError(f"a trace cannot return a {type(output).__name__}")
         return tuple(proxies)
-
-
-def _fields_of(proxy: Any, example: Any) -> Any:
-    """The example's structure, with a part of the proxy for each of its fields."""
-    if isinstance(example, dict):
-        return {key: _fields_of(proxy[key], field) for key, field in example.items()}
-    if type(example) is tuple:
-        return tuple(_fields_of(proxy[index], field) for index, field in enumerate(example))
-    return None if example is None else proxy
 
 
 def _has_backward_hooks(module: nn.Module) -> bool:

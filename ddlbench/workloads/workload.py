@@ -61,6 +61,9 @@ class Workload:
         """The same workload, with these fields of its model's record changed."""
         return replace(self, model=replace(self.model, **changes))
 
+    def with_calling(self, **changes: Any) -> Self:
+        return self.with_model(calling=replace(self.model.calling, **changes))
+
     def with_traits(self, **changes: Any) -> Self:
         return self.with_model(traits=replace(self.model.traits, **changes))
 
@@ -122,6 +125,8 @@ class Workload:
                 # A tensor that was made in inference mode can have no gradient, but its copy can.
                 output = self._call(module, nested.map_tensors(torch.clone, inputs))
             return nested.map_tensors(Tensor.detach, output)
+        if self.model.calling.changes_inputs:
+            inputs = nested.map_tensors(torch.clone, _unwrapped(inputs))
         positional, named = self.arguments(inputs)
         output = module(*positional, **named)
         return output.output if isinstance(output, Exposed) else output

@@ -31,18 +31,23 @@ def calling_of(module: nn.Module, inputs: Any) -> Calling:
     return Calling(labels_as=named or (label_key if takes_any_name else None))
 
 
-def with_evaluation_settled(trial: Trial) -> Workload:
-    """A model that fails in evaluation mode may only need its gradients left on."""
-    workload = trial.workload
+def with_forward_settled(trial: Trial) -> Workload:
+    """Find out whether the model changes its inputs, and whether evaluation needs gradients."""
     inputs, _ = trial.batch(range(2))
-    try:
-        trial.forward(inputs, training=False)
-    except Fault:
-        workload = workload.with_model(
-            calling=replace(workload.model.calling, needs_gradients=True)
-        )
-        replace(trial, workload=workload).forward(inputs, training=False)
-    return workload
+    versions = []
+
+    def note_versions(module: nn.Module, *arguments: Any) -> None:
+        versions.extend((tensor, tensor._version) for tensor in nested.tensors(arguments))
+
+    workload = trial.workload
+    with trial.module.register_forward_pre_hook(note_versions, prepend=True, with_kwargs=True):
+        trial.forward(inputs)
+        try:
+            trial.forward(inputs, training=False)
+        except Fault:
+            workload = workload.with_calling(needs_gradients=True)
+            replace(trial, workload=workload).forward(inputs, training=False)
+    return workload.with_calling(changes_inputs=any(it._version > was for it, was in versions))
 
 
 def with_loss_settled(trial: Trial) -> Workload:
