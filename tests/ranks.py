@@ -22,10 +22,10 @@ from dataclasses import dataclass, replace
 from itertools import count
 from multiprocessing.connection import wait
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 import toy_trainers
 from torch import nn
 
@@ -37,7 +37,7 @@ from ddlbench.implementations.base import Setup, trainer_class
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.pipelining import Pipelining
 from ddlbench.implementations.world import World
-from ddlbench.worker import runs, stages, standin, usage, verification, weights
+from ddlbench.worker import placement, runs, stages, standin, usage, verification, weights
 from ddlbench.worker.training import Training
 from ddlbench.workloads import language
 from ddlbench.workloads.catalog import TEXT
@@ -223,7 +223,9 @@ def run_rank(group, rank, size, cases):
     """A rank that is stuck prints where it is, and exits. Each case restarts that countdown."""
     faulthandler.dump_traceback_later(DEADLOCK_SECONDS, exit=True)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    store = dist.FileStore(f"store-{group}", size)
+    logs = Path(f"logs-{group}")
+    logs.mkdir(exist_ok=True)
+    store = placement._store(SimpleNamespace(rank=rank, size=size), "127.0.0.1", logs)
     world = World(rank, size, 0, "127.0.0.1", "lo", [torch.device("cpu")], store)
     results = {}
     for name, case in cases.items():

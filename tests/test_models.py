@@ -253,7 +253,8 @@ class Net(nn.Module):
         return self.used(x)
 make = lambda shape, classes: Net(classes)"""
     model = inspect(own_model(tmp_path, body), VECTORS).model
-    trained = [n for n, p in models.build(model, VECTORS, 0).named_parameters() if p.requires_grad]
+    built = Workload(model, VECTORS).build(seed=0)
+    trained = [name for name, weight in built.named_parameters() if weight.requires_grad]
     assert trained == ["used.weight", "used.bias"]
 
 

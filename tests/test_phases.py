@@ -19,9 +19,10 @@ from ddlbench.core.config import Config
 from ddlbench.core.data import Model
 from ddlbench.implementations.world import World
 from ddlbench.worker import collectives
-from ddlbench.workloads import blocks, models
+from ddlbench.workloads import blocks
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.layers import forward_keeping
+from ddlbench.workloads.workload import Workload
 
 slow = pytest.mark.slow
 SLEEPY = """
@@ -91,12 +92,12 @@ def test_a_collective_with_wrong_values_fails():
 
 
 def test_recomputing_keeps_far_less_for_the_backward_pass():
-    data = DATASETS["cifar10"]
-    model, x = models.build(Model("resnet20"), data, 0), models.example(data, 2, "cpu")
-    whole, names = forward_keeping(model, x)[1], list(model.state_dict())
+    workload = Workload(Model("resnet20"), DATASETS["cifar10"])
+    model, x = workload.build(seed=0), workload.example(2, "cpu")
+    whole, names = forward_keeping(workload, model, x)[1], list(model.state_dict())
     blocks.recompute(model, "always")
     assert len(blocks.blocks(model)) == 10 and list(model.state_dict()) == names
-    assert forward_keeping(model, x)[1] < whole / 3
+    assert forward_keeping(workload, model, x)[1] < whole / 3
 
 
 def test_the_manuals_support_table_is_the_codes():

@@ -18,7 +18,10 @@ from ddlbench.workloads.catalog import DATASETS
 #: A rank's arguments are: WORKER rank TASK ATTEMPT.
 PREAMBLE = """
 task=$3 logs=$3/logs/$4 rank=$DDLBENCH_RANK
-finish() { echo '{"format_version": 1, "status": "ok"}' > $task/result.json; }
+finish() {
+    echo '{"format_version": 1, "status": "ok", "software_id": "", "layout": "2", "cuts": []}' \\
+        > $task/result.json
+}
 report() {
     printf '{"format_version": 1, "status": "failed", "reason": "%s", "rank": %s}' "$1" $rank \\
         > $logs/error.json
@@ -101,12 +104,13 @@ def test_slow_ranks_are_left_alone_and_stalled_ones_are_asked_for_their_stacks(t
     assert logs >= {"beating-ended", "stack0", "stack1"}
 
 
-def test_a_failure_after_the_result_counts_against_the_verification(tmp_path):
+def test_a_failure_after_the_result_leaves_the_check_unfinished(tmp_path):
     script = "[ $rank = 1 ] && sleep 60; finish; report 'ValueError: late'; exit 1"
-    assert Job(tmp_path, verdict="verdict.json").run(script) == (0, "ok", None)
-    verdict = json.loads((tmp_path / "verdict.json").read_text())
-    assert verdict["verified"] is False
-    assert verdict["reason"] == "ValueError: late"
+    assert Job(tmp_path, verdict="asked for").run(script) == (0, "ok", None)
+    (file,) = tmp_path.glob("verdicts/*")
+    verdict = json.loads(file.read_text())
+    assert (verdict["verified"], verdict["is_incomplete"]) == (None, True)
+    assert verdict["reason"].endswith("ValueError: late")
     assert verdict["implementation"] == "ddp"
 
 

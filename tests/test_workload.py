@@ -14,7 +14,7 @@ from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import World
 from ddlbench.workloads.batches import Batch
 from ddlbench.workloads.catalog import DATASETS, TEXT
-from ddlbench.workloads.objectives import Tally
+from ddlbench.workloads.metrics import Tally
 from ddlbench.workloads.workload import Workload
 
 CLASSIFICATION = Workload(Model("net"), Data("noise", [4], 3, 100, 7, "", "plain"))
@@ -26,18 +26,18 @@ def test_the_losses_of_unequal_microbatches_add_up_to_that_of_the_batch():
     microbatches = CLASSIFICATION.split(Batch(logits, labels, size=7), [4, 2, 1])
     assert [CLASSIFICATION.count(part.inputs) for part in microbatches] == [4, 2, 1]
     losses = [CLASSIFICATION.loss(part.inputs, part.labels) for part in microbatches]
-    mean = sum(loss.part_of(microbatches[0].weight) for loss in losses)
-    torch.testing.assert_close(mean, cross_entropy(logits, labels))
     total = sum(loss.sum for loss in losses)
+    mean = total / sum(loss.weight for loss in losses)
+    torch.testing.assert_close(mean, cross_entropy(logits, labels))
     torch.testing.assert_close(total, cross_entropy(logits, labels, reduction="sum"))
 
 
 def test_a_model_that_guesses_has_the_perplexity_of_the_vocabulary():
     tallies = [
-        LANGUAGE.tally(torch.zeros(samples, 5, 11), torch.randint(11, [samples, 5]))
+        LANGUAGE.metric.tally(torch.zeros(samples, 5, 11), torch.randint(11, [samples, 5]), samples)
         for samples in (3, 1)
     ]
-    scores = LANGUAGE.scores(Tally.total(tallies))
+    scores = LANGUAGE.metric.scores(Tally.total(tallies))
     assert scores["perplexity"] == scores["score"] == pytest.approx(11)
     assert (scores["eval_samples"], scores["eval_loss"]) == (4, pytest.approx(math.log(11)))
     assert "accuracy" not in scores

@@ -11,8 +11,8 @@ from ddlbench.core.options import TRAINING
 from ddlbench.core.outcomes import Outcome, Verdict
 from ddlbench.core.tasks import RunTask, Task, VerifyTask, load_task
 
-_RELEASED_CHECK = "ddlbench 0.1.0 checked the implementation on a generated model, not on this one"
-_RELEASED_WITHOUT_CHECK = "it was made by ddlbench 0.1.0, without a check"
+_RELEASED_CHECK = "the first release checked the implementation only on a generated model"
+_RELEASED_WITHOUT_CHECK = "it was made by the first release, without a check"
 _TURNED_OFF = "verify was off when it ran"
 #: The reasons of the runs that nobody asked to have verified.
 NOT_ASKED_FOR = (_RELEASED_WITHOUT_CHECK, _TURNED_OFF)

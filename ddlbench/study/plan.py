@@ -246,12 +246,10 @@ def _inspect_models(plan: Plan, everything: Sequence[PreparedConfig], folder: Pa
             plan.data.setdefault(label, prepared.data)
             data, home = prepared.data, folder
             if folder is None and prepared.model.code:
-                data, home = (
-                    with_samples(prepared, plan.study, plan.site, Path(scratch)),
-                    Path(scratch),
-                )
+                home = Path(scratch)
+                data = with_samples(prepared, plan.study, plan.site, home)
             try:
-                inspection = inspect(prepared.model, data, home)
+                inspection = inspect(prepared.model, data, home, TRAINING in plan.study.phase)
             except Unsupported as reason:
                 plan.inspections[name, label] = str(reason)
                 if isinstance(reason, Fault):

@@ -189,7 +189,9 @@ class Inspection:
         return None
 
 
-def inspect(model: Model, data: Data, study: Path | None = None) -> Inspection:
+def inspect(
+    model: Model, data: Data, study: Path | None = None, is_trained: bool = True
+) -> Inspection:
     """Try the model on this data. Raises `Unsupported` if they do not fit, or a `Fault` if the
     user's code fails. `study` is the folder that holds the prepared data."""
     with userdata.keeping_random_state(), warnings.catch_warnings(action="ignore"):
@@ -198,9 +200,37 @@ def inspect(model: Model, data: Data, study: Path | None = None) -> Inspection:
         if inspection.module is None:
             return inspection
         _measure(inspection)
-        _rehearse(inspection, study)
+        try:
+            _rehearse(inspection, study)
+        except Fault as fault:
+            if is_trained or not _can_infer(inspection):
+                raise _plainer(fault, inspection) from None
         inspection.module.train()
     return inspection
+
+
+def _can_infer(inspection: Inspection) -> bool:
+    assert inspection.trial is not None
+    trial = replace(inspection.trial, workload=inspection.workload)
+    try:
+        with suppress(Unknowable):
+            trial.forward(trial.batch(range(_SAMPLES))[0], training=False)
+    except Fault:
+        return False
+    return True
+
+
+def _plainer(fault: Fault, inspection: Inspection) -> Unsupported:
+    """If torch's own layers fail on the inputs, the model was made for other data."""
+    cause = fault.__context__
+    if cause is None or faults.place_of(cause) or _can_infer(inspection):
+        return fault
+    return _misfit(inspection.workload, cause)
+
+
+def _misfit(workload: Workload, error: BaseException) -> Unsupported:
+    shape = "x".join(map(str, workload.data.shape))
+    return Unsupported(f"{workload.model.name} cannot take {shape} inputs: {one_line(error)}")
 
 
 def _built(workload: Workload) -> Inspection:
@@ -243,9 +273,7 @@ def _measure(inspection: Inspection) -> None:
     except (Exception, SystemExit) as error:
         if workload.model.code:
             return
-        shape = "x".join(map(str, workload.data.shape))
-        reason = f"{workload.model.name} cannot take {shape} inputs: {one_line(error)}"
-        raise Unsupported(reason) from None
+        raise _misfit(workload, error) from None
     inspection.workload = workload.with_model(
         flops=batch_flops // _SAMPLES or None, activation_bytes=kept_bytes // _SAMPLES
     )

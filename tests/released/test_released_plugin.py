@@ -113,7 +113,8 @@ def test_a_plug_in_trains_on_two_workers_and_is_verified(tmp_path):
     assert [[run[column] for column in columns] for run in runs] == [
         ["subclass-w2-r0-5ba6e181b26a", "ok", True, 2, "never", "gloo"],
         ["scratch-w2-r0-d703bfa50b86", "ok", True, None, None, None],
-        ["scratch-w2-r0-01acdc2ae556", "unsupported", True, None, None, None],
+        # A verdict is about its own run. Version 0.1.0 wrongly gave this one that of the other.
+        ["scratch-w2-r0-01acdc2ae556", "unsupported", None, None, None, None],
     ], [run["reason"] for run in runs]
     subclass, scratch, _ = runs
     assert subclass["eval_loss"] == pytest.approx(scratch["eval_loss"], rel=1e-4)

@@ -34,7 +34,7 @@ def calling_of(module: nn.Module, inputs: Any) -> Calling:
 def with_forward_settled(trial: Trial) -> Workload:
     """Find out whether the model changes its inputs, and whether evaluation needs gradients."""
     inputs, _ = trial.batch(range(2))
-    versions = []
+    versions: list[tuple[Tensor, int]] = []
 
     def note_versions(module: nn.Module, *arguments: Any) -> None:
         versions.extend((tensor, tensor._version) for tensor in nested.tensors(arguments))

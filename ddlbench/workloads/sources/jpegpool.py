@@ -17,15 +17,18 @@ def make(data: Data, data_dir: Path) -> ImageFiles:
     """The samples are the pool's files, over and over. Each sample has a label of its own."""
     folder = jpeg_pool_folder(data, data_dir)
     generator = np.random.default_rng(0)
-    labels = _random_labels(data, generator)
+    labels = {"train": _random_labels(data, data.train, generator)}
     if not has_jpeg_pool(data, data_dir):
         _write_images(folder, data.shape, generator)
     tree = Folder(folder)
-    return ImageFiles(tree, {"train": Split.of(tree, JPEG_POOL_NAMES, labels)}, data)
+    if data.held_out:  # No run is evaluated on these, but verification is.
+        labels["test"] = _random_labels(data, data.held_out, np.random.default_rng(1))
+    splits = {name: Split.of(tree, JPEG_POOL_NAMES, it) for name, it in labels.items()}
+    return ImageFiles(tree, splits, data)
 
 
-def _random_labels(data: Data, generator: np.random.Generator) -> np.ndarray:
-    shape = (data.train, *data.label_shape)
+def _random_labels(data: Data, count: int, generator: np.random.Generator) -> np.ndarray:
+    shape = (count, *data.label_shape)
     if data.metric == "rmse":
         return generator.standard_normal(shape, dtype=np.float32)
     if data.label_shape:

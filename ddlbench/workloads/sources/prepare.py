@@ -127,7 +127,7 @@ def _synthetic(entry: str, kind: str, data_dir: Path, study: Path | None, reques
     if kind != "jpeg" or study is None:
         return data
 
-    key = [records.plain(data), str(data_dir)]
+    key = [records.plain(data), str(data_dir), _READERS_REVISION]
     stored = store.load(study, key)
     # The image files are outside the study folder, so they may have gone since it was prepared.
     if stored and has_jpeg_pool(data, data_dir):
