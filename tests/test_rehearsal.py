@@ -199,6 +199,33 @@ def test_a_large_model_is_rehearsed_too(tmp_path):
         plan_of(tmp_path, dedent(LARGE) + dedent(FAULTS["loss"]))
 
 
+@pytest.mark.parametrize(
+    ("statement", "is_in_part"),
+    [
+        ("assert x.isfinite().all()", False),
+        ("x = x if x.all() else -x", False),
+        ("x.tolist()", True),
+    ],
+)
+def test_a_large_model_that_looks_at_values_keeps_its_own_loss(tmp_path, statement, is_in_part):
+    source = f"""
+        class Net(nn.Sequential):
+            def forward(self, x, labels):
+                {statement}
+                logits = super().forward(x)
+                return {{"logits": logits, "loss": F.cross_entropy(logits, labels, ignore_index=0)}}
+        def model(shape, classes):
+            return Net(nn.Linear(6, 2**14), nn.Linear(2**14, 2**14), nn.Linear(2**14, classes))
+        def data():
+            samples = [{{"x": x, "labels": label}} for x, label in points(40)]
+            return samples, samples
+    """
+    plan = plan_of(tmp_path, source)
+    scoring = plan.runs[0].model.scoring
+    assert (scoring.own_loss, scoring.weighting) == (True, "torch")
+    assert any("only in part" in note for note in plan.notes) == is_in_part
+
+
 def test_a_mixture_of_experts_is_refused_only_where_it_would_hang(tmp_path):
     source = """
         class Experts(nn.ModuleList):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ddlbench.workloads import nested
-from ddlbench.workloads.skeletons import OnMeta
+from ddlbench.workloads.skeletons import Guessing, OnMeta
 from ddlbench.workloads.workload import Workload
 
 #: The size of the batch that probes a graph. It is unlike any usual width, so that a batch that
@@ -90,7 +90,8 @@ def _probe(module: fx.GraphModule, workload: Workload, on_meta: bool) -> dict[fx
         state = dict(recorder.named_parameters()) | buffers
         try:
             shapes = {name: torch.empty_like(state[name], device="meta") for name in state}
-            with OnMeta():
+            has_values = not any(tensor.is_meta for tensor in state.values())
+            with OnMeta() if has_values else Guessing():
                 return run(shapes, "meta")
         except Exception:
             pass  # The model needs real values.

@@ -57,6 +57,8 @@ class Inspection:
     #: Why the held-out set cannot be scored, if it cannot.
     evaluation_refusal: str | None = None
     has_mean_metric: bool = True
+    #: Whether its forward pass looks at values, which meta tensors do not have.
+    needs_values: bool = False
     #: What the plan says about it.
     notes: list[str] = field(default_factory=list)
 
@@ -168,7 +170,7 @@ class Inspection:
 
     def _on_its_device(self) -> Any:
         """A user's model may hold tensors that are not its weights, and so are not on meta."""
-        return skeletons.OnMeta() if self.model.code else nullcontext()
+        return skeletons.Guessing() if self.model.code else nullcontext()
 
     def _fault_on_one_sample(self, training: bool) -> str | None:
         if self.trial is None or not (training or self.workload.data.held_out):
@@ -248,8 +250,14 @@ def _built(workload: Workload) -> Inspection:
         code = usercode.as_observed(model.code)
         workload = workload.with_model(code=code, architecture=architecture)
     if module is None:
+        if data.code and workload.objective.own.loss is None and _has_dict_inputs(workload):
+            raise Unsupported(
+                f"{model.name} is too large to build here, and cannot be built on meta tensors to "
+                "see whether it has a loss of its own; have the dataset factory return a loss"
+            )
         note = "It was not rehearsed, because it is large and cannot be built without real weights."
-        return Inspection(workload.with_model(dynamic=True), None, notes=[note])
+        workload = weighting.with_cautious_weighting(workload.with_model(dynamic=True))
+        return Inspection(pooling.cautious_evaluation(workload).workload, None, notes=[note])
 
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise Unsupported(f"{model.name} has no parameters to train")
@@ -261,17 +269,23 @@ def _built(workload: Workload) -> Inspection:
     return Inspection(workload, module)
 
 
+def _has_dict_inputs(workload: Workload) -> bool:
+    return isinstance(workload.example(_SAMPLES, "cpu"), dict)
+
+
 def _measure(inspection: Inspection) -> None:
     """Count the FLOPs and the activations, on meta tensors. A fault is left to the rehearsal."""
     workload, module = inspection.workload, inspection.module
     assert module is not None
     inputs = workload.example(_SAMPLES, device_of(module))
     try:
-        with inspection._on_its_device():
+        with inspection._on_its_device() as on_meta:
             forward = partial(forward_keeping, workload, module, inputs)
             (_, kept_bytes), batch_flops = inspection.count_flops(forward)
+        inspection.needs_values = bool(on_meta and on_meta.guesses)
     except (Exception, SystemExit) as error:
         if workload.model.code:
+            inspection.needs_values = True
             return
         raise _misfit(workload, error) from None
     inspection.workload = workload.with_model(
@@ -291,6 +305,7 @@ def _rehearse(inspection: Inspection, study: Path | None) -> None:
     def current() -> Trial:
         return replace(trial, workload=inspection.workload)
 
+    is_whole = True
     try:
         if is_users_model:
             inspection.workload = traits.with_forward_traits(current())
@@ -301,13 +316,19 @@ def _rehearse(inspection: Inspection, study: Path | None) -> None:
         if is_users_model:
             inspection.workload = calling.with_forward_settled(current())
         inspection.workload = weighting.with_weighting(current())
-        if is_users_model:
-            with suppress(Unknowable):
-                inspection.workload = _with_backward_pass(current(), inspection)
-        evaluation = pooling.rehearse_evaluation(current())
-        inspection.workload, inspection.evaluation_refusal, inspection.has_mean_metric = evaluation
     except Unknowable:
-        inspection.workload = _with_cautious_scoring(inspection.workload)
+        inspection.workload = weighting.with_cautious_weighting(inspection.workload)
+        is_whole = False
+    if is_users_model:
+        with suppress(Unknowable):
+            inspection.workload = _with_backward_pass(current(), inspection)
+    try:
+        evaluation = pooling.rehearse_evaluation(current())
+    except Unknowable:
+        evaluation = pooling.cautious_evaluation(inspection.workload)
+        is_whole = False
+    inspection.workload, inspection.evaluation_refusal, inspection.has_mean_metric = evaluation
+    if not is_whole:
         inspection.notes.append(
             "It was rehearsed only in part, because it is large and its code needs real values."
         )
@@ -328,8 +349,8 @@ def _trial_of(inspection: Inspection, study: Path | None) -> Trial:
     if model.code and affordable and skeletons.weight_bytes(module) <= skeletons.MOST_REAL_BYTES:
         with faults.reporting(model.name, InputError):
             module = workload.build(seed=0)
-        if model.flops is None:
-            # It may need values, so its summary and its cuts get a model that has them.
+        if inspection.needs_values:
+            # Its summary and its cuts then get a model that has them.
             inspection.module = workload.build(seed=0)
     return Trial(workload, module, study, size=(affordable or _TRIAL_SIZES[-1:])[0])
 
@@ -371,19 +392,6 @@ def _can_be_traced(workload: Workload) -> bool:
     except Unsupported:
         return False
     return True
-
-
-def _with_cautious_scoring(workload: Workload) -> Workload:
-    """What is right for most losses and metrics, where the rehearsal could not tell."""
-    own = workload.objective.own
-    if own.metric is not None:
-        workload = workload.with_scoring(pooling="whole")
-    class_weights = getattr(own.loss, "weight", None)
-    may_be_weighted = workload.data.has_padding or isinstance(class_weights, torch.Tensor)
-    is_torchs = own.loss is None or isinstance(own.loss, nn.CrossEntropyLoss | nn.NLLLoss)
-    if is_torchs and may_be_weighted and workload.model.scoring.weighting == "samples":
-        return workload.with_scoring(weighting="torch")
-    return workload
 
 
 def _notes(workload: Workload) -> list[str]:

@@ -62,8 +62,9 @@ class Objective:
         """What the loss returns: one value, a value for each sample, or a sum and a weight."""
         if isinstance(output, Watched):
             output = output.output
-        if self.own.loss is None and self.scoring.own_loss:
-            return nested.floats_as(outputs.own_loss(output), self.dtype)
+        own_loss = outputs.own_loss(output) if self.scoring.own_loss else None
+        if self.own.loss is None and own_loss is not None:
+            return nested.floats_as(own_loss, self.dtype)
         if self.own.loss is None:
             return self._default_loss(outputs.logits(output).to(self.dtype), labels)
         if self.scoring.loss_takes_logits:
@@ -97,11 +98,13 @@ class Objective:
         if outputs.is_sum_and_weight(value):
             total, weight = value
             weight = torch.as_tensor(weight, dtype=total.dtype, device=total.device).detach()
-            return Loss(mean_of(total, weight), weight if weighting == "pair" else samples)
+            return Loss(mean_of(total, weight), weight if self.scoring.is_weighted else samples)
         if weighting == "torch":
+            mean = value.mean()
+            weights = [call.weight for call in calls if call.reduction == "mean"]
             # A loss may return zero at once if it has nothing to compare.
-            means = [call.weight for call in calls if call.reduction == "mean"]
-            return Loss(value.mean(), means[0].to(value.dtype) if means else value.new_zeros(()))
+            weight = weights[0] if weights else samples * (mean != 0)
+            return Loss(mean, weight.to(mean.dtype))
         return Loss(value.mean(), 1 if weighting == "sum" else samples)
 
     def _default_loss(self, logits: Tensor, labels: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Building and running a model on meta tensors, which have shapes but no values and no memory."""
 
+import linecache
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,6 +22,9 @@ from ddlbench.workloads.observation import is_users_module
 #: Planning gives real weights only to a model that has at most this many bytes of them.
 MOST_REAL_BYTES = 2**28
 _NEEDS_VALUES = re.compile(r"\bmeta\b|data.dependent", re.IGNORECASE)
+_MOST_GUESSES = 1000
+#: The functions that stand between a question about a tensor and our answer to it.
+_ON_THE_WAY = ("is_asked_by_assertion", "__torch_function__", "handle_torch_function")
 
 
 class TooLarge(Exception):
@@ -78,6 +83,31 @@ class OnMeta(TorchFunctionMode):
         if not all(tensor.is_meta for tensor in given):
             args, kwargs = nested.map_tensors(lambda it: it.to("meta"), (args, kwargs))
         return func(*args, **kwargs)
+
+
+class Guessing(OnMeta):
+    """Also answers when a meta tensor is asked whether it is true, so that a pass can go on.
+
+    Most such questions only look for a shortcut or for bad input.
+    """
+
+    guesses = 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # The limit ends a loop that waits for a condition to come true.
+        if func is Tensor.__bool__ and args[0].is_meta and self.guesses < _MOST_GUESSES:
+            self.guesses += 1
+            return is_asked_by_assertion()
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def is_asked_by_assertion() -> bool:
+    """Whether a tensor's truth is being asked for by an `assert` statement."""
+    frames = traceback.walk_stack(sys._getframe())
+    frame, line_number = next(it for it in frames if it[0].f_code.co_name not in _ON_THE_WAY)
+    return linecache.getline(frame.f_code.co_filename, line_number).lstrip().startswith("assert ")
 
 
 @contextmanager

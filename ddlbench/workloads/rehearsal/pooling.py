@@ -52,9 +52,18 @@ def rehearse_evaluation(trial: Trial) -> Evaluation:
     return _with_users_metric(trial, whole)
 
 
+def cautious_evaluation(workload: Workload) -> Evaluation:
+    """Keeping the outputs is right for any metric, where the rehearsal could not tell."""
+    if workload.objective.own.metric is not None:
+        return Evaluation(workload.with_scoring(pooling="whole"))
+    if workload.data.metric == "loss":
+        return Evaluation(workload.with_scoring(pooling="loss"))
+    return Evaluation(workload)
+
+
 def _piece(trial: Trial, places: range) -> _Piece:
     inputs, labels = trial.batch(places, training=False)
-    return _Piece(trial.with_values(trial.forward(inputs, training=False)), labels, len(places))
+    return _Piece(trial.for_scoring(trial.forward(inputs, training=False)), labels, len(places))
 
 
 def _with_default_metric(trial: Trial, whole: _Piece) -> Evaluation:

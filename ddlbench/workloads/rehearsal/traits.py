@@ -17,6 +17,7 @@ from ddlbench.workloads.faults import Fault
 from ddlbench.workloads.layers import overrides_train
 from ddlbench.workloads.outputs import Watched
 from ddlbench.workloads.rehearsal.trial import Trial, Unknowable
+from ddlbench.workloads.skeletons import is_asked_by_assertion
 from ddlbench.workloads.workload import Workload
 
 #: At most this many of a forward pass's conditions are tried the other way round.
@@ -72,7 +73,9 @@ def with_forward_traits(trial: Trial) -> Workload:
         if len(courses) == 1:
             attempts += [(place, it) for it in range(min(course.conditions, _MOST_CONDITIONS))]
     branches = branches or any(course != courses[0] for course in courses)
-    return trial.workload.with_traits(branches=branches, open_blocks=sorted(open_blocks))
+    workload = trial.workload.with_traits(branches=branches, open_blocks=sorted(open_blocks))
+    # The FLOPs were counted along only one of the ways.
+    return workload.with_model(flops=None) if branches else workload
 
 
 class _Course(TorchFunctionMode):
@@ -116,7 +119,7 @@ class _Course(TorchFunctionMode):
     ) -> Any:
         self.last_function = getattr(func, "__name__", "")
         if func is Tensor.__bool__:
-            is_true = False if args[0].is_meta else func(*args)
+            is_true = is_asked_by_assertion() if args[0].is_meta else func(*args)
             self.conditions += 1
             return is_true != (self.conditions - 1 == self._reversed_condition)
         result = func(*args, **(kwargs or {}))

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -87,16 +87,27 @@ class Trial:
 
         return nested.map_tensors(as_leaf, output)
 
+    def for_scoring(self, output: Output) -> Output:
+        """`with_values`, which here also covers a loss that the model has computed itself."""
+        if not isinstance(output, Watched):
+            return self.with_values(output)
+        calls = []
+        for call in output.calls:
+            scores, targets, weight = self.with_values((call.scores, call.targets, call.weight))
+            calls.append(replace(call, scores=scores, targets=targets, weight=weight))
+        return Watched(self.with_values(output.output), calls)
+
     @contextmanager
     def reporting(self, subject: str) -> Iterator[None]:
-        """An error becomes a `Fault`, unless it only comes from the lack of values."""
-        with faults.reporting(subject), nullcontext() if self.is_real else skeletons.OnMeta():
+        """An error becomes a `Fault`, unless it may only come from the lack of values."""
+        on_meta = skeletons.Guessing()
+        with faults.reporting(subject), nullcontext() if self.is_real else on_meta:
             try:
                 yield
             except (InputError, Unsupported):
                 raise
             except Exception as error:
-                if not self.is_real and skeletons.needs_values(error):
+                if not self.is_real and (on_meta.guesses or skeletons.needs_values(error)):
                     raise Unknowable from error
                 raise
 

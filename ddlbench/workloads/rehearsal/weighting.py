@@ -53,6 +53,17 @@ def with_weighting(trial: Trial) -> Workload:
     return workload.with_scoring(usual_weight=_usual_weight(trial, workload, whole))
 
 
+def with_cautious_weighting(workload: Workload) -> Workload:
+    """What is right for most losses, where the rehearsal could not tell."""
+    data, calling = workload.data, workload.model.calling
+    if calling.labels_as:
+        workload = workload.with_scoring(own_loss=True)
+    has_many_labels = math.prod(data.label_shape) > 1
+    if workload.objective.own.loss or calling.labels_as or data.has_padding or has_many_labels:
+        return workload.with_scoring(weighting="torch")
+    return workload
+
+
 def _candidates(
     trial: Trial, value: Any, calls: list[LossCall], pieces: list[_Piece]
 ) -> list[Weighting]:
