@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from importlib.machinery import PathFinder
 from itertools import accumulate
 from pathlib import Path
@@ -262,16 +263,24 @@ def _files_along(folder: Path, parts: list[str]) -> Iterator[Path]:
         yield from _module_files(folder.joinpath(*parts[:length]))
 
 
-def _imports(file: Path) -> Iterator[tuple[int, str]]:
+def _imports(file: Path) -> list[tuple[int, str]]:
     """Each dotted name that the file imports, after the number of its leading dots."""
     try:
-        syntax_tree = ast.parse(file.read_bytes(), file)
+        return _imports_in_source(file.read_bytes(), file)
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{file} cannot be imported: {one_line(error)}") from None
-    for node in ast.walk(syntax_tree):
+
+
+@cache  # A library that is used from its checkout may have a thousand files.
+def _imports_in_source(source: bytes, file: Path) -> list[tuple[int, str]]:
+    imports = []
+    waiting: list[ast.AST] = [ast.parse(source, file)]
+    while waiting:
+        node = waiting.pop()
         if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield 0, alias.name
+            imports += [(0, alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            for alias in node.names:
-                yield node.level, f"{node.module or ''}.{alias.name}"
+            imports += [(node.level, f"{node.module or ''}.{alias.name}") for alias in node.names]
+        else:
+            waiting += (it for it in ast.iter_child_nodes(node) if not isinstance(it, ast.expr))
+    return imports
