@@ -79,6 +79,7 @@ if "deepspeed" in FRAMEWORKS:
         CORRECT.append(verification("deepspeed", "4", zero_stage=stage))
         CORRECT.append(verification("deepspeed", "4", zero_stage=stage, **EVERYTHING))
 CORRECT.append(verification("fsdp", "4", sharding="node", workers_per_node=2))
+CORRECT.append(verification("ddp", "4", optimizer="adamw", momentum=0.0))
 FAULTY.append(verification("ddp", "4", patch="summed"))
 # This fault has to be caught even though clipping hides the scale of a gradient.
 FAULTY.append(verification("ddp", "4", patch="summed", clip=1))

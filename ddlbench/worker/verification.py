@@ -107,7 +107,7 @@ def _made_exact(setup: Setup, dtype: torch.dtype) -> Setup:
         setup.config,
         lr=1e-3,
         lr_batch=None,
-        momentum=0.9 if setup.config.momentum else 0,
+        momentum=0.9 if setup.config.momentum else 0.0,
         weight_decay=0.01 if setup.config.weight_decay else 0,
         schedule="cosine",
         precision="fp32",
