@@ -81,6 +81,12 @@ def test_labels_in_a_column_are_compared_one_to_one(tmp_path, loss):
     assert point["accuracy"] == pytest.approx(float(correct.float().mean()))
 
 
+def test_a_binary_classifier_with_one_logit_has_an_accuracy(tmp_path):
+    loss = "lambda output, y: F.binary_cross_entropy_with_logits(output[:, 0], y.float())"
+    point, logits, labels = evaluated(tmp_path, planned(tmp_path, "classes % 2", loss=loss))
+    assert point["accuracy"] == pytest.approx(float(((logits[:, 0] > 0) == labels).float().mean()))
+
+
 REGRESSION = {"labels": "x[:, :3] ** 3", "loss": "F.mse_loss"}
 
 

@@ -40,7 +40,8 @@ def segmentation(model, batch, own):
 
 
 def contrastive(model, batch, own):
-    return None, own["metric"](model(batch[0]), batch[1]).mean()
+    embeddings = model(batch[0])
+    return own["loss"](embeddings, batch[1]), own["metric"](embeddings, batch[1]).mean()
 
 
 #: The function that gives the held-out loss and the score, and the factory's arguments.
@@ -81,5 +82,4 @@ def test_an_example(tmp_path, monkeypatch, name):
             loss, score = scores_of(model, batch, own)
         assert run["score"] == pytest.approx(float(score), rel=1e-4)
         assert run["score"] < 0.3 if name == "regression" else run["score"] > 0.9
-        if loss is not None:
-            assert run["eval_loss"] == pytest.approx(float(loss), rel=1e-3)
+        assert run["eval_loss"] == pytest.approx(float(loss), rel=1e-3)

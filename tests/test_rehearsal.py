@@ -154,6 +154,70 @@ def test_the_way_in_which_a_loss_adds_up_is_recognised(tmp_path, expression, wei
     assert any("how the batch is split" in note for note in plan.notes) == (weighting is None)
 
 
+RARE = """
+    def points(count):
+        labels = torch.zeros(count * 100, dtype=torch.{dtype})
+        labels[1234] = 1
+        return list(zip(torch.randn(len(labels), 6), labels))
+    def loss(output, labels):
+        weights = 1 + 50 * labels
+        return (weights * (output[:, 0] - labels).square()).sum() / weights.sum()
+"""
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float32"])
+def test_a_rare_label_is_rehearsed_and_verified(tmp_path, dtype):
+    run = plan_of(tmp_path, RARE.format(dtype=dtype)).runs[0]
+    assert run.model.scoring.depends_on_split
+    as_verified = Workload(run.model, run.data, with_rare_samples=True)
+    assert as_verified.batches(tmp_path, size=8)[0][1].sum() == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("loss = lambda o, y: (F.cross_entropy(o, y), o.square().mean())", "only the loss"),
+        ("loss = lambda o, y: (F.cross_entropy(o, y), o.detach().std())", "only the loss"),
+        ("metric = lambda o, y: [(o.argmax(1) != k).float().mean() for k in (y, 0)]", "the score"),
+        ("loss = lambda o, y: F.mse_loss(o[:, :1], y.float())", r"\(13, 1\) .* \(13,\)"),
+        ("loss = nn.CrossEntropyLoss", r"CrossEntropyLoss\(\)"),
+    ],
+)
+def test_a_loss_or_a_metric_that_would_be_misread_is_refused(tmp_path, source, message):
+    with pytest.raises(InputError, match=message):
+        plan_of(tmp_path, source)
+
+
+def test_a_tuple_of_plain_numbers_can_be_the_arguments(tmp_path):
+    source = """
+        class Ratings(nn.Embedding):
+            def forward(self, user, item):
+                return super().forward(user) * super().forward(item)
+        def model(shape, classes):
+            return Ratings(7, classes)
+        def points(count):
+            return [((index % 5, index % 7), index % 3) for index in range(count)]
+    """
+    run = plan_of(tmp_path, source).runs[0]
+    workload = Workload(run.model, run.data)
+    module = workload.build(seed=0)
+    expected = module.weight[[0, 1, 2, 3, 4, 0]] * module.weight[:6]
+    assert torch.equal(workload.forward(module, workload.example(6, "cpu")), expected)
+
+
+def test_a_loss_may_penalise_the_weights_of_the_latest_model(tmp_path):
+    source = """
+        built = []
+        def model(shape, classes):
+            built.append(nn.Linear(6, classes))
+            return built[-1]
+        def loss(output, labels):
+            return F.cross_entropy(output, labels) + built[-1].weight.abs().sum()
+    """
+    plan = plan_of(tmp_path, source)
+    assert (plan.runs[0].data.metric, plan.notes, plan.unsupported) == ("accuracy", [], {})
+
+
 def test_frozen_layers_take_no_flops_in_the_backward_pass(tmp_path):
     source = """
         def model(shape, classes):

@@ -37,6 +37,9 @@ class Calling:
     #: Whether the only input is passed by position, as the forward method does not know its
     #: name. Several inputs are then passed as one dict.
     by_position: bool = False
+    #: A tuple of plain numbers is batched as a vector. This is its length, if the forward method
+    #: takes each number as an argument of its own.
+    columns: int = 0
     #: Whether its forward pass takes a gradient itself, as a model of forces does. Evaluation
     #: then has to leave gradients on.
     needs_gradients: bool = False
@@ -68,6 +71,9 @@ class Scoring:
     pooling: Pooling = "values"
     #: Whether the loss also takes what the model returns in evaluation mode.
     has_eval_loss: bool = True
+    #: Whether the held-out outputs are kept for a loss that depends on the split, so that it can be
+    #: called once on them all.
+    loss_of_whole: bool = False
 
     @property
     def is_weighted(self) -> bool:

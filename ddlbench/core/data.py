@@ -84,6 +84,9 @@ class Data:
     is_ragged: bool = False
     #: Whether some of a factory's labels are negative, which marks padding.
     has_padding: bool = False
+    #: Where a factory's training set has its rarest labels. A loss may weigh those differently, so
+    #: the rehearsal and verification include them.
+    rare_samples: list[int] = field(default_factory=list)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:

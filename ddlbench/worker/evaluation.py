@@ -6,8 +6,9 @@ training does.
 
 import io
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ddlbench.core.outcomes import CurvePoint
 from ddlbench.implementations.base import Setup, Trainer
 from ddlbench.workloads import nested
 from ddlbench.workloads.batches import Batch
-from ddlbench.workloads.metrics import Tally
+from ddlbench.workloads.metrics import Tally, copied_to_cpu
 
 #: By the place of its first sample in the held-out set, what the metric needs of a micro-batch.
 _Kept = dict[int, tuple[Any, Any]]
@@ -33,23 +34,28 @@ def evaluate(trainer: Trainer, batches: Iterable[Batch], with_metric: bool = Tru
     trainer.module.eval()
     tally = Tally()
     kept: _Kept = {}
+    kept_for_loss: _Kept = {}
     for place, microbatch in _microbatches(trainer, batches):
         output = trainer.predict(microbatch)
         if output is not None and microbatch.labels is not None and setup.speaks_for_replica:
-            labels, samples = (
-                workload.plain_labels(microbatch.labels),
-                workload.count(microbatch.labels),
-            )
+            labels = workload.plain_labels(microbatch.labels)
+            samples = workload.count(microbatch.labels)
             tally = Tally.total([tally, metric.tally(output, labels, samples, with_metric)])
             if keeps_outputs:
                 kept[place] = metric.kept(output, labels)
+            if metric.scoring.loss_of_whole:
+                kept_for_loss[place] = copied_to_cpu((output, labels))
         del output  # Otherwise it would still be there during the next forward pass.
     trainer.module.train()
 
     total = Tally.total([Tally(*fields) for fields in setup.world.gather(tally)])
     if total.samples != setup.data.held_out:
         raise RuntimeError(f"evaluation saw {total.samples} samples of {setup.data.held_out}")
-    return metric.scores(total, _score_of_whole(setup, kept) if keeps_outputs else None)
+    score = _of_whole(setup, kept, metric.of_whole) if keeps_outputs else None
+    if not metric.scoring.loss_of_whole:
+        return metric.scores(total, score)
+    loss_of_whole = partial(metric.loss_of_whole, device=setup.world.devices[-1])
+    return metric.scores(total, score, _of_whole(setup, kept_for_loss, loss_of_whole))
 
 
 def _microbatches(trainer: Trainer, batches: Iterable[Batch]) -> Iterator[tuple[int, Batch]]:
@@ -66,8 +72,8 @@ def _microbatches(trainer: Trainer, batches: Iterable[Batch]) -> Iterator[tuple[
         start += batch.size
 
 
-def _score_of_whole(setup: Setup, kept: _Kept) -> float:
-    """The first rank that has outputs collects those of the others, and calls the metric."""
+def _of_whole(setup: Setup, kept: _Kept, function: Callable[[list[Any]], float]) -> float:
+    """The first rank that has outputs collects those of the others, and calls the function."""
     world = setup.world
     holders = [rank for rank, has_any in enumerate(world.gather(bool(kept))) if has_any]
     score = math.nan
@@ -77,7 +83,7 @@ def _score_of_whole(setup: Setup, kept: _Kept) -> float:
             # Only tensors and plain values are read, so a message cannot run code.
             received = torch.load(io.BytesIO(world.receive(sender)), weights_only=True)
             kept |= {place: _rebuilt(template, fields) for place, fields in received.items()}
-        score = setup.workload.metric.of_whole([kept[place] for place in sorted(kept)])
+        score = function([kept[place] for place in sorted(kept)])
     elif kept:
         message = io.BytesIO()
         torch.save({place: _flattened(piece) for place, piece in kept.items()}, message)

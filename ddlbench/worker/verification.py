@@ -121,7 +121,7 @@ def _made_exact(setup: Setup, dtype: torch.dtype) -> Setup:
     return replace(
         setup,
         config=config,
-        workload=replace(workload, data=data),
+        workload=replace(workload, data=data, with_rare_samples=True),
         meter=Meter(),
         # With its usual epsilon, AdamW would hide the gradient's scale and magnify rounding.
         epsilon=0.1,
@@ -196,6 +196,8 @@ class _Check:
     def _likely_cause(self) -> str:
         model = self.setup.workload.model
         is_split = self.setup.config.passes > 1 or max(self.setup.mesh.replicas) > 1
+        if is_split and not self.setup.workload.objective.own.can_be_sliced:
+            return "; `collate` is called for each micro-batch, since its result cannot be sliced"
         if is_split and (model.code or self.setup.data.code):
             return "; the model, a hook or the loss may depend on how the batch is split"
         return ""

@@ -68,6 +68,8 @@ class Batches(Dataset):
         # Training drops the last partial batch, but evaluation must see every sample.
         self.per_epoch = self.count // size if training else math.ceil(self.count / size)
         self._places_in_full_batch = self._places(size)
+        #: Each of these becomes the first sample of one of an epoch's first training batches.
+        self.leading_samples: list[int] = []
         self._ordered_epoch = -1
         self._order = np.empty(0, dtype=int)
 
@@ -170,6 +172,10 @@ class Batches(Dataset):
             self._ordered_epoch = epoch
             if self.training:
                 self._order = np.random.default_rng([self.seed, epoch]).permutation(self.count)
+                starts = range(0, self.count, self.size)
+                for start, sample in zip(starts, self.leading_samples, strict=False):
+                    self._order[self._order == sample] = self._order[start]
+                    self._order[start] = sample
             else:
                 self._order = np.arange(self.count)
         return self._order

@@ -322,6 +322,9 @@ def _rehearse(inspection: Inspection, study: Path | None) -> None:
     if is_users_model:
         with suppress(Unknowable):
             inspection.workload = _with_backward_pass(current(), inspection)
+        if trial.is_real and inspection.workload.objective.own.loss:
+            # A loss may penalise the weights of whichever model was built last.
+            trial = inspection.trial = replace(trial, module=trial.workload.build(seed=0))
     try:
         evaluation = pooling.rehearse_evaluation(current())
     except Unknowable:
@@ -348,10 +351,10 @@ def _trial_of(inspection: Inspection, study: Path | None) -> Trial:
     ]
     if model.code and affordable and skeletons.weight_bytes(module) <= skeletons.MOST_REAL_BYTES:
         with faults.reporting(model.name, InputError):
+            if inspection.needs_values:
+                # Its summary and its cuts then get a model that has them.
+                inspection.module = workload.build(seed=0)
             module = workload.build(seed=0)
-        if inspection.needs_values:
-            # Its summary and its cuts then get a model that has them.
-            inspection.module = workload.build(seed=0)
     return Trial(workload, module, study, size=(affordable or _TRIAL_SIZES[-1:])[0])
 
 
@@ -402,8 +405,17 @@ def _notes(workload: Workload) -> list[str]:
             "Its loss depends on how the batch is split, so runs that split it are not verified. "
             "If it is a weighted mean, have it return (sum, weight)."
         )
+    if scoring.depends_on_split and scoring.has_eval_loss and not scoring.loss_of_whole:
+        notes.append("Its held-out loss is a mean over micro-batches, so their size changes it.")
     if scoring.pooling == "loss":
-        notes.append("Its score is the held-out loss, since it has no metric and no accuracy.")
+        notes.append(
+            "Its score is the held-out loss. Accuracy needs logits and labels that are whole "
+            "numbers; for any other score, return a metric."
+        )
+    if not own.can_be_sliced:
+        notes.append(
+            "What `collate` returns cannot be sliced, so it is called for each micro-batch."
+        )
     if not scoring.has_eval_loss:
         notes.append("It has no held-out loss, which cannot be computed in evaluation mode.")
     if isinstance(own.loss, nn.Module) and list(own.loss.parameters()):

@@ -57,10 +57,14 @@ class Metric:
             tally = tally._replace(metric=float(total), metric_weight=float(weight))
         return tally
 
-    def scores(self, tally: Tally, whole_score: float | None = None) -> CurvePoint:
-        """The figures of an evaluation. `whole_score` is from `of_whole`, where that is needed."""
+    def scores(
+        self, tally: Tally, whole_score: float | None = None, whole_loss: float | None = None
+    ) -> CurvePoint:
+        """The figures of an evaluation. The last two are for what is no sum over its parts."""
         point = CurvePoint(eval_samples=tally.samples)
-        if self.scoring.has_eval_loss:
+        if whole_loss is not None:
+            point["eval_loss"] = whole_loss
+        elif self.scoring.has_eval_loss:
             is_sum = self.scoring.weighting == "sum"
             point["eval_loss"] = tally.loss if is_sum else _ratio(tally.loss, tally.loss_weight)
         data = self.objective.data
@@ -100,8 +104,7 @@ class Metric:
         argument = self.argument(output)
         if self.scoring.pooling == "argmax":
             argument = argument.argmax(self.scoring.class_axis)
-        # A copy lets go of any larger tensor that one of these is a view of.
-        return nested.map_tensors(lambda it: it.to("cpu", copy=True), (argument, labels))
+        return copied_to_cpu((argument, labels))
 
     def of_whole(self, kept: Sequence[tuple[Any, Any]]) -> float:
         arguments, labels = zip(*kept, strict=True)
@@ -109,6 +112,11 @@ class Metric:
         if self.scoring.pooling == "argmax":
             argument = _OnlyArgmax(argument, self.scoring.class_axis)
         return as_number(self.value(argument, joined(labels, self.scoring.padding_label)))
+
+    def loss_of_whole(self, kept: Sequence[tuple[Any, Any]], device: torch.device) -> float:
+        """`kept` has each micro-batch's whole output, and its labels."""
+        whole = nested.map_tensors(lambda it: it.to(device), joined(kept, padding=0))
+        return float(self.objective.criterion(*whole).mean())
 
     # Sums.
 
@@ -153,6 +161,8 @@ class Metric:
             (call,) = with_classes
             predicted = call.scores.argmax(min(1, call.scores.dim() - 1))
             labels = call.targets
+        elif len(calls) == 1 and calls[0].threshold is not None and _is_binary(calls[0], labels):
+            predicted = (calls[0].scores > calls[0].threshold).reshape(labels.shape)
         elif logits is None or not isinstance(labels, Tensor):
             raise ValueError("there are no logits to compare with the labels")
         else:
@@ -166,6 +176,11 @@ class Metric:
         return is_counted & (labels >= 0) if self.objective.own.metric is None else is_counted
 
 
+def copied_to_cpu(value: Any) -> Any:
+    """A copy also lets go of any larger tensor that one of these is a view of."""
+    return nested.map_tensors(lambda it: it.to("cpu", copy=True), value)
+
+
 def as_number(value: Any) -> float:
     if outputs.is_sum_and_weight(value):
         return _ratio(float(value[0]), float(value[1]))
@@ -174,6 +189,10 @@ def as_number(value: Any) -> float:
 
 def _ratio(total: float, weight: float) -> float:
     return total / weight if weight else math.nan
+
+
+def _is_binary(call: LossCall, labels: Any) -> bool:
+    return isinstance(labels, Tensor) and call.scores.numel() == labels.numel()
 
 
 def _predicted_classes(logits: Tensor, labels: Tensor, class_axis: int) -> Tensor:

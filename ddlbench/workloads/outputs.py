@@ -84,6 +84,19 @@ def is_sum_and_weight(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2 and all(map(is_scalar, value))
 
 
+def is_pair_of_means(whole: Any, parts: list[Any]) -> bool:
+    """Whether a pair is not a sum and a weight, since the batch's parts have more than its whole.
+
+    A weight may be kept from falling below 1, and a sum may depend on how the batch is split. So
+    for a weight that is a count, both have to be too large.
+    """
+    is_too_large = [
+        sum(abs(float(part[place])) for part in parts) > 1.25 * abs(float(whole[place]))
+        for place in (0, 1)
+    ]
+    return is_too_large[1] and (is_too_large[0] or not float(whole[1]).is_integer())
+
+
 def own_loss(output: Any) -> Any:
     """The loss that is in a model's output, or None.
 

@@ -26,6 +26,10 @@ _OF_ELEMENTS = (
     functional.binary_cross_entropy,
     functional.binary_cross_entropy_with_logits,
 )
+_THRESHOLDS: dict[Callable[..., Any], float] = {
+    functional.binary_cross_entropy: 0.5,
+    functional.binary_cross_entropy_with_logits: 0.0,
+}
 _signature = cache(inspect.signature)
 
 
@@ -39,6 +43,8 @@ class LossCall:
     #: These two are for a loss that compares scores with class numbers. Otherwise they are None.
     ignore_index: int | None
     class_weights: Tensor | None
+    #: For a binary cross-entropy, the score above which the class is 1.
+    threshold: float | None
 
 
 class TorchLosses(TorchFunctionMode):
@@ -71,6 +77,7 @@ class TorchLosses(TorchFunctionMode):
             weight=_denominator(func, arguments),
             ignore_index=arguments["ignore_index"] if has_class_numbers else None,
             class_weights=arguments["weight"] if has_class_numbers else None,
+            threshold=_THRESHOLDS.get(func),
         )
         self.calls.append(call)
         if call.reduction != "mean":

@@ -36,6 +36,8 @@ class Workload:
     data: Data
     #: The type of floating-point inputs and of the loss. Verification raises it to float64.
     dtype: torch.dtype = torch.float32
+    #: Whether each of the first training batches has one of the dataset's rare samples.
+    with_rare_samples: bool = False
 
     @cached_property
     def objective(self) -> Objective:
@@ -97,6 +99,8 @@ class Workload:
     def arguments(self, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional arguments and the keyword arguments of the model's forward method."""
         inputs = _unwrapped(inputs)
+        if columns := self.model.calling.columns:
+            return tuple(inputs[:, column] for column in range(columns)), {}
         if type(inputs) is tuple:
             return inputs, {}
         if not isinstance(inputs, dict):
@@ -143,7 +147,10 @@ class Workload:
         training: bool = True,
     ) -> Batches:
         """One rank's share of each global batch of this size, for training or for evaluation."""
-        return Batches(self.data, study, training, size, share, seed)
+        batches = Batches(self.data, study, training, size, share, seed)
+        if self.with_rare_samples:
+            batches.leading_samples = self.data.rare_samples
+        return batches
 
     def example(
         self, samples: int, device: torch.device | str, channels_last: bool = False

@@ -17,9 +17,15 @@ from ddlbench.workloads.workload import Workload
 
 
 def calling_of(module: nn.Module, inputs: Any) -> Calling:
-    if not isinstance(inputs, dict):
-        return Calling()
     parameters = inspect.signature(module.forward).parameters.values()
+    if not isinstance(inputs, dict):
+        required = sum(
+            it.default is it.empty and it.kind is it.POSITIONAL_OR_KEYWORD for it in parameters
+        )
+        has_columns = (
+            isinstance(inputs, Tensor) and required > 1 and inputs.shape[1:] == (required,)
+        )
+        return Calling(columns=required if has_columns else 0)
     names = {parameter.name for parameter in parameters}
     takes_any_name = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     label_key = next((key for key in LABEL_KEYS if key in inputs), None)

@@ -17,6 +17,8 @@ from ddlbench.workloads.workload import Workload
 _FREELY_KEPT_BYTES = 2**25
 #: Beyond this size, they are never kept.
 MOST_KEPT_BYTES = 2**29
+#: A contrastive loss compares every sample with every other, so it is given no more than this.
+_MOST_FOR_LOSS = 2**13
 _INSTEAD = "have it return a value for each sample, or (sum, weight)"
 
 
@@ -46,6 +48,9 @@ def rehearse_evaluation(trial: Trial) -> Evaluation:
     except Fault:
         # A model with auxiliary outputs has only its main one in evaluation mode.
         workload = workload.with_scoring(has_eval_loss=False)
+    scoring = workload.model.scoring
+    if scoring.depends_on_split and scoring.has_eval_loss and _can_keep_for_loss(workload, whole):
+        workload = workload.with_scoring(loss_of_whole=True)
     trial = replace(trial, workload=workload)
     if workload.objective.own.metric is None:
         return _with_default_metric(trial, whole)
@@ -59,6 +64,16 @@ def cautious_evaluation(workload: Workload) -> Evaluation:
     if workload.data.metric == "loss":
         return Evaluation(workload.with_scoring(pooling="loss"))
     return Evaluation(workload)
+
+
+def _can_keep_for_loss(workload: Workload, whole: _Piece) -> bool:
+    data = workload.data
+    if data.is_ragged or workload.model.scoring.own_loss or not nested.tensors(whole.output):
+        return False
+    tensors = nested.tensors((whole.output, whole.labels))
+    size = sum(tensor.nbytes for tensor in tensors) / whole.samples * data.held_out
+    has_samples_first = all(tensor.shape[:1] == (whole.samples,) for tensor in tensors)
+    return has_samples_first and size <= _FREELY_KEPT_BYTES and data.held_out <= _MOST_FOR_LOSS
 
 
 def _piece(trial: Trial, places: range) -> _Piece:
@@ -95,12 +110,18 @@ def _with_users_metric(trial: Trial, whole: _Piece) -> Evaluation:
             raise
         workload = workload.with_scoring(metric_takes_logits=True)
         value = _value(trial, workload, whole)
-    if outputs.is_sum_and_weight(value):
-        return Evaluation(workload)
 
     edge = max(1, whole.samples // 3)
     halves = [range(edge), range(edge, whole.samples)] if whole.samples > 1 else []
     parts = [_piece(trial, half) for half in halves]
+    if outputs.is_sum_and_weight(value):
+        with trial.reporting("the metric"):
+            if outputs.is_pair_of_means(value, [_value(trial, workload, it) for it in parts]):
+                raise Fault(
+                    "the metric is a pair of numbers, but not (sum, weight); return only the one "
+                    "that is to be the score"
+                )
+        return Evaluation(workload)
     count = torch.as_tensor(value).numel()
     if count > 1 and not _has_count(trial, workload, parts[:1], count):
         return Evaluation(workload)  # It has a value for each sample, and not one for each class.

@@ -48,7 +48,12 @@ class Trial:
         if data.kind == "factory":
             own = workload.objective.own
             dataset = own.train if training else own.held_out
-            indices = [self._index(place, count) for place in places]
+            # The rare ones are at odd places, so that each part of the batch has another mixture.
+            rare = dict(zip(range(1, self.size, 2), data.rare_samples, strict=False))
+            indices = [
+                rare[place] if training and place in rare else self._index(place, count)
+                for place in places
+            ]
             with faults.reporting("reading a batch"), userdata.keeping_random_state():
                 batch = own.batch([userdata.sample(dataset, index, index) for index in indices])
             return nested.floats_as(batch, workload.dtype)

@@ -5,6 +5,7 @@ gradient of the whole batch, then the loss depends on how the batch is split.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -40,6 +41,9 @@ def with_weighting(trial: Trial) -> Workload:
         raise Fault(f"the loss returned a {type(value).__name__}, not a tensor or (sum, weight)")
 
     pieces = _pieces(trial, whole)
+    _check_shapes(calls)
+    if outputs.is_sum_and_weight(value):
+        _check_pair(trial, value, pieces)
     candidates = _candidates(trial, value, calls, pieces or [whole])
     workload = trial.workload.with_scoring(
         weighting=candidates[0], padding_label=_padding_label(value, calls, labels)
@@ -51,6 +55,31 @@ def with_weighting(trial: Trial) -> Workload:
     if not workload.model.scoring.is_weighted:
         return workload
     return workload.with_scoring(usual_weight=_usual_weight(trial, workload, whole))
+
+
+def _check_shapes(calls: list[LossCall]) -> None:
+    """torch only warns of this, and then compares every output with every label."""
+    for call in calls:
+        scores, targets = tuple(call.scores.shape), tuple(call.targets.shape)
+        if call.ignore_index is None and (scores == (*targets, 1) or targets == (*scores, 1)):
+            raise Fault(
+                f"the loss compares outputs of shape {scores} with labels of shape {targets}, "
+                "which pairs each with every other; give them the same shape"
+            )
+
+
+def _check_pair(trial: Trial, value: Any, pieces: list[_Piece] | None) -> None:
+    """People also return a second loss, or an accuracy, to have it logged."""
+    is_other_pair = getattr(value[1], "requires_grad", False)
+    if pieces and not is_other_pair:
+        with torch.no_grad(), suppress(Exception):  # `_adds_up` judges a loss that fails here.
+            whole, *parts = (trial.workload.objective.value(it.output, it.labels) for it in pieces)
+            is_other_pair = outputs.is_pair_of_means(whole, parts)
+    if is_other_pair:
+        raise Fault(
+            "the loss is a pair of numbers, but not (sum, weight), where the weight is a count "
+            "that has no gradient; return only the loss that is to be minimised"
+        )
 
 
 def with_cautious_weighting(workload: Workload) -> Workload:

@@ -2,8 +2,10 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from statistics import median
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +21,10 @@ from ddlbench.workloads.userdata import OwnData
 _SAMPLES_EXAMINED = 16
 #: Labels are counted in batches of this size.
 _SCANNED_AT_ONCE = 16
+#: The search for rare labels reads at most this many samples, and this many bytes of inputs.
+_MOST_SAMPLES_SEARCHED = 2**15
+_MOST_BYTES_SEARCHED = 2**26
+_RARE_SAMPLES = 4
 _SETTINGS_SUFFIXES = (".py", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg")
 
 
@@ -38,6 +44,7 @@ def describe(reference: str) -> Data:
             first_input, label = _first_tensor(inputs, "inputs"), _first_tensor(labels, "labels")
             has_classes = not label.is_floating_point()
             seen = _scan_labels(own, has_classes)
+            rare_samples = _rare_samples(own, sample_bytes=first_input.nbytes)
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
 
@@ -61,6 +68,7 @@ def describe(reference: str) -> Data:
         label_shape=_sample_shape(label),
         is_ragged=own.collate is not None,
         has_padding=any(value < 0 for value in seen.values),
+        rare_samples=rare_samples,
     )
 
 
@@ -75,6 +83,9 @@ def _without_data_files(code: Code) -> Code:
 
 
 def _check_datasets(own: OwnData) -> None:
+    for role, function in (("loss", own.loss), ("metric", own.metric)):
+        if isinstance(function, type):
+            raise InputError(f"its {role} is a class; write {function.__name__}() for an instance")
     for dataset in (own.train, own.held_out):
         if isinstance(dataset, DataLoader):
             raise InputError("it returned a DataLoader; return its `.dataset` instead")
@@ -154,6 +165,28 @@ def _distinct_labels(own: OwnData, samples: list[Any], dataset: Any) -> list[int
     else:
         labels = own.batch([(0, userdata.inputs_and_labels(it)[1]) for it in samples])[1]
     return _first_tensor(labels, "labels").long().unique().tolist()
+
+
+def _rare_samples(own: OwnData, sample_bytes: int) -> list[int]:
+    """Samples are told apart by their least and their greatest label.
+
+    Among equally rare values, as those of a regression are, the most extreme come first.
+    """
+    budget = min(_MOST_SAMPLES_SEARCHED, _MOST_BYTES_SEARCHED // max(sample_bytes, 1))
+    searched = range(0, len(own.train), math.ceil(len(own.train) / max(budget, _SAMPLES_EXAMINED)))
+    userdata.seed_everything(0)
+    samples_with: dict[float, list[int]] = defaultdict(list)
+    for index in searched:
+        sample = own.train[index]
+        if not own.collate:
+            sample = (0, userdata.inputs_and_labels(sample)[1])  # This saves copying the inputs.
+        labels = _first_tensor(own.batch([sample])[1], "labels")
+        if labels.numel() and not labels.is_complex():
+            for value in set(map(float, labels.float().nan_to_num(nan=-math.inf).aminmax())):
+                samples_with[value].append(index)
+    middle = median(samples_with or [0])
+    rarest = sorted(samples_with, key=lambda it: (len(samples_with[it]), -abs(it - middle)))
+    return list(dict.fromkeys(samples_with[value][0] for value in rarest))[:_RARE_SAMPLES]
 
 
 def _metric_name(metric: Callable[..., Any] | None) -> str:

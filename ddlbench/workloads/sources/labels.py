@@ -83,7 +83,8 @@ def standard_labels(
         )
     if not fits or train.dtype.kind in "SU" or (len(mask) == 1 and objective is None):
         other_way = (
-            "For a class at each position, set objective: classification"
+            "For a class at each position, set objective: classification. Several classes at "
+            "once need a dataset factory"
             if fits
             else "Several classes at once need a dataset factory with its own loss"
         )
