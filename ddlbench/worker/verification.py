@@ -176,12 +176,14 @@ class _Check:
             limit = max(LIMITS[torch.float32], _NOISE_MULTIPLE * self._noise(reference))
             remark = remark or "the model or the loss computes partly in fp32"
         mismatch = f"{subject} is off by {error:.2g} of itself"
-        if error <= min(limit, _LARGEST_PASSING_ERROR):
+        is_within_rounding = error <= limit
+        limit = min(limit, _LARGEST_PASSING_ERROR)
+        if error <= limit:
             verdict = self._verdict(True, remark and f"checked to {limit:.0e}, because {remark}")
         elif any(world.gather(self._draws_random_numbers)):
             cause = "the model or the loss draws random numbers, which differ between workers"
             verdict = self._verdict(None, f"{cause}, and {mismatch}")
-        elif error <= limit:
+        elif is_within_rounding:
             verdict = self._verdict(None, f"{mismatch}, but rounding in fp32 does as much")
         else:
             verdict = self._verdict(False, mismatch + self._likely_cause())
