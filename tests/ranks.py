@@ -106,7 +106,7 @@ class BareStages(Workload):
         return nn.Sequential(nn.Tanh(), nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(36, 5))
 
 
-def verify(world, implementation, layout, patch=None, model=None, **settings):
+def verify(world, implementation, layout, patch=None, model=None, weight_bytes=0, **settings):
     setup = standin.tiny(setup_of(world, implementation, layout, **settings))
     if model == "bare stages":
         workload = BareStages(Model(model), setup.data)
@@ -121,7 +121,7 @@ def verify(world, implementation, layout, patch=None, model=None, **settings):
         mock.patch.dict(language.DECODERS, {"gpt-tiny": narrow}),
         globals()[patch]() if patch else nullcontext(),
     ):
-        return verification.verify(setup, Path(), weight_bytes=0)
+        return verification.verify(setup, Path(), weight_bytes)
 
 
 def train_as_planned(world, implementation, folder):
@@ -136,6 +136,16 @@ def train_as_planned(world, implementation, folder):
     weights.save(training.trainer, folder)
     verdict = verification.verify(setup, study, weight_bytes=0)
     return {"status": status, "weights": str(folder / "weights.pt"), **verdict}
+
+
+def keep_outputs(world, implementation, layout, **settings):
+    """How many values torch's schedule has kept of each rank's outputs by the end of a step."""
+    setup = setup_of(world, implementation, layout, cuts=[2], steps=1, **settings)
+    trainer = trainer_class(implementation)(setup)
+    step, kept = trainer.schedule.step, []
+    trainer.schedule.step = lambda *given, **named: kept.append(step(*given, **named))
+    Training(trainer, Path(), seed=0).run()
+    return world.gather(0 if kept[0] is None else kept[0].numel())
 
 
 def drain_often(world, implementation, layout, steps, **settings):

@@ -369,6 +369,18 @@ def test_compute_is_scaled_so_that_the_baseline_does_not_communicate(add, tmp_pa
     assert values(chart) == pytest.approx([32, 608, 0, 25.7, 304, 182], abs=0.5)
 
 
+def test_recomputation_is_not_charted_as_communication(add, tmp_path):
+    add("pytorch", 1, [100], {0: {"layout": "1"}})
+    add("ddp", 2, [125], {0: {"layout": "2"}}, checkpoint="always")
+    layer = {"forward_seconds": 0.1, "backward_seconds": 0.2, "update_seconds": 0}
+    records.write(tmp_path / "layers.json", {"rows": 64, "layers": [layer]})
+    for path in tmp_path.glob("runs/*/spec.json"):
+        records.write(path, records.read(path) | {"layers": "layers.json"})
+    chart = charts(Analysis(tmp_path))["Where a step's time goes"]
+    # A third of the compute is the forward pass, which is made again.
+    assert values(chart)[3:] == pytest.approx([25.7, 304, 101, 81], abs=0.5)
+
+
 def test_a_rival_with_one_repeat_is_no_tie(add):
     add("ddp", 2, [1000, 1001])
     assert "horovod on 2 workers has only one repeat" in words(add("horovod", 2, [10]))

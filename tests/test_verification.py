@@ -93,6 +93,15 @@ for name, replicas in (("sliced", 1), ("sliced", 2), ("sliced-fsdp", 2)):
 FAULTY.append(verification("sliced", "2", patch="summed"))
 SLICED_INFERENCE = case(ranks.infer, "sliced", "2", steps=9)
 
+# A model that is too large for serial training on one worker.
+TOO_LARGE = verification("fsdp", "4", weight_bytes=2**50)
+TOO_LARGE_AND_FAULTY = verification("fsdp", "4", weight_bytes=2**50, patch="summed")
+
+KEEPING = [
+    case(ranks.keep_outputs, name, "1-1", size=2, batch_size=8, microbatches=2)
+    for name in ("gpipe-dist", "pipedream-flush")
+]
+
 # Stages whose work takes a known time.
 TIMED = {"size": 2, "batch_size": 4, "steps": 5}
 SLEEPING = [
@@ -117,6 +126,17 @@ def test_a_correct_implementation_is_verified(results, name):
 def test_a_fault_is_caught(results, name):
     assert not results[name]["verified"]
     assert results[name]["error"] > 1e-5
+
+
+def test_a_generated_model_can_show_a_fault_but_verifies_nothing(results):
+    assert results[TOO_LARGE]["verified"] is None
+    assert "does not fit" in results[TOO_LARGE]["reason"]
+    assert results[TOO_LARGE_AND_FAULTY]["verified"] is False
+
+
+@pytest.mark.parametrize("name", KEEPING)
+def test_a_pipeline_keeps_one_loss_for_each_microbatch_and_no_logits(results, name):
+    assert results[name] == [0, 2]
 
 
 @pytest.mark.parametrize("name", DRAINING)

@@ -38,7 +38,7 @@ from ddlbench.workloads import usercode
 from ddlbench.workloads.faults import Fault
 
 if TYPE_CHECKING:
-    from ddlbench.workloads.inspection import Inspection
+    from ddlbench.workloads.inspected import Inspection
 
 SomeTask = TypeVar("SomeTask", bound=TrainerTask)
 

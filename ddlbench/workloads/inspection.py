@@ -4,191 +4,36 @@ Only planning imports this. It runs the steps of rehearsal/ in their order.
 """
 
 import warnings
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
-from ddlbench.core.data import Data, LayerSummary, Model
+from ddlbench.core.data import Data, Model
 from ddlbench.core.errors import InputError, Unsupported, one_line
 from ddlbench.workloads import (
     faults,
     flops,
-    layers,
     models,
-    nested,
-    outputs,
     skeletons,
     usercode,
     userdata,
 )
 from ddlbench.workloads.faults import Fault
-from ddlbench.workloads.layers import Layers, forward_keeping
+from ddlbench.workloads.inspected import MEASURED_SAMPLES, Inspection
+from ddlbench.workloads.layers import forward_keeping
 from ddlbench.workloads.models import device_of
 from ddlbench.workloads.rehearsal import calling, pooling, traits, weighting
 from ddlbench.workloads.rehearsal.trial import Trial, Unknowable
 from ddlbench.workloads.tracing import trace
 from ddlbench.workloads.workload import Workload
 
-T = TypeVar("T")
-
-#: The size of the batch that is measured. BatchNorm cannot train on a single sample.
-_SAMPLES = 2
 #: A rehearsal's batch has the first of these sizes that stays within both limits.
 _TRIAL_SIZES = (13, 5)
 _MOST_TRIAL_FLOPS = 2e10
 _MOST_TRIAL_BYTES = 2**29
-
-
-@dataclass
-class Inspection:
-    workload: Workload
-    #: The model itself. It is on meta tensors, unless it is tiny or needs real values. It is None
-    #: if it is large and cannot be built that way.
-    module: nn.Module | None
-    #: Whether it is a built-in model that is quicker to inspect on the CPU. See flops.py.
-    is_tiny: bool = False
-    trial: Trial | None = None
-    #: Why the held-out set cannot be scored, if it cannot.
-    evaluation_refusal: str | None = None
-    has_mean_metric: bool = True
-    #: Whether its forward pass looks at values, which meta tensors do not have.
-    needs_values: bool = False
-    #: What the plan says about it.
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def model(self) -> Model:
-        """The model's record, with all that inspection has found out."""
-        return self.workload.model
-
-    @property
-    def parameters(self) -> int | None:
-        return None if self.module is None else sum(it.numel() for it in self.module.parameters())
-
-    @property
-    def was_right_in_first_release(self) -> bool:
-        """Version 0.1.0 knew only losses and metrics that are means over samples. It gave them only
-        the logits, and its pipelines lost hooks."""
-        model, data = self.model, self.workload.data
-        if model.scoring.weighting != "samples" or model.traits.is_customised:
-            return False
-        objective = self.workload.objective
-        has_column_of_classes = data.label_shape == [1] and objective.own.metric is None
-        if has_column_of_classes or not self.has_mean_metric:
-            return False
-        return objective.own.loss is None or model.scoring.loss_takes_logits or self.is_one_tensor
-
-    @cached_property
-    def is_one_tensor(self) -> bool:
-        """Whether that is all that the model returns in training."""
-        if self.trial is None:
-            return True
-        with suppress(Unknowable):
-            return isinstance(self.trial.forward(self.trial.batch(range(2))[0]), torch.Tensor)
-        return True
-
-    @cached_property
-    def layers(self) -> Layers | str:
-        """The model's layers, or the reason why a pipeline cannot have them."""
-        if self.module is None:
-            return "the model cannot be cut, because it cannot be built without its weights"
-        if self.model.calling.needs_gradients:
-            return "the model takes a gradient in its forward pass, which cannot cross a cut"
-        if self.model.scoring.own_loss:
-            return "the model computes its own loss, which a pipeline's last stage has to do"
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return Layers(self.module, self.workload, on_meta=not self.is_tiny)
-        except Unsupported as reason:
-            return str(reason)
-        except Exception as error:
-            return f"the model cannot be cut into layers: {one_line(error)}"
-
-    @cached_property
-    def fault_on_one_sample(self) -> str | None:
-        """Why it cannot be trained on a single sample, if it cannot."""
-        return self._fault_on_one_sample(training=True)
-
-    @cached_property
-    def fault_on_one_held_out_sample(self) -> str | None:
-        return self._fault_on_one_sample(training=False)
-
-    @cached_property
-    def is_batch_first(self) -> bool:
-        """Whether all that goes in and comes out is tensors with the samples first."""
-        own, trial = self.workload.objective.own, self.trial
-        if trial is None or self.workload.data.code is None:
-            return True
-        inputs, _ = trial.batch(range(trial.size))
-        if not own.can_be_sliced or nested.has_lists(inputs):
-            return False
-        if self.workload.objective.needs_only_logits:
-            return True
-        output = replace(trial, workload=self.workload).forward(inputs)
-        return all(it.shape[:1] == (trial.size,) for it in outputs.tensors_of(output))
-
-    def summary(self) -> list[LayerSummary]:
-        """The figures of each layer. A model that cannot be cut counts as one layer."""
-        if self.module is None:
-            raise Unsupported("it is too large to build here, and needs real weights")
-        parts: list[tuple[str, nn.Module]] = [(self.model.name, self.module)]
-        if isinstance(self.layers, Layers):
-            parts = self.layers.named()
-        x = self.workload.example(_SAMPLES, device_of(self.module))
-        summaries = []
-        for index, (name, part) in enumerate(parts):
-            with self._on_its_device():
-                classes = _leaf_classes(self.workload, part, x)
-                part.train()
-                forward = partial(forward_keeping, self.workload, part, x)
-                (results, kept_bytes), part_flops = self.count_flops(forward)
-            summaries.append(
-                LayerSummary(
-                    layer=index,
-                    name=name,
-                    kind=" ".join(classes),
-                    output_shape="x".join(map(str, results[0].shape[1:])),
-                    parameters=sum(parameter.numel() for parameter in part.parameters()),
-                    flops=part_flops // _SAMPLES,
-                    activation_bytes=kept_bytes // _SAMPLES,
-                    output_bytes=sum(result.nbytes for result in results) // _SAMPLES,
-                )
-            )
-            x = results[0].detach().requires_grad_(results[0].is_floating_point())
-        return summaries
-
-    def count_flops(self, forward: Callable[[], T]) -> tuple[T, int]:
-        """The result and the FLOPs of a forward pass through the model, or through a part of it."""
-        assert self.module is not None
-        return flops.count_simple(forward, self.module) if self.is_tiny else flops.count(forward)
-
-    def _on_its_device(self) -> Any:
-        """A user's model may hold tensors that are not its weights, and so are not on meta."""
-        return skeletons.Guessing() if self.model.code else nullcontext()
-
-    def _fault_on_one_sample(self, training: bool) -> str | None:
-        if self.trial is None or not (training or self.workload.data.held_out):
-            return None
-        trial = replace(self.trial, workload=self.workload)
-        try:
-            inputs, labels = trial.batch([0], training)
-            output = trial.with_values(trial.forward(inputs, training))
-            with trial.reporting("the loss" if training else "scoring it"):
-                if training:
-                    self.workload.objective.loss(output, labels, 1)
-                else:
-                    self.workload.metric.tally(output, labels, 1)
-        except Fault as fault:
-            return str(fault)
-        except Unknowable:
-            pass
-        return None
 
 
 def inspect(
@@ -216,7 +61,7 @@ def _can_infer(inspection: Inspection) -> bool:
     trial = replace(inspection.trial, workload=inspection.workload)
     try:
         with suppress(Unknowable):
-            trial.forward(trial.batch(range(_SAMPLES))[0], training=False)
+            trial.forward(trial.batch(range(MEASURED_SAMPLES))[0], training=False)
     except Fault:
         return False
     return True
@@ -264,22 +109,22 @@ def _built(workload: Workload) -> Inspection:
     if model.code is None and flops.is_small_and_simple(module, data.shape):
         return Inspection(workload, workload.build(seed=0), is_tiny=True)
     if data.code:
-        inputs = workload.example(_SAMPLES, "cpu")
+        inputs = workload.example(MEASURED_SAMPLES, "cpu")
         workload = workload.with_model(calling=calling.calling_of(module, inputs))
     return Inspection(workload, module)
 
 
 def _has_dict_inputs(workload: Workload) -> bool:
-    return isinstance(workload.example(_SAMPLES, "cpu"), dict)
+    return isinstance(workload.example(MEASURED_SAMPLES, "cpu"), dict)
 
 
 def _measure(inspection: Inspection) -> None:
     """Count the FLOPs and the activations, on meta tensors. A fault is left to the rehearsal."""
     workload, module = inspection.workload, inspection.module
     assert module is not None
-    inputs = workload.example(_SAMPLES, device_of(module))
+    inputs = workload.example(MEASURED_SAMPLES, device_of(module))
     try:
-        with inspection._on_its_device() as on_meta:
+        with inspection.on_its_device() as on_meta:
             forward = partial(forward_keeping, workload, module, inputs)
             (_, kept_bytes), batch_flops = inspection.count_flops(forward)
         inspection.needs_values = bool(on_meta and on_meta.guesses)
@@ -289,7 +134,8 @@ def _measure(inspection: Inspection) -> None:
             return
         raise _misfit(workload, error) from None
     inspection.workload = workload.with_model(
-        flops=batch_flops // _SAMPLES or None, activation_bytes=kept_bytes // _SAMPLES
+        flops=batch_flops // MEASURED_SAMPLES or None,
+        activation_bytes=kept_bytes // MEASURED_SAMPLES,
     )
 
 
@@ -421,22 +267,3 @@ def _notes(workload: Workload) -> list[str]:
     if isinstance(own.loss, nn.Module) and list(own.loss.parameters()):
         notes.append("The loss's own parameters are not trained; move them into the model.")
     return notes
-
-
-def _leaf_classes(workload: Workload, part: nn.Module, x: Any) -> list[str]:
-    """The classes of the childless modules that evaluation calls, in the order of first use."""
-    classes = []
-
-    def note(module: nn.Module, inputs: Any) -> None:
-        classes.append(type(module).__name__)
-
-    leaves = [module for module in part.modules() if not list(module.children())]
-    hooks = [leaf.register_forward_pre_hook(note) for leaf in leaves]
-    try:
-        part.eval()
-        with torch.no_grad():
-            layers.call(workload, part, x)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return list(dict.fromkeys(classes))

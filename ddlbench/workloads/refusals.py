@@ -6,7 +6,7 @@ from ddlbench.core.config import Config
 from ddlbench.core.mesh import Mesh, Share
 from ddlbench.core.options import TRAINING
 from ddlbench.workloads.blocks import blocks
-from ddlbench.workloads.inspection import Inspection
+from ddlbench.workloads.inspected import Inspection
 
 
 def refusal(inspection: Inspection, config: Config, mesh: Mesh, one_process: bool) -> str | None:
