@@ -86,14 +86,14 @@ def _of_whole(setup: Setup, kept: _Kept, function: Callable[[list[Any]], float])
         score = function([kept[place] for place in sorted(kept)])
     elif kept:
         message = io.BytesIO()
-        torch.save({place: _flattened(piece) for place, piece in kept.items()}, message)
+        torch.save({place: _flattened(microbatch) for place, microbatch in kept.items()}, message)
         world.send(message.getvalue(), holders[0])
     return world.gather(score)[holders[0]]
 
 
-def _flattened(piece: tuple[Any, Any]) -> tuple[list[torch.Tensor], Any]:
+def _flattened(microbatch: tuple[Any, Any]) -> tuple[list[torch.Tensor], Any]:
     """A model's output may be of any class. Labels are tensors in plain containers."""
-    output, labels = piece
+    output, labels = microbatch
     return nested.tensors(output), labels
 
 

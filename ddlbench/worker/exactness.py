@@ -1,12 +1,10 @@
 """Taking randomness out of a model while it is verified, and noticing what is still inexact."""
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -64,14 +62,3 @@ class WatchingForFp32(TorchFunctionMode):
             if tensor.requires_grad and tensor.dtype not in (torch.float64, torch.complex128):
                 self.has_seen_any = True
         return result
-
-
-def random_state(device: torch.device) -> tuple[Any, ...]:
-    """The state of every generator that a model might draw from, in a form that compares."""
-    numpy_state: Any = np.random.get_state()
-    _, numpy_keys, numpy_position, *_ = numpy_state
-    states = [torch.get_rng_state()]
-    if device.type == "cuda":
-        states.append(torch.cuda.get_rng_state(device))
-    torch_states = [state.numpy().tobytes() for state in states]
-    return random.getstate(), numpy_keys.tobytes(), numpy_position, *torch_states

@@ -24,7 +24,7 @@ from ddlbench.workloads.batches import Batch
 
 
 @dataclass
-class Course:
+class History:
     """What was seen on the way. The weights are in the model."""
 
     gradient_norms: list[float] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Course:
 
 def train(
     setup: Setup, batches: Iterable[Batch], held_out: Batch | None, stage_of: dict[str, int]
-) -> Course:
+) -> History:
     """Train `setup.model` on whole batches, and evaluate it on `held_out` at each drain.
 
     `stage_of` gives the stage of each entry of the model's state dict. The default is the first.
@@ -43,7 +43,7 @@ def train(
     optimizer = _plain_optimizer(setup, list(trained.values()))
     staleness = _Staleness(setup, trained, stage_of)
     groups = _BatchNormGroups(setup, stage_of)
-    course = Course()
+    history = History()
 
     model.train()
     for batch in batches:
@@ -52,7 +52,7 @@ def train(
         with staleness.old_weights(), groups.of(batch.size):
             _loss(setup, batch).backward()
         gradients = [p.grad.to_dense() for p in trained.values() if p.grad is not None]
-        course.gradient_norms.append(math.hypot(*(float(it.norm()) for it in gradients)))
+        history.gradient_norms.append(math.hypot(*(float(it.norm()) for it in gradients)))
         if config.clip:
             nn.utils.clip_grad_norm_(trained.values(), config.clip)
         optimizer.param_groups[0]["lr"] = batch.lr
@@ -63,10 +63,10 @@ def train(
             if held_out:
                 model.eval()
                 with torch.set_grad_enabled(setup.workload.model.calling.needs_gradients):
-                    course.eval_losses.append(_held_out_loss(setup, held_out))
+                    history.eval_losses.append(_held_out_loss(setup, held_out))
                 model.train()
     optimizer.zero_grad()
-    return course
+    return history
 
 
 def _plain_optimizer(setup: Setup, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:

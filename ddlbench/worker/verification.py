@@ -23,7 +23,7 @@ from ddlbench.worker.comparison import Reference, Result, on_cpu
 from ddlbench.worker.training import Training
 from ddlbench.workloads.batches import Batch
 from ddlbench.workloads.catalog import learning_rate
-from ddlbench.workloads.userdata import seed_everything
+from ddlbench.workloads.userdata import random_state, seed_everything
 
 #: An error up to this share of a tensor's change passes at once. It is below any real fault.
 LIMITS = {torch.float64: 1e-9, torch.float32: 1e-4}
@@ -242,16 +242,16 @@ class _Check:
 
     def _serial(
         self, steps: int | None = None, model: nn.Module | None = None
-    ) -> tuple[nn.Module, oracle.Course]:
+    ) -> tuple[nn.Module, oracle.History]:
         setup = self.setup
         model = self._model(as_built=True) if model is None else model
         model.to(setup.world.device)
         batches = list(self._whole_batches(steps or self.steps, training=True))
         held_out = next(self._whole_batches(1, training=False)) if setup.data.held_out else None
-        before = exactness.random_state(setup.world.device)
-        course = oracle.train(replace(setup, model=model), batches, held_out, self._stage_of)
-        self._draws_random_numbers |= exactness.random_state(setup.world.device) != before
-        return model, course
+        before = random_state(setup.world.device)
+        history = oracle.train(replace(setup, model=model), batches, held_out, self._stage_of)
+        self._draws_random_numbers |= random_state(setup.world.device) != before
+        return model, history
 
     def _whole_batches(self, steps: int, training: bool) -> Iterator[Batch]:
         setup = self.setup
@@ -264,9 +264,9 @@ class _Check:
 
     def _reference(self) -> Reference:
         config = self.setup.config
-        model, course = self._serial()
+        model, history = self._serial()
         weights = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-        expected = Result(on_cpu(model.state_dict()), course.eval_losses)
+        expected = Result(on_cpu(model.state_dict()), history.eval_losses)
         has_own_statistics = config.layout and (config.deferred_batch_norm or config.recomputes)
         if has_own_statistics:
             # torchgpipe then keeps running statistics by rules of its own, so only weights compare.
@@ -286,8 +286,8 @@ class _Check:
         clips = self.setup.config.clip is not None
         for lr in (1e-3, 1e-6, 1e-9):
             self.setup = replace(self.setup, config=replace(self.setup.config, lr=lr, clip=None))
-            _, course = self._serial(steps=self.steps if clips else 2)
-            norms = self.setup.world.gather(course.gradient_norms)[0]
+            _, history = self._serial(steps=self.steps if clips else 2)
+            norms = self.setup.world.gather(history.gradient_norms)[0]
             if all(map(math.isfinite, norms)) and (norms[1] <= 10 * norms[0] or lr == 1e-9):
                 clip = (median(norms) or 1.0) if clips else None
                 self.setup = replace(self.setup, config=replace(self.setup.config, clip=clip))
@@ -310,9 +310,9 @@ class _Check:
                 factors = 1 + _PERTURBATION * torch.randn(weight.shape, generator=generator)
                 weight.data.mul_(factors.to(weight.device))
             start = on_cpu(model.state_dict())
-            model, course = self._serial(model=model)
+            model, history = self._serial(model=model)
             state = on_cpu(model.state_dict())
             for name in reference.weights & state.keys():
                 state[name] += self._initial[name] - start[name]
-            errors.append(reference.largest_error(Result(state, course.eval_losses))[0])
+            errors.append(reference.largest_error(Result(state, history.eval_losses))[0])
         return max(self.setup.world.gather(max(errors)))

@@ -51,7 +51,7 @@ def inspect(
             _rehearse(inspection, study)
         except Fault as fault:
             if is_trained or not _can_infer(inspection):
-                raise _plainer(fault, inspection) from None
+                raise _as_reported(fault, inspection) from None
         inspection.module.train()
     return inspection
 
@@ -67,7 +67,7 @@ def _can_infer(inspection: Inspection) -> bool:
     return True
 
 
-def _plainer(fault: Fault, inspection: Inspection) -> Unsupported:
+def _as_reported(fault: Fault, inspection: Inspection) -> Unsupported:
     """If torch's own layers fail on the inputs, the model was made for other data."""
     cause = fault.__context__
     if cause is None or faults.place_of(cause) or _can_infer(inspection):
@@ -207,7 +207,7 @@ def _trial_of(inspection: Inspection, study: Path | None) -> Trial:
 def _with_backward_pass(trial: Trial, inspection: Inspection) -> Workload:
     workload = trial.workload
     backward = traits.Backward(trial)
-    found = replace(
+    model_traits = replace(
         workload.model.traits,
         is_reentrant=backward.is_reentrant,
         hides_outputs=backward.hides_outputs,
@@ -217,14 +217,14 @@ def _with_backward_pass(trial: Trial, inspection: Inspection) -> Workload:
     )
     if backward.is_reentrant:
         # DDP cannot look for unused weights in such a model, so it is told that there are none.
-        is_static = not found.branches
+        is_static = not model_traits.branches
     else:
         # Only a model that can be traced whole is sure to use the same weights for every batch.
         is_static = _can_be_traced(workload)
         if backward.ignores_an_output and not workload.objective.needs_only_logits:
             is_static = False
     workload = workload.with_model(
-        traits=found, dynamic=not is_static, unused=backward.missed if is_static else []
+        traits=model_traits, dynamic=not is_static, unused=backward.missed if is_static else []
     )
     is_frozen = [not parameter.requires_grad for parameter in trial.module.parameters()]
     if workload.model.flops and (backward.missed or any(is_frozen)):

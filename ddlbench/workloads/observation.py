@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from ddlbench.core.records import digest
+from ddlbench.core.records import digest, file_digest
 from ddlbench.workloads.faults import is_users_file
 
 #: A larger file is identified by its size and by samples of this many bytes in all.
@@ -167,7 +167,7 @@ def digest_of(name: str) -> str | None:
         return None
     size = path.stat().st_size
     if size <= _MOST_BYTES_HASHED:
-        return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+        return file_digest(path)
     sampled = hashlib.sha256(str(size).encode())
     with path.open("rb") as file:
         for block in range(_SAMPLED_BLOCKS):

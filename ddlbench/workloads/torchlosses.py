@@ -95,7 +95,9 @@ def _denominator(func: Callable[..., Any], arguments: dict[str, Any]) -> Tensor:
         is_counted = targets != arguments["ignore_index"]
         if weights is None:
             return is_counted.sum()
-        return (weights[targets.long() * is_counted] * is_counted).sum().detach()
+        # An ignored label is no valid index. Selecting the others would wait for the device.
+        classes = torch.where(is_counted, targets.long(), 0)
+        return torch.where(is_counted, weights[classes], 0).sum().detach()
     if func in (functional.mse_loss, functional.l1_loss) and weights is not None:
         return weights.sum().detach()
     count = torch.broadcast_shapes(scores.shape, targets.shape).numel()

@@ -1,11 +1,9 @@
 """Tracing a model with torch.fx, and refusing where the trace would not behave as the model."""
 
 import contextlib
-import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.proxy import TraceError
@@ -13,6 +11,7 @@ from torch.fx.proxy import TraceError
 from ddlbench.core.errors import Unsupported, one_line
 from ddlbench.workloads import faults, nested, outputs
 from ddlbench.workloads.batches import Inputs
+from ddlbench.workloads.userdata import random_state
 from ddlbench.workloads.workload import Workload
 
 
@@ -132,7 +131,7 @@ def _forbidding_side_effects(model: nn.Module) -> Iterator[None]:
     namespaces = [vars(module) for module in model.modules()]
     namespaces += [module._buffers for module in model.modules()]
     copies = [dict(namespace) for namespace in namespaces]
-    random_state = _random_state()
+    state_before = random_state()
     try:
         yield
     finally:
@@ -142,13 +141,5 @@ def _forbidding_side_effects(model: nn.Module) -> Iterator[None]:
             namespace.update(before)
     if assigned:
         raise TraceError(f"forward assigns self.{assigned[0]}, which a trace would freeze")
-    if _random_state() != random_state:
+    if random_state() != state_before:
         raise TraceError("forward draws random numbers that a trace would freeze")
-
-
-def _random_state() -> tuple[Any, ...]:
-    """The state of Python's, NumPy's and torch's generators, in a form that can be compared."""
-    numpy_state: Any = np.random.get_state()
-    _, numpy_keys, numpy_position, *_ = numpy_state
-    torch_state = torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), numpy_keys.tobytes(), numpy_position, torch_state

@@ -105,6 +105,17 @@ def seed_everything(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def random_state(device: torch.device | None = None) -> tuple[Any, ...]:
+    """The state of every generator that a model might draw from, in a form that compares."""
+    numpy_state: Any = np.random.get_state()
+    _, numpy_keys, numpy_position, *_ = numpy_state
+    states = [torch.get_rng_state()]
+    if device and device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    torch_states = [state.numpy().tobytes() for state in states]
+    return random.getstate(), numpy_keys.tobytes(), numpy_position, *torch_states
+
+
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()

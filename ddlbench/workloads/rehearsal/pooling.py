@@ -10,7 +10,7 @@ import torch
 from ddlbench.core.behaviour import Pooling
 from ddlbench.workloads import metrics, nested, outputs
 from ddlbench.workloads.faults import Fault
-from ddlbench.workloads.rehearsal.trial import Trial
+from ddlbench.workloads.rehearsal.trial import Outputs, Trial
 from ddlbench.workloads.workload import Workload
 
 #: Up to this size, the held-out set's outputs are simply kept. It is always exact.
@@ -30,18 +30,12 @@ class Evaluation(NamedTuple):
     is_mean: bool = True
 
 
-class _Piece(NamedTuple):
-    output: Any
-    labels: Any
-    samples: int
-
-
 def rehearse_evaluation(trial: Trial) -> Evaluation:
     workload = trial.workload
     size = min(trial.size, workload.data.held_out)
     if size == 0:
         return Evaluation(workload)
-    whole = _piece(trial, range(size))
+    whole = _held_out_outputs(trial, range(size))
     try:
         with trial.reporting("the loss"):
             workload.objective.loss(*whole)
@@ -66,7 +60,7 @@ def cautious_evaluation(workload: Workload) -> Evaluation:
     return Evaluation(workload)
 
 
-def _can_keep_for_loss(workload: Workload, whole: _Piece) -> bool:
+def _can_keep_for_loss(workload: Workload, whole: Outputs) -> bool:
     data = workload.data
     if data.is_ragged or workload.model.scoring.own_loss or not nested.tensors(whole.output):
         return False
@@ -76,12 +70,12 @@ def _can_keep_for_loss(workload: Workload, whole: _Piece) -> bool:
     return has_samples_first and size <= _FREELY_KEPT_BYTES and data.held_out <= _MOST_FOR_LOSS
 
 
-def _piece(trial: Trial, places: range) -> _Piece:
+def _held_out_outputs(trial: Trial, places: range) -> Outputs:
     inputs, labels = trial.batch(places, training=False)
-    return _Piece(trial.for_scoring(trial.forward(inputs, training=False)), labels, len(places))
+    return Outputs(trial.for_scoring(trial.forward(inputs, training=False)), labels, len(places))
 
 
-def _with_default_metric(trial: Trial, whole: _Piece) -> Evaluation:
+def _with_default_metric(trial: Trial, whole: Outputs) -> Evaluation:
     """Where nothing can be counted as correct, the held-out loss is the score."""
     workload = trial.workload
     try:
@@ -100,7 +94,7 @@ def _with_default_metric(trial: Trial, whole: _Piece) -> Evaluation:
     )
 
 
-def _with_users_metric(trial: Trial, whole: _Piece) -> Evaluation:
+def _with_users_metric(trial: Trial, whole: Outputs) -> Evaluation:
     workload = trial.workload
     try:
         value = _value(trial, workload, whole)
@@ -113,7 +107,7 @@ def _with_users_metric(trial: Trial, whole: _Piece) -> Evaluation:
 
     edge = max(1, whole.samples // 3)
     halves = [range(edge), range(edge, whole.samples)] if whole.samples > 1 else []
-    parts = [_piece(trial, half) for half in halves]
+    parts = [_held_out_outputs(trial, half) for half in halves]
     if outputs.is_sum_and_weight(value):
         with trial.reporting("the metric"):
             if outputs.is_pair_of_means(value, [_value(trial, workload, it) for it in parts]):
@@ -139,9 +133,9 @@ def _with_users_metric(trial: Trial, whole: _Piece) -> Evaluation:
     return Evaluation(workload, is_mean=is_mean)
 
 
-def _value(trial: Trial, workload: Workload, piece: _Piece) -> Any:
+def _value(trial: Trial, workload: Workload, part: Outputs) -> Any:
     with trial.reporting("the metric"):
-        value = workload.metric.value(workload.metric.argument(piece.output), piece.labels)
+        value = workload.metric.value(workload.metric.argument(part.output), part.labels)
     try:
         metrics.as_number(value)
     except (TypeError, ValueError, RuntimeError):
@@ -150,14 +144,14 @@ def _value(trial: Trial, workload: Workload, piece: _Piece) -> Any:
     return value
 
 
-def _has_count(trial: Trial, workload: Workload, parts: list[_Piece], count: int) -> bool:
+def _has_count(trial: Trial, workload: Workload, parts: list[Outputs], count: int) -> bool:
     try:
         return all(torch.as_tensor(_value(trial, workload, it)).numel() == count for it in parts)
     except Fault:
         return True
 
 
-def _pooling(workload: Workload, whole: _Piece) -> tuple[Pooling, bool]:
+def _pooling(workload: Workload, whole: Outputs) -> tuple[Pooling, bool]:
     """The way to take the metric, and whether it is a mean."""
     metric = workload.metric
     # These use made-up outputs, since an untrained model's may all give the same value.
@@ -203,7 +197,7 @@ def _mean_that_fits(value_of: Any, samples: int, expected: float) -> Pooling | N
     return "rms" if math.isclose(root_mean_square, expected, rel_tol=1e-5) else None
 
 
-def _kept_bytes(workload: Workload, whole: _Piece) -> float:
+def _kept_bytes(workload: Workload, whole: Outputs) -> float:
     argument = workload.metric.argument(whole.output)
     if workload.model.scoring.pooling == "argmax":
         argument = argument.argmax(workload.model.scoring.class_axis)
@@ -211,7 +205,7 @@ def _kept_bytes(workload: Workload, whole: _Piece) -> float:
     return sum(tensor.nbytes for tensor in tensors) / whole.samples * workload.data.held_out
 
 
-def _can_be_joined(workload: Workload, parts: list[_Piece]) -> bool:
+def _can_be_joined(workload: Workload, parts: list[Outputs]) -> bool:
     """Batches of different lengths are padded, which the metric has to ignore."""
     metric = workload.metric
     if any(tensor.is_meta for tensor in outputs.tensors_of(parts[0].output)):
@@ -221,12 +215,12 @@ def _can_be_joined(workload: Workload, parts: list[_Piece]) -> bool:
         if not nested.tensors(kept[0][0]):
             return False  # It is an object whose tensors we cannot reach.
         metric.of_whole(kept)
-        for piece, other in (kept, kept[::-1]):
+        for part, other in (kept, kept[::-1]):
             # No sample of the other part is used, but its shape is.
             empty = nested.map_tensors(lambda it: it[:0] if it.dim() else it, other)
-            shapes = [[it.shape[1:] for it in nested.tensors(each)] for each in (piece, other)]
+            shapes = [[it.shape[1:] for it in nested.tensors(each)] for each in (part, other)]
             if shapes[0] != shapes[1]:
-                alone, padded = metric.of_whole([piece]), metric.of_whole([piece, empty])
+                alone, padded = metric.of_whole([part]), metric.of_whole([part, empty])
                 if not math.isclose(alone, padded, rel_tol=1e-5) and math.isfinite(alone):
                     return False
     except Exception:

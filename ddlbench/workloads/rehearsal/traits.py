@@ -52,7 +52,7 @@ def as_built(module: nn.Module) -> Traits:
 
 def with_forward_traits(trial: Trial) -> Workload:
     """Run each sample by itself, and each condition both ways, and see which weights are used."""
-    courses = []
+    orders = []
     open_blocks: set[str] = set()
     branches = False
     attempts: list[tuple[int, int | None]] = [(place, None) for place in range(trial.size)]
@@ -60,25 +60,25 @@ def with_forward_traits(trial: Trial) -> Workload:
         attempts = attempts[:1]
     for place, reversed_condition in attempts:
         inputs, _ = trial.batch([place, place])  # BatchNorm cannot train on a single sample.
-        course = _Course(trial.module, reversed_condition)
+        uses = _WeightUses(trial.module, reversed_condition)
         try:
-            course.follow(lambda inputs=inputs: trial.forward(inputs))  # type: ignore[misc]
+            uses.follow(lambda inputs=inputs: trial.forward(inputs))  # type: ignore[misc]
         except Unknowable:
-            branches = branches or course.last_function in _ROUTING
+            branches = branches or uses.last_function in _ROUTING
             continue
         except Fault:
             continue  # The other way of a condition is often just an error.
-        courses.append(course.weights)
-        open_blocks |= course.open_blocks
-        if len(courses) == 1:
-            attempts += [(place, it) for it in range(min(course.conditions, _MOST_CONDITIONS))]
-    branches = branches or any(course != courses[0] for course in courses)
+        orders.append(uses.weights)
+        open_blocks |= uses.open_blocks
+        if len(orders) == 1:
+            attempts += [(place, it) for it in range(min(uses.conditions, _MOST_CONDITIONS))]
+    branches = branches or any(order != orders[0] for order in orders)
     workload = trial.workload.with_traits(branches=branches, open_blocks=sorted(open_blocks))
     # The FLOPs were counted along only one of the ways.
     return workload.with_model(flops=None) if branches else workload
 
 
-class _Course(TorchFunctionMode):
+class _WeightUses(TorchFunctionMode):
     """Which weights one forward pass uses, in their order, and from where."""
 
     def __init__(self, module: nn.Module, reversed_condition: int | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,14 @@ _MOST_MADE_UP_BYTES = 2**27
 
 class Unknowable(Unsupported):
     """Meta tensors are not enough for this step, and real ones would be too large."""
+
+
+class Outputs(NamedTuple):
+    """What the model returned for a batch or a part of one. These are the arguments of a loss."""
+
+    output: Any
+    labels: Any
+    samples: int
 
 
 @dataclass(frozen=True)

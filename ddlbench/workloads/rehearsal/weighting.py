@@ -8,7 +8,7 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from ddlbench.core.errors import Unsupported
 from ddlbench.workloads import nested, outputs
 from ddlbench.workloads.faults import Fault
 from ddlbench.workloads.outputs import Watched
-from ddlbench.workloads.rehearsal.trial import Trial, Unknowable
+from ddlbench.workloads.rehearsal.trial import Outputs, Trial, Unknowable
 from ddlbench.workloads.torchlosses import LossCall
 from ddlbench.workloads.workload import Workload
 
@@ -26,31 +26,25 @@ from ddlbench.workloads.workload import Workload
 _TOLERANCE = 1e-4
 
 
-class _Piece(NamedTuple):
-    output: Any
-    labels: Any
-    samples: int
-
-
 def with_weighting(trial: Trial) -> Workload:
     inputs, labels = trial.batch(range(trial.size))
-    whole = _Piece(trial.with_values(trial.forward(inputs)), labels, trial.size)
+    whole = Outputs(trial.with_values(trial.forward(inputs)), labels, trial.size)
     with trial.reporting("the loss"):
         value, calls = trial.workload.objective.value_and_calls(whole.output, labels)
     if not outputs.is_sum_and_weight(value) and not isinstance(value, Tensor):
         raise Fault(f"the loss returned a {type(value).__name__}, not a tensor or (sum, weight)")
 
-    pieces = _pieces(trial, whole)
+    batches = _whole_and_parts(trial, whole)
     _check_shapes(calls)
     if outputs.is_sum_and_weight(value):
-        _check_pair(trial, value, pieces)
-    candidates = _candidates(trial, value, calls, pieces or [whole])
+        _check_pair(trial, value, batches)
+    candidates = _candidates(trial, value, calls, batches or [whole])
     workload = trial.workload.with_scoring(
         weighting=candidates[0], padding_label=_padding_label(value, calls, labels)
     )
-    if pieces:
+    if batches:
         tried = (workload.with_scoring(weighting=candidate) for candidate in candidates)
-        fitting = next((it for it in tried if _adds_up(it, pieces[0], pieces[1:])), None)
+        fitting = next((it for it in tried if _adds_up(it, batches[0], batches[1:])), None)
         workload = fitting or workload.with_scoring(depends_on_split=True)
     if not workload.model.scoring.is_weighted:
         return workload
@@ -68,12 +62,12 @@ def _check_shapes(calls: list[LossCall]) -> None:
             )
 
 
-def _check_pair(trial: Trial, value: Any, pieces: list[_Piece] | None) -> None:
+def _check_pair(trial: Trial, value: Any, batches: list[Outputs] | None) -> None:
     """People also return a second loss, or an accuracy, to have it logged."""
     is_other_pair = getattr(value[1], "requires_grad", False)
-    if pieces and not is_other_pair:
+    if batches and not is_other_pair:
         with torch.no_grad(), suppress(Exception):  # `_adds_up` judges a loss that fails here.
-            whole, *parts = (trial.workload.objective.value(it.output, it.labels) for it in pieces)
+            whole, *parts = (trial.workload.objective.value(it.output, it.labels) for it in batches)
             is_other_pair = outputs.is_pair_of_means(whole, parts)
     if is_other_pair:
         raise Fault(
@@ -94,20 +88,20 @@ def with_cautious_weighting(workload: Workload) -> Workload:
 
 
 def _candidates(
-    trial: Trial, value: Any, calls: list[LossCall], pieces: list[_Piece]
+    trial: Trial, value: Any, calls: list[LossCall], batches: list[Outputs]
 ) -> list[Weighting]:
     """The rules to try. The first is taken if there can be no trial, or if none fits."""
     if outputs.is_sum_and_weight(value):
         return ["pair"]
-    if calls and all(call.reduction == "sum" for call in calls) and len(pieces) == 1:
+    if calls and all(call.reduction == "sum" for call in calls) and len(batches) == 1:
         return ["sum"]
     means = [call for call in calls if call.reduction == "mean"]
-    if means and _may_weigh_unequally(trial, means[0], pieces):
+    if means and _may_weigh_unequally(trial, means[0], batches):
         return ["torch", "samples", "sum"]
     return ["samples", "sum"]
 
 
-def _may_weigh_unequally(trial: Trial, call: LossCall, pieces: list[_Piece]) -> bool:
+def _may_weigh_unequally(trial: Trial, call: LossCall, batches: list[Outputs]) -> bool:
     """Padding may be rare, so that this batch has none. Whatever could have it is weighted."""
     data = trial.workload.data
     if data.kind == "tokens":
@@ -119,12 +113,12 @@ def _may_weigh_unequally(trial: Trial, call: LossCall, pieces: list[_Piece]) -> 
             return True
     if data.is_ragged and data.label_shape:
         return True
-    if len(pieces) == 1:
+    if len(batches) == 1:
         return False
     # The user's function may pick some of the labels before it calls torch's loss.
     by_torch = trial.workload.with_scoring(weighting="torch").objective
     try:
-        per_sample = {float(by_torch.loss(*piece).weight) / piece.samples for piece in pieces}
+        per_sample = {float(by_torch.loss(*batch).weight) / batch.samples for batch in batches}
     except Exception:
         return False
     return len(per_sample) > 1
@@ -145,7 +139,7 @@ def _padding_label(value: Any, calls: list[LossCall], labels: Any) -> int:
     return matches[0] if len(matches) == 1 else PADDING_LABEL
 
 
-def _pieces(trial: Trial, whole: _Piece) -> list[_Piece] | None:
+def _whole_and_parts(trial: Trial, whole: Outputs) -> list[Outputs] | None:
     """A whole batch and then its parts, or None if they cannot be had with values."""
     edges = sorted({0, 2, trial.size // 2 - 1, trial.size} - {1, -1})
     parts = [range(start, stop) for start, stop in pairwise(edges)]
@@ -159,31 +153,31 @@ def _pieces(trial: Trial, whole: _Piece) -> list[_Piece] | None:
     return _by_separate_passes(trial, parts) if trial.is_real else None
 
 
-def _sliced(whole: _Piece, places: slice) -> _Piece:
+def _sliced(whole: Outputs, places: slice) -> Outputs:
     output = nested.map_tensors(lambda it: it[places] if it.dim() else it, whole.output)
-    return _Piece(output, nested.select(whole.labels, places), places.stop - places.start)
+    return Outputs(output, nested.select(whole.labels, places), places.stop - places.start)
 
 
-def _by_separate_passes(trial: Trial, parts: list[range]) -> list[_Piece] | None:
+def _by_separate_passes(trial: Trial, parts: list[range]) -> list[Outputs] | None:
     """Evaluation mode keeps BatchNorm and dropout out of the comparison."""
     if not trial.workload.objective.own.can_be_sliced:
         return None  # Other padding could change the outputs, which says nothing of the loss.
     inputs, labels = trial.batch(range(trial.size))
-    pieces = []
+    batches = []
     try:
         for part in [range(trial.size), range(trial.size), *parts]:
             part_inputs, part_labels = nested.select((inputs, labels), slice(part.start, part.stop))
-            pieces.append(
-                _Piece(trial.forward(part_inputs, training=False), part_labels, len(part))
+            batches.append(
+                Outputs(trial.forward(part_inputs, training=False), part_labels, len(part))
             )
         with trial.reporting("the loss"):
-            first, second = (trial.workload.objective.loss(*it).mean for it in pieces[:2])
+            first, second = (trial.workload.objective.loss(*it).mean for it in batches[:2])
     except Unsupported:
         return None
-    return pieces[1:] if first == second else None
+    return batches[1:] if first == second else None
 
 
-def _adds_up(workload: Workload, whole: _Piece, parts: list[_Piece]) -> bool:
+def _adds_up(workload: Workload, whole: Outputs, parts: list[Outputs]) -> bool:
     objective = workload.objective
     try:
         expected = objective.criterion(whole.output, whole.labels).mean()
@@ -208,7 +202,7 @@ def _adds_up(workload: Workload, whole: _Piece, parts: list[_Piece]) -> bool:
     )
 
 
-def _usual_weight(trial: Trial, workload: Workload, whole: _Piece) -> float:
+def _usual_weight(trial: Trial, workload: Workload, whole: Outputs) -> float:
     try:
         with replace(trial, workload=workload).reporting("the loss"):
             weight = float(workload.objective.loss(*whole).weight)
