@@ -17,6 +17,44 @@ Cell = object
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 #: Shorter cells are figures and names, which stay on one line.
 _WRAPPING_LENGTH = 32
+_PREDICTED = "predicted"
+
+
+class Number(str):
+    """The text of a number, as in "152 (148 to 157)". A table exports the numbers behind it.
+
+    Anything that is made from it, as by an f-string, is ordinary text.
+    """
+
+    value: float
+    low: float
+    high: float
+    #: In a CSV file, this goes into the heading.
+    unit: str
+    #: What the text says beside its numbers, such as a verdict. It gets a column of its own.
+    note: str
+
+    def __new__(
+        cls,
+        text: str,
+        value: float = math.nan,
+        low: float = math.nan,
+        high: float = math.nan,
+        *,
+        unit: str = "",
+        note: str = "",
+    ) -> "Number":
+        number = super().__new__(cls, text)
+        number.value = value
+        number.low = low
+        number.high = high
+        number.unit = unit
+        number.note = note
+        return number
+
+    def shown_as(self, text: str, note: str = "") -> "Number":
+        """The same numbers in other words: `gain.shown_as(f"faster: {gain}", "faster")`."""
+        return Number(text, self.value, self.low, self.high, unit=self.unit, note=note)
 
 
 @dataclass
@@ -26,15 +64,18 @@ class Table:
     #: The name of its exported files.
     name: str = "table"
 
-    def _lines(self) -> list[list[str]]:
-        """The headings and then the rows, without the columns that are blank throughout."""
+    def _columns(self) -> dict[str, list[Cell]]:
+        """The cells by heading, without the columns that are blank throughout."""
         headings = dict.fromkeys(heading for row in self.rows for heading in row)
-        shown = [
-            heading
-            for heading in headings
-            if any(row.get(heading) not in (None, "") for row in self.rows)
-        ]
-        return [shown, *([_text(row.get(heading)) for heading in shown] for row in self.rows)]
+        columns = {heading: [row.get(heading) for row in self.rows] for heading in headings}
+        return {
+            heading: cells for heading, cells in columns.items() if not all(map(_is_blank, cells))
+        }
+
+    def _lines(self) -> list[list[str]]:
+        """The headings and then the rows, as they are shown."""
+        headings = list(self._columns())
+        return [headings, *([_text(row.get(heading)) for heading in headings] for row in self.rows)]
 
     def __repr__(self) -> str:
         lines = self._lines()
@@ -42,7 +83,13 @@ class Table:
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
     def to_csv(self) -> str:
-        return csv_text(self._lines())
+        """Numbers are plain. Their bounds, and any words among them, get columns of their own."""
+        columns = [
+            [name, *plain]
+            for heading, cells in self._columns().items()
+            for name, plain in _plain_columns(heading, cells).items()
+        ]
+        return csv_text(zip(*columns, strict=True))
 
     def to_markdown(self) -> str:
         headings, *rows = [[_markdown_cell(cell) for cell in line] for line in self._lines()]
@@ -78,24 +125,82 @@ def csv_text(rows: Iterable[Iterable[Cell]]) -> str:
     return text.getvalue()
 
 
-def figure(value: float) -> str:
+def figure(value: float) -> Number:
     """Three significant digits, or all the digits before the point if there are more."""
-    decimals = 2 - math.floor(math.log10(abs(value))) if value and math.isfinite(value) else 0
-    return f"{value:,.{max(decimals, 0)}f}"
+    return Number(f"{value:,.{_decimals(value, 3)}f}", value)
 
 
-def with_interval(estimate: tuple[float, float, float] | None, percent: bool = False) -> str | None:
+def with_interval(
+    estimate: tuple[float, float, float] | None, percent: bool = False
+) -> Number | None:
     """As in "152 (148 to 157)". An estimate from one repeat has no brackets."""
     if estimate is None:
         return None
-    value, low, high = [f"{100 * x:.1f}" if percent else figure(x) for x in estimate]
+    numbers = [100 * x if percent else x for x in estimate]
+    value, low, high = [f"{x:.1f}" if percent else figure(x) for x in numbers]
     unit = "%" if percent else ""
     has_interval = not math.isnan(estimate[1])
-    return f"{value}{unit} ({low} to {high})" if has_interval else f"{value}{unit}"
+    text = f"{value}{unit} ({low} to {high})" if has_interval else f"{value}{unit}"
+    return Number(text, *numbers, unit=unit)
 
 
-def mebibytes(count: float | None) -> str | None:
+def mebibytes(count: float | None) -> Number | None:
     return None if count is None else figure(count / 2**20)
+
+
+def percentage(share: float, decimals: int = 0) -> Number:
+    """As in "45%", which is exported as 45 under a heading that ends in "(%)"."""
+    return Number(f"{share:.{decimals}%}", 100 * share, unit="%")
+
+
+def predicted(number: Number | None) -> Number | None:
+    """As in "~1,234", which is exported as 1234 under a heading that ends in "(predicted)"."""
+    return None if number is None else number.shown_as(f"~{number}", _PREDICTED)
+
+
+def _decimals(value: float, significant_digits: int) -> int:
+    if not value or not math.isfinite(value):
+        return 0
+    return max(significant_digits - 1 - math.floor(math.log10(abs(value))), 0)
+
+
+def _is_blank(cell: Cell) -> bool:
+    return cell is None or cell == ""
+
+
+def _plain_columns(heading: str, cells: list[Cell]) -> dict[str, list[Cell]]:
+    """The columns of a CSV file that stand for one column of a table."""
+    numbers = [cell for cell in cells if isinstance(cell, Number)]
+    if not numbers:
+        return {heading: cells}
+    is_predicted = all(number.note == _PREDICTED for number in numbers)
+    remarks = [numbers[0].unit, _PREDICTED if is_predicted else ""]
+    remarks = [remark for remark in remarks if remark not in heading]
+    suffix = f" ({', '.join(remarks)})" if remarks else ""
+
+    rows: list[dict[str, Cell]] = []
+    for cell in cells:
+        if isinstance(cell, Number):
+            row: dict[str, Cell] = {
+                f"{heading}{suffix}": _plain(cell.value),
+                f"{heading} low{suffix}": _plain(cell.low),
+                f"{heading} high{suffix}": _plain(cell.high),
+                f"{heading} note": None if is_predicted else cell.note,
+            }
+        else:
+            row = {f"{heading} note" if isinstance(cell, str) else f"{heading}{suffix}": cell}
+        rows.append(row)
+    names = [f"{heading}{part}{suffix}" for part in ("", " low", " high")] + [f"{heading} note"]
+    columns = {name: [row.get(name) for row in rows] for name in names}
+    return {name: column for name, column in columns.items() if not all(map(_is_blank, column))}
+
+
+def _plain(value: float) -> float | None:
+    """Six significant digits are more than any measurement here has."""
+    if math.isnan(value):
+        return None
+    rounded = round(float(value), _decimals(value, 6))
+    return int(rounded) if rounded.is_integer() else rounded
 
 
 def _text(cell: Cell) -> str:
