@@ -1,11 +1,11 @@
-# Five ways to train a small network on 5,000 real digits. No download; a few minutes on 2 cores.
+# Five ways to train a small network on 5,000 real digits. No download; about 2 minutes on 2 cores.
+# Most of the network's weights are in one layer, so the ways differ in how much they have to send.
 implementations: [pytorch, ddp, horovod, gpipe, pipedream]
 datasets: mnist-5k
-models: lenet
-workers: [1, 2]
+models: lenet-wide
+workers: 2  # pytorch always has one.
 device: cpu
-epochs: 4
-evals_per_epoch: 2
+epochs: 3
 target: 0.93
-repeats: 3
-trace: true
+repeats: auto
+budget: 6min

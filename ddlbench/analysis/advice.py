@@ -1,7 +1,7 @@
-"""The advice, in words and tables. Every figure in it is a prediction, and is marked as one.
+"""The advice, in words and tables. Every prediction in it is marked as one.
 
 advisor/search.py finds and ranks the choices. This module groups a folder's runs for it, and words
-what it returns.
+what it returns. evidence.py sets that against what the runs measured.
 """
 
 import math
@@ -16,9 +16,20 @@ from ddlbench.advisor.measurements import LinkKind
 from ddlbench.advisor.profile import PAYLOAD_SHARE, Profile
 from ddlbench.advisor.search import Choice, Question, Ranking, StudiedRun, Variant, rank
 from ddlbench.analysis import labels
+from ddlbench.analysis.estimates import RATE, TIME_TO_TARGET
+from ddlbench.analysis.evidence import USUAL_ERROR, Evidence, evidence_of
 from ddlbench.analysis.public import has_hidden_settings, public_message
 from ddlbench.analysis.results import StoredRun
-from ddlbench.analysis.tables import Table, Text, figure, mebibytes
+from ddlbench.analysis.tables import (
+    Cell,
+    Number,
+    Table,
+    Text,
+    figure,
+    mebibytes,
+    percentage,
+    predicted,
+)
 from ddlbench.core import folder as folders
 from ddlbench.core import options, spelling
 from ddlbench.core.errors import InputError
@@ -30,8 +41,6 @@ T = TypeVar("T")
 
 MOST_WORKERS = 2**16
 MOST_SIZES = 16
-#: Predicted rates that differ by less than this share cannot be told apart.
-USUAL_ERROR = 0.1
 #: A longer list of cuts would make the table too wide.
 MOST_CUTS_SHOWN = 7
 _LINK_WORDS: dict[LinkKind, str] = {"within": "within a node", "between": "between nodes"}
@@ -86,11 +95,14 @@ class Advice:
             return []
         run = self.runs[0]
         parts: list[Text | Table] = [Text(f"Predicted for {self.title}", "h3")]
+        evidence = evidence_of(self.runs)
         if ranking.choices:
-            parts.append(Text(_recommendation(ranking.choices)))
-            parts.append(Table(_table_rows(ranking, run), f"predicted {self.title}"))
+            parts.append(Text(_recommendation(ranking.choices, evidence)))
+            parts.append(Table(_table_rows(ranking, run, evidence), f"predicted {self.title}"))
         notes = [
+            *(evidence.notes() if evidence else []),
             _source_note(ranking.profile, run),
+            *_order_notes(ranking.choices, evidence),
             *_learning_notes(ranking.choices, run, self.question),
             *_profile_notes(ranking.profile, run),
             *_unpredicted_notes(ranking, run, public),
@@ -188,59 +200,77 @@ def name_of(variant: Variant) -> str:
     return labels.bracketed(variant.implementation, labels.in_words(settings))
 
 
-def _recommendation(choices: list[Choice]) -> str:
+def _recommendation(choices: list[Choice], evidence: Evidence | None) -> str:
     best, *others = choices
+    name = f"{name_of(best.variant)} on {labels.counted(best.config.workers, 'worker')}"
+    if evidence:
+        is_another_layout = not best.as_studied and any(
+            (other.variant, other.config.workers) == (best.variant, best.config.workers)
+            for other in others
+        )
+        favourite = f"another layout of {name}" if is_another_layout else name
+        if measured := evidence.recommendation(best, favourite):
+            return measured
     if not best.prediction.fits:
         return "Nothing here is likely to fit in memory. Lower the batch size, or add workers."
     if best.samples_to_target == math.inf:
         return "Everything here missed the target, so the order is by predicted rate alone."
-    workers = labels.counted(best.config.workers, "worker")
-    text = (
-        f"Try {name_of(best.variant)} on {workers} first, for about {figure(best.rate)} samples/s."
-    )
+    text = f"Try {name} first, for about {figure(best.rate)} samples/s."
     rates = [choice.rate for choice in others if choice.prediction.fits]
     if any(abs(rate / best.rate - 1) < USUAL_ERROR for rate in rates):
         text += " Another choice is too close for a prediction to tell them apart, so run both."
     return text
 
 
-def _table_rows(ranking: Ranking, run: StoredRun) -> list[dict[str, str | int | None]]:
+def _table_rows(
+    ranking: Ranking, run: StoredRun, evidence: Evidence | None
+) -> list[dict[str, Cell]]:
+    """The figures that it is ranked by come first, so that a narrow screen shows them."""
+
+    def measured(choice: Choice, measure: str) -> Number | None:
+        row = evidence.measured(choice, measure) if evidence else None
+        return figure(row.value) if row else None
+
     samples_per_epoch = _task_of(run).data.train
     shows_nodes = ranking.profile.measured.node_capacity > 1
     rows = []
-    for place, choice in enumerate(ranking.choices, 1):
+    choices = evidence.in_order(ranking.choices) if evidence else ranking.choices
+    for place, choice in enumerate(choices, 1):
         config, prediction, cuts = choice.config, choice.prediction, choice.mesh.cuts
         name = name_of(choice.variant)
         epoch_seconds = samples_per_epoch / choice.rate
-        row: dict[str, str | int | None] = {
+        efficiency = choice.rate / ranking.baseline_rate / config.workers
+        row: dict[str, Cell] = {
             "rank": place,
             "implementation": f"{name}*" if choice.is_stale else name,
             "workers": config.workers,
+            "measured seconds to target": measured(choice, TIME_TO_TARGET),
+            "seconds to target": None,
+            "measured samples/s": measured(choice, RATE),
+            "samples/s": predicted(figure(choice.rate)),
             "nodes": config.nodes if shows_nodes else None,
             "layout": _layout_as_typed(choice.mesh) if config.layout else None,
             "cuts": ",".join(map(str, cuts)) if len(cuts) <= MOST_CUTS_SHOWN else None,
             "micro-batches": config.microbatches,
             "batch": config.global_batch,
-            "samples/s": f"~{figure(choice.rate)}",
-            "MiB per worker": f"~{mebibytes(prediction.memory_bytes)}",
-            "efficiency": f"~{choice.rate / ranking.baseline_rate / config.workers:.0%}",
+            "MiB per worker": predicted(mebibytes(prediction.memory_bytes)),
+            "efficiency": predicted(percentage(efficiency)),
             "limited by": prediction.limit if prediction.fits else "memory: unlikely to fit",
             "device-hours per epoch": _device_hours(config.workers, epoch_seconds),
-            "seconds to target": None,
             "device-hours to target": None,
         }
         if choice.samples_to_target == math.inf:
             row["seconds to target"] = "missed"
         elif choice.samples_to_target:
             seconds = choice.samples_to_target / choice.rate
-            row["seconds to target"] = f"~{figure(seconds)}"
+            row["seconds to target"] = predicted(figure(seconds))
             row["device-hours to target"] = _device_hours(config.workers, seconds)
         rows.append(row)
     return rows
 
 
-def _device_hours(workers: int, seconds: float) -> str:
-    return f"~{figure(workers * seconds / 3600)}"
+def _device_hours(workers: int, seconds: float) -> Number | None:
+    return predicted(figure(workers * seconds / 3600))
 
 
 def _layout_as_typed(mesh: Mesh) -> str:
@@ -269,6 +299,22 @@ def _bit_rate(bytes_per_second: float) -> str:
     return f"{figure(rate / 1e9)} Gbit/s" if rate >= 1e9 else f"{figure(rate / 1e6)} Mbit/s"
 
 
+def _order_notes(choices: list[Choice], evidence: Evidence | None) -> Iterator[str]:
+    is_by_time = any(choice.samples_to_target for choice in choices)
+    if evidence and any(map(evidence.has_tried, choices)):
+        is_by_time = evidence.answer.measure == TIME_TO_TARGET
+        yield (
+            "A row that was run is placed by its measurement, and comes last if the answer leaves "
+            "it out."
+        )
+    if is_by_time:
+        yield (
+            "The order is by time to the target. To predict that, the samples that this study's "
+            "runs needed are taken at the predicted rate. A row without such runs is assumed to "
+            "need the fewest."
+        )
+
+
 def _learning_notes(choices: list[Choice], run: StoredRun, question: Question) -> Iterator[str]:
     """Why the fastest choice may not be the one that learns soonest."""
     stale = [choice for choice in choices if choice.is_stale]
@@ -279,11 +325,6 @@ def _learning_notes(choices: list[Choice], run: StoredRun, question: Question) -
         )
     elif stale:
         yield "* Computes gradients with stale weights, so it may need more steps."
-    if any(choice.samples_to_target for choice in choices):
-        yield (
-            "The order is by time to the target: the samples that this study's runs needed, at the "
-            "predicted rate. A row without such runs is assumed to need the fewest."
-        )
     batch_size = run.config.batch_size
     if any(choice.config.global_batch > batch_size for choice in choices):
         if run.config.scaling == "strong" and not question.scaling:

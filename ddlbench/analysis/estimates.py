@@ -10,17 +10,20 @@ from typing import NamedTuple
 import pandas as pd
 
 from ddlbench.analysis import statistics
-from ddlbench.analysis.labels import Label
-from ddlbench.analysis.results import StoredRun
+from ddlbench.analysis.contrasts import Contrasts, Sample
+from ddlbench.analysis.labels import Label, listed
+from ddlbench.analysis.results import UNFINISHED, StoredRun
 from ddlbench.analysis.runs_table import NOT_SHOWN, split_runs
 from ddlbench.analysis.statistics import Estimate
+from ddlbench.core.records import FINISHED
 from ddlbench.implementations.descriptions import BASELINE, IMPLEMENTATIONS
 
 #: The geometric mean of the finished repeats that have a rate.
 RATE = "samples_per_second"
 
 # These are means too, but they are blank if any finished repeat lacks the figure. A mean of the
-# repeats that reached the target, for example, would look better than the truth.
+# repeats that reached the target, for example, would look better than the truth. For that
+# reason, the two figures of the target are also blank if a repeat timed out or failed.
 TOKEN_RATE = "tokens_per_second"
 TIME_TO_TARGET = "seconds_to_target"
 ENERGY_TO_TARGET = "joules_to_target"
@@ -31,7 +34,7 @@ SCORE = "score"
 #: The largest of the repeats' peaks. It has no interval.
 PEAK_MEMORY = "peak_bytes"
 
-# These compare a ranked configuration with its reference.
+# These compare a ranked configuration with its workload's baseline.
 SPEED_UP = "speed_up"
 EFFICIENCY = "efficiency"
 TARGET_SPEED_UP = "target_speed_up"
@@ -65,14 +68,20 @@ class EstimateRow(NamedTuple):
     #: The repeats that the study planned, and those that finished in this environment.
     planned: int
     finished: int
+    #: How many of the planned repeats are pending, running or cancelled.
+    unfinished: int
+    #: The status of each planned repeat that ended without a result, such as `timeout`.
+    lost: tuple[str, ...]
     #: The figure of each finished repeat that has one. It is empty for a comparison.
     observations: tuple[float, ...]
+    #: The number of the repeat that gave each of those.
+    observed_in: tuple[int, ...]
 
     #: Why it gets neither a rank nor a speed-up.
     caveat: str | None
     #: Its place by rate within its workload, from 1.
     rank: int | None
-    #: The configuration that its speed-up is measured against. That may be itself.
+    #: The workload's baseline, which its speed-up is measured against. That may be itself.
     reference: int | None
     label: Label
     #: The repeats share their settings, so the first one stands for all.
@@ -81,6 +90,10 @@ class EstimateRow(NamedTuple):
     @property
     def estimate(self) -> Estimate | None:
         return None if math.isnan(self.value) else Estimate(self.value, self.low, self.high)
+
+    @property
+    def sample(self) -> Sample:
+        return Sample(self.observations, self.observed_in)
 
     @property
     def is_own_reference(self) -> bool:
@@ -96,7 +109,7 @@ def estimates_table(runs: pd.DataFrame) -> pd.DataFrame:
     """Pools the repeats in a runs table. The rows are in the order of the report."""
     finished = runs[runs["is_finished"]].sort_values("configuration", kind="stable")
     observations = _observations(finished)
-    planned = runs.value_counts(["study", "config_id"]).to_dict()
+    statuses = runs.groupby(["study", "config_id"])["status"].agg(list).to_dict()
 
     by_workload: dict[int, list[dict[str, EstimateRow]]] = {}
     firsts = finished.drop_duplicates("configuration")[["workload", "configuration", "label"]]
@@ -104,21 +117,22 @@ def estimates_table(runs: pd.DataFrame) -> pd.DataFrame:
         firsts.itertuples(index=False), split_runs(finished, "configuration"), strict=True
     ):
         first = repeats[0]
-        blank = _blank_row(first, label, planned[first.study, first.config.id])._replace(
+        blank = _blank_row(first, label, statuses[first.study, first.config.id])
+        blank = blank._replace(
             workload=workload,
             configuration=configuration,
             finished=len(repeats),
-            caveat=_caveat(repeats),
+            caveat=_caveat(repeats) or _losses(blank),
         )
         measures = {
-            measure: _measured(blank, measure, observations[measure].get(configuration, ()))
+            measure: _measured(blank, measure, observations[measure].get(configuration))
             for measure in (*_MEASURED, PEAK_MEMORY)
         }
         by_workload.setdefault(workload, []).append(measures)
 
     rows = [row for workload in by_workload.values() for row in _with_comparisons(workload)]
     for first, label in _never_finished(runs):
-        blank = _blank_row(first, label, planned[first.study, first.config.id])
+        blank = _blank_row(first, label, statuses[first.study, first.config.id])
         rows += [blank._replace(measure=measure) for measure in MEASURES]
     return pd.DataFrame(rows, columns=EstimateRow._fields, dtype=object).astype(_NUMBER_TYPES)
 
@@ -129,17 +143,21 @@ def rows_in(estimates: pd.DataFrame) -> list[EstimateRow]:
     return [EstimateRow(*row) for row in cells]
 
 
-def _observations(finished: pd.DataFrame) -> dict[str, dict[int, tuple[float, ...]]]:
+def _observations(finished: pd.DataFrame) -> dict[str, dict[int, Sample]]:
     """The repeats' figures, by measure and by configuration."""
     columns = {measure: finished[measure] for measure in _MEASURED}
     # A timed run on the CPU keeps the memory that it has freed. Only a memory run shows its need.
     is_on_gpu = finished["device"] == "cuda"
     peaks = finished["peak_memory_bytes"].where(is_on_gpu, finished["memory_run_bytes"])
     columns[PEAK_MEMORY] = peaks.astype(float)
-    return {
-        measure: column.dropna().groupby(finished["configuration"]).agg(tuple).to_dict()
-        for measure, column in columns.items()
-    }
+    return {measure: _samples(column, finished) for measure, column in columns.items()}
+
+
+def _samples(column: pd.Series, finished: pd.DataFrame) -> dict[int, Sample]:
+    known = column.dropna()
+    values = known.groupby(finished["configuration"]).agg(tuple).to_dict()
+    repeats = finished["repeat"][known.index].groupby(finished["configuration"]).agg(tuple)
+    return {number: Sample(values[number], its) for number, its in repeats.items()}
 
 
 def _never_finished(runs: pd.DataFrame) -> Iterator[tuple[StoredRun, Label]]:
@@ -149,7 +167,8 @@ def _never_finished(runs: pd.DataFrame) -> Iterator[tuple[StoredRun, Label]]:
     return zip(firsts["stored"], firsts["label"], strict=True)
 
 
-def _blank_row(first: StoredRun, label: Label, planned: int) -> EstimateRow:
+def _blank_row(first: StoredRun, label: Label, statuses: list[str]) -> EstimateRow:
+    """`statuses` are those of all the planned repeats."""
     return EstimateRow(
         workload=NOT_SHOWN,
         configuration=NOT_SHOWN,
@@ -166,9 +185,12 @@ def _blank_row(first: StoredRun, label: Label, planned: int) -> EstimateRow:
         value=math.nan,
         low=math.nan,
         high=math.nan,
-        planned=planned,
+        planned=len(statuses),
         finished=0,
+        unfinished=sum(status in UNFINISHED for status in statuses),
+        lost=tuple(status for status in statuses if status not in (*FINISHED, *UNFINISHED)),
         observations=(),
+        observed_in=(),
         caveat=None,
         rank=None,
         reference=None,
@@ -194,9 +216,22 @@ def _caveat(repeats: Sequence[StoredRun]) -> str | None:
     return None
 
 
-def _measured(blank: EstimateRow, measure: str, observations: tuple[float, ...]) -> EstimateRow:
-    row = blank._replace(measure=measure, observations=observations)
-    if not observations:
+def _losses(row: EstimateRow) -> str | None:
+    """The repeats that finish may be only the lucky ones, so their mean would flatter it."""
+    if not row.lost:
+        return None
+    statuses = listed([status.replace("_", " ") for status in dict.fromkeys(row.lost)], "or")
+    return f"{len(row.lost)} of {row.planned} repeats ended as {statuses}"
+
+
+def _measured(blank: EstimateRow, measure: str, sample: Sample | None) -> EstimateRow:
+    if sample is None:
+        return blank._replace(measure=measure)
+    observations = tuple(sample.values)
+    row = blank._replace(
+        measure=measure, observations=observations, observed_in=tuple(sample.repeats)
+    )
+    if measure in (TIME_TO_TARGET, ENERGY_TO_TARGET) and row.lost:
         return row
     if measure == PEAK_MEMORY:
         return _with_estimate(row, Estimate(max(observations)))
@@ -213,56 +248,56 @@ def _with_estimate(row: EstimateRow, estimate: Estimate) -> EstimateRow:
 
 def _with_comparisons(workload: list[dict[str, EstimateRow]]) -> Iterator[EstimateRow]:
     """Adds ranks and speed-ups to one workload, which has each configuration's rows by measure."""
-    by_number = {measures[RATE].configuration: measures for measures in workload}
-    rates = [measures[RATE] for measures in workload]
-    ranked = [rate for rate in rates if rate.estimate and not rate.caveat]
-    ranked.sort(key=lambda rate: (rate.value, rate.low, rate.high), reverse=True)
-    ranks = {rate.configuration: rank for rank, rate in enumerate(ranked, 1)}
+    ranked = [rows for rows in workload if rows[RATE].estimate and not rows[RATE].caveat]
+    rates = [rows[RATE] for rows in ranked]
+    ranks: dict[int, int] = {}
+    comparisons: dict[str, dict[int, Estimate]] = {SPEED_UP: {}, EFFICIENCY: {}}
+    reference = None
+    times = [rows[TIME_TO_TARGET] for rows in ranked if rows[TIME_TO_TARGET].estimate]
+    if rates:
+        means = Contrasts([rate.sample for rate in rates]).means
+        order = sorted(range(len(rates)), key=lambda index: -means[index])
+        ranks = {rates[index].configuration: rank for rank, index in enumerate(order, 1)}
+        baseline = min((rates[index] for index in order), key=_distance_from_serial)
+        reference = baseline.configuration
+        speed_ups = comparisons[SPEED_UP] = _speed_ups(rates, reference)
+        for rate in rates:
+            ideal = rate.workers / baseline.workers
+            comparisons[EFFICIENCY][rate.configuration] = speed_ups[rate.configuration].times(
+                1 / ideal
+            )
+    comparisons[TARGET_SPEED_UP] = _speed_ups(times, reference)
 
-    for number, measures in by_number.items():
-        reference = _reference(measures[RATE], ranked) if number in ranks else None
-        comparisons = {} if reference is None else _compare(measures, by_number[reference])
+    for measures in workload:
+        number = measures[RATE].configuration
         rows = list(measures.values())
-        for measure in (SPEED_UP, EFFICIENCY, TARGET_SPEED_UP):
-            row = measures[RATE]._replace(measure=measure, observations=())
-            rows.append(_with_estimate(row, comparisons.get(measure, Estimate(math.nan))))
+        for measure, estimates in comparisons.items():
+            row = measures[RATE]._replace(measure=measure, observations=(), observed_in=())
+            rows.append(_with_estimate(row, estimates.get(number, Estimate(math.nan))))
         for row in rows:
-            yield row._replace(rank=ranks.get(number), reference=reference)
+            yield row._replace(
+                rank=ranks.get(number), reference=reference if number in ranks else None
+            )
 
 
-def _reference(rate: EstimateRow, ranked: list[EstimateRow]) -> int:
-    """The most similar baseline. Without any, it is the smallest size of the same series."""
-    baselines = [other for other in ranked if other.implementation == BASELINE]
-    candidates = baselines or [other for other in ranked if other.series == rate.series]
-    closest = min(candidates, key=lambda other: _distance(rate.first_run, other.first_run))
-    return closest.configuration
+def _distance_from_serial(rate: EstimateRow) -> tuple[bool, int, int]:
+    """The baseline is plain `pytorch`, or else has the fewest workers. The fastest wins a tie."""
+    config = rate.first_run.config
+    detours = [config.recomputes, (config.accumulation or 1) > 1]
+    return rate.implementation != BASELINE, rate.workers, sum(detours)
 
 
-def _distance(run: StoredRun, candidate: StoredRun) -> tuple[int, int, int, bool]:
-    """The best reference is the smallest, does the same work, and has the same software."""
-    ours, theirs = run.config, candidate.config
-    other_work = [
-        (ours.checkpoint or "never") != (theirs.checkpoint or "never"),
-        (ours.accumulation or 1) != (theirs.accumulation or 1),
-    ]
-    other_software = [
-        run.environment.get(key) != value for key, value in candidate.environment.items()
-    ]
-    other_warmup = ours.warmup_steps != theirs.warmup_steps
-    return theirs.workers, sum(other_work), sum(other_software), other_warmup
-
-
-def _compare(
-    measures: dict[str, EstimateRow], reference: dict[str, EstimateRow]
-) -> dict[str, Estimate]:
-    def ratio(above: EstimateRow, below: EstimateRow) -> Estimate:
-        if above is below:
-            return Estimate(1.0)
-        return statistics.ratio(above.observations, below.observations)
-
-    speed_up = ratio(measures[RATE], reference[RATE])
-    ideal = measures[RATE].workers / reference[RATE].workers
-    comparisons = {SPEED_UP: speed_up, EFFICIENCY: speed_up.times(1 / ideal)}
-    if measures[TIME_TO_TARGET].estimate and reference[TIME_TO_TARGET].estimate:
-        comparisons[TARGET_SPEED_UP] = ratio(reference[TIME_TO_TARGET], measures[TIME_TO_TARGET])
-    return comparisons
+def _speed_ups(rows: list[EstimateRow], reference: int | None) -> dict[int, Estimate]:
+    """By configuration. The rows are all rates or all times. The baseline may have no time."""
+    numbers = [row.configuration for row in rows]
+    if reference not in numbers:
+        return {}
+    contrasts = Contrasts([row.sample for row in rows])
+    baseline = numbers.index(reference)
+    speed_ups = {}
+    for index, row in enumerate(rows):
+        above, below = (index, baseline) if row.measure == RATE else (baseline, index)
+        is_baseline = index == baseline
+        ratio = Estimate(1.0) if is_baseline else contrasts.between(above, below).ratio()
+        speed_ups[row.configuration] = ratio
+    return speed_ups

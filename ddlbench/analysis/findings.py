@@ -1,9 +1,8 @@
-"""What the results say about one workload, in sentences and in one table."""
+"""What the results say about one workload beside its answer, in sentences and in one table."""
 
 from itertools import pairwise
 from typing import NamedTuple
 
-from ddlbench.analysis import statistics
 from ddlbench.analysis.estimates import (
     LATENCIES,
     SCORE,
@@ -15,7 +14,7 @@ from ddlbench.analysis.estimates import (
 from ddlbench.analysis.labels import joined, listed
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.statistics import Estimate
-from ddlbench.analysis.tables import Cell, Table, figure, with_interval
+from ddlbench.analysis.tables import Cell, Number, Table, Text, with_interval
 from ddlbench.core.tasks import RunTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
@@ -24,14 +23,8 @@ PAYING_SHARE = 0.25
 
 
 def sentences(workload: ResultTables) -> list[str]:
-    if not workload.ranked:
-        caveats = {row.caveat or "no run has a rate" for row in workload.configurations}
-        return [f"No run can be ranked: {'; '.join(sorted(caveats))}.", *_disturbances(workload)]
     candidates = [
-        _fastest(workload),
-        _first_to_target(workload),
         _scaling(workload),
-        _left_out(workload),
         *_disturbances(workload),
         _software_differences(workload),
         _read_ahead_warning(workload),
@@ -44,6 +37,12 @@ def table(workload: ResultTables) -> Table:
     return Table(rows, f"figures {workload.label.title}")
 
 
+def baseline_note(workload: ResultTables) -> list[Text]:
+    if not workload.ranked:
+        return []
+    return [Text(f"Speed-ups are in throughput, against {workload.baseline_name}.")]
+
+
 def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
     def estimate(measure: str) -> Estimate | None:
         return workload.row(rate.configuration, measure).estimate
@@ -51,7 +50,7 @@ def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
     row: dict[str, Cell] = {
         "implementation": rate.series,
         "workers": rate.workers,
-        "runs": rate.finished,
+        "runs": _runs(rate),
         "samples/s": with_interval(rate.estimate),
         "tokens/s": with_interval(estimate(TOKEN_RATE)),
     }
@@ -74,6 +73,13 @@ def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
     return row
 
 
+def _runs(rate: EstimateRow) -> Cell:
+    if rate.finished == rate.planned:
+        return rate.finished
+    text = f"{rate.finished} of {rate.planned}"
+    return Number(text, rate.finished, note=f"of {rate.planned} planned")
+
+
 def _caveat(workload: ResultTables, rate: EstimateRow) -> str | None:
     """A verdict that is not a pass is shown with its reason, unless `verify` was off."""
     for run in workload.repeats(rate):
@@ -83,17 +89,6 @@ def _caveat(workload: ResultTables, rate: EstimateRow) -> str | None:
         if run.lacks_verification:
             return joined(rate.caveat, f"not verified: {run.verified_reason}", separator="; ")
     return rate.caveat
-
-
-def _left_out(workload: ResultTables) -> str | None:
-    names = [
-        row.label.name
-        for row in workload.configurations
-        if any(run.differs_from_serial for run in workload.repeats(row))
-    ]
-    if not names:
-        return None
-    return f"Left out of the ranking, for not training as the serial program does: {listed(names)}."
 
 
 def _disturbances(workload: ResultTables) -> list[str]:
@@ -114,68 +109,7 @@ def _disturbances(workload: ResultTables) -> list[str]:
 
 
 def _reached(time: EstimateRow) -> str:
-    return f"{len(time.observations)} of {time.finished} reached"
-
-
-def _why_no_winner(best: EstimateRow, others: list[EstimateRow]) -> str | None:
-    if len(best.observations) < 2:
-        return "one repeat cannot name a winner"
-    if unrepeated := [other.label.name for other in others if len(other.observations) < 2]:
-        return f"no winner can be named while {listed(unrepeated)} has only one repeat"
-    ties = statistics.inseparable(best.observations, [other.observations for other in others])
-    tied = [other.label.name for other, is_tied in zip(others, ties, strict=True) if is_tied]
-    if not tied:
-        return None
-    names = "any of the others" if len(tied) == len(others) > 1 else listed(tied, "or")
-    return f"it is a tie: the repeats cannot separate it from {names}"
-
-
-def _fastest(workload: ResultTables) -> str:
-    best, *others = workload.ranked
-    name = best.label.name
-    rate = f"{figure(best.value)} samples/s"
-    if not others:
-        return f"{name} runs at {rate}. There is nothing to rank it against."
-
-    gain = ""
-    if workload.baselines and not best.is_own_reference:
-        speed_up = with_interval(workload.row(best.configuration, SPEED_UP).estimate)
-        gain = f" That is {speed_up} times the rate of {workload.baseline_name}."
-    if doubt := _why_no_winner(best, others):
-        return f"The highest rate is {rate}, by {name}, but {doubt}.{gain}"
-
-    second = others[0]
-    lead = with_interval(statistics.ratio(best.observations, second.observations))
-    verdict = f"The fastest is {name}, at {rate}: {lead} times the rate of {second.label.name}."
-    # If the second is the baseline, the lead is the speed-up.
-    return verdict if second.configuration == best.reference else verdict + gain
-
-
-def _first_to_target(workload: ResultTables) -> str | None:
-    target = workload.first_run.config.target
-    if target is None:
-        return None
-    metric = workload.first_run.metric
-    goal = f"{100 * target:g}% accuracy" if metric == "accuracy" else f"{metric} {target:g}"
-
-    times = [workload.row(row.configuration, TIME_TO_TARGET) for row in workload.configurations]
-    missed = [f"{time.label.name} ({_reached(time)})" for time in times if not time.estimate]
-    misses = f" The target was missed by {listed(missed)}." if missed else ""
-    ranked = [time for time in times if time.rank and time.estimate]
-    ranked.sort(key=lambda time: (time.value, time.rank))
-    if not ranked:
-        return f"Nothing that can be ranked reached {goal} in every repeat.{misses}"
-
-    best, *others = ranked
-    name = best.label.name
-    seconds = f"{figure(best.value)} s"
-    if not others:
-        return f"{name} reaches {goal} in {seconds}.{misses}"
-    if doubt := _why_no_winner(best, others):
-        return f"The shortest time to {goal} is {seconds}, by {name}, but {doubt}.{misses}"
-    lead = with_interval(statistics.ratio(others[0].observations, best.observations))
-    second = f"{others[0].label.name} takes {lead} times as long"
-    return f"The first to reach {goal} is {name}, in {seconds}; {second}.{misses}"
+    return f"{len(time.observations)} of {time.planned} reached"
 
 
 class _Growth(NamedTuple):
@@ -192,16 +126,14 @@ class _Growth(NamedTuple):
 
 
 def _growths(workload: ResultTables, series: str) -> list[_Growth]:
-    """A series starts from its baseline. Sizes with only one repeat cannot be judged."""
+    """A series starts from `pytorch`. Sizes with only one repeat cannot be judged."""
     sizes = [row for row in workload.ranked if row.series == series]
     sizes.sort(key=lambda row: row.workers)
     reference = workload.reference_of(sizes[0])
-    if reference and reference.workers < sizes[0].workers:
+    if workload.baselines and reference and reference.workers < sizes[0].workers:
         sizes.insert(0, reference)
     return [
-        _Growth(
-            small.workers, large.workers, statistics.ratio(large.observations, small.observations)
-        )
+        _Growth(small.workers, large.workers, workload.ratio(large, small))
         for small, large in pairwise(sizes)
         if min(len(small.observations), len(large.observations)) > 1
     ]

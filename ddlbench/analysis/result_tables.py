@@ -6,10 +6,12 @@ from functools import cached_property
 
 import pandas as pd
 
+from ddlbench.analysis.contrasts import Contrasts
 from ddlbench.analysis.estimates import RATE, EstimateRow, estimates_table, rows_in
 from ddlbench.analysis.labels import Label
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.runs_table import runs_table, split, split_runs
+from ddlbench.analysis.statistics import Estimate
 from ddlbench.core.options import COLLECTIVES
 from ddlbench.implementations.descriptions import BASELINE
 
@@ -58,7 +60,7 @@ class ResultTables:
         """The finished runs that this row pools."""
         return self._repeats[row.configuration]
 
-    # The next five are for the tables of one workload.
+    # The next six are for the tables of one workload.
 
     @property
     def label(self) -> Label:
@@ -82,10 +84,18 @@ class ResultTables:
 
     @property
     def baseline_name(self) -> str:
-        """What its speed-ups are measured against."""
-        if self.baselines:
-            return f"{BASELINE} on one worker"
-        return "each implementation's smallest size"
+        """The one configuration that all its speed-ups are measured against."""
+        baseline = self.reference_of(self.ranked[0]) if self.ranked else None
+        return baseline.label.name_with_origin if baseline else "no baseline"
+
+    def ratio(self, above: EstimateRow, below: EstimateRow) -> Estimate:
+        """The ratio of the rates of two ranked configurations."""
+        assert above.rank and below.rank
+        return self._contrasts.between(above.rank - 1, below.rank - 1).ratio()
+
+    @cached_property
+    def _contrasts(self) -> Contrasts:
+        return Contrasts([row.sample for row in self.ranked])
 
     @cached_property
     def _by_workload(self) -> list["ResultTables"]:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SomeTask = TypeVar("SomeTask", bound=Task)
+#: A run with one of these statuses has not had its chance yet. Any other is its outcome.
+UNFINISHED = ("pending", "running", "cancelled")
 #: One run's results by column. docs/results.md explains the columns.
 Row = dict[str, Setting]
 

@@ -9,7 +9,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ddlbench.analysis import collectives, findings, methods, nodes, outcomes, results, stages
+from ddlbench.analysis import (
+    answer_file,
+    answer_text,
+    collectives,
+    findings,
+    methods,
+    nodes,
+    outcomes,
+    results,
+    stages,
+)
+from ddlbench.analysis.answer import Answer, answers
 from ddlbench.analysis.public import public_runs, study_text
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
@@ -23,6 +34,7 @@ if TYPE_CHECKING:
 
 #: Texts, tables and figures, in the order in which they are shown.
 Section = list[Any]
+_NO_RESULT = "No run has finished with a result, so there is nothing to compare."
 
 
 class Analysis:
@@ -44,16 +56,38 @@ class Analysis:
         """`tables.runs` and `tables.estimates` are the DataFrames that everything is made from."""
         return ResultTables.of(self.stored_runs)
 
-    def findings(self) -> Section:
+    @cached_property
+    def answers(self) -> list[Answer]:
+        return answers(self.tables)
+
+    def answer(self) -> Section:
+        """The answer in words, and below it the ranking as a chart."""
+        from ddlbench.analysis.charts import ranking
+
+        return self.answer_in_words() + ranking.figures(self.answers)
+
+    def answer_in_words(self) -> Section:
+        parts: Section = answer_text.section(self.answers)
+        for workload in self.tables.collectives:
+            parts += [_heading(workload), *map(Text, collectives.sentences(workload))]
+        return parts or [Text(_NO_RESULT)]
+
+    def findings(self, with_answer: bool = True) -> Section:
+        """Without the answer, this is what a report still has to say after `answer`."""
         parts = [Text(f"{outcomes.tally(self.stored_runs)}.")]
-        if not self.tables.configurations:
-            parts.append(Text("No run has finished with a result, so there is nothing to compare."))
+        if with_answer and not self.tables.configurations:
+            parts.append(Text(_NO_RESULT))
         for study, rates in nodes.rates_by_study(self.tables.runs).items():
             prefix = f"{study}: " if len(self.studies) > 1 else ""
             parts.append(Text(prefix + nodes.finding(rates)))
-        for workload in self.tables.workloads:
-            parts += [_heading(workload), *map(Text, findings.sentences(workload))]
-        for workload in self.tables.collectives:
+        is_spelt_out = with_answer or len(self.answers) > answer_text.MOST_IN_WORDS
+        for answer in self.answers:
+            sentences = answer_text.sentences(answer) if is_spelt_out else []
+            if answer.workload:
+                sentences += findings.sentences(answer.workload)
+            if sentences:
+                parts += [Text(answer.title, "h3"), *map(Text, sentences)]
+        for workload in self.tables.collectives if with_answer else []:
             parts += [_heading(workload), *map(Text, collectives.sentences(workload))]
         return parts
 
@@ -62,6 +96,7 @@ class Analysis:
         parts: Section = []
         for workload in self.tables.workloads:
             parts += [_heading(workload), findings.table(workload)]
+            parts += findings.baseline_note(workload)
         for workload in self.tables.collectives:
             parts += [_heading(workload), collectives.table(workload)]
         return parts
@@ -144,12 +179,13 @@ class Analysis:
         return methods.section(self.tables, study_files)
 
     def save(self) -> None:
-        """Writes results.csv, if this is the analysis of one study and its folder is writable."""
+        """Writes results.csv and answer.json, if this is the analysis of one writable study."""
         if len(self.studies) != 1 or self.read_only:
             return
         (study,) = self.studies
         text = results.to_csv(results.rows_of(self.stored_runs))
         documents.save_if_possible(documents.results(study), text)
+        answer_file.save(self.answers, study)
 
     @property
     def workloads(self) -> list["WorkloadView"]:

@@ -32,7 +32,7 @@ def mean(values: Sequence[float]) -> Estimate:
     if len(values) < 2:
         return Estimate(float(np.mean(values)))
     error = float(np.std(values, ddof=1)) / math.sqrt(len(values))
-    return _around(float(np.mean(values)), error, len(values) - 1)
+    return around(float(np.mean(values)), error, len(values) - 1)
 
 
 def mean_score(scores: Sequence[float], metric: str | None) -> Estimate:
@@ -49,7 +49,7 @@ def geometric_mean(values: Sequence[float]) -> Estimate:
 
 def ratio(values: Sequence[float], baseline: Sequence[float]) -> Estimate:
     """The ratio of the geometric means, with Welch's interval."""
-    return _around(*_welch(values, baseline)).exp()
+    return around(*_welch(values, baseline)).exp()
 
 
 def p_value(values: Sequence[float], others: Sequence[float]) -> float:
@@ -73,11 +73,6 @@ def holm(p_values: Sequence[float]) -> list[bool]:
     return passed
 
 
-def inseparable(best: Sequence[float], others: Sequence[Sequence[float]]) -> list[bool]:
-    """Which of the others the repeats cannot tell from the best. If none, it is the winner."""
-    return [not differs for differs in holm([p_value(best, other) for other in others])]
-
-
 def repeats_to_settle(values: Sequence[float], others: Sequence[float], bound: float) -> int | None:
     """How many repeats of each would put the interval of their ratio on one side of `bound`.
 
@@ -91,8 +86,9 @@ def repeats_to_settle(values: Sequence[float], others: Sequence[float], bound: f
     return int(counts[is_enough][0]) if is_enough.any() else None
 
 
-def _around(centre: float, error: float, freedom: float) -> Estimate:
-    half_width = error * float(stdtrit(freedom, (1 + LEVEL) / 2))
+def around(centre: float, error: float, freedom: float, level: float = LEVEL) -> Estimate:
+    """The t interval for this standard error."""
+    half_width = error * float(stdtrit(freedom, (1 + level) / 2))
     return Estimate(centre, centre - half_width, centre + half_width)
 
 

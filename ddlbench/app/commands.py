@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -44,8 +45,9 @@ def run(arguments: Namespace) -> int:
 
     analysis = Analysis(folder)
     print()
-    for section in (analysis.figures(), analysis.findings(), analysis.problems()):
-        _print_section(section)
+    _print_section(analysis.figures())
+    _print_section(_wrapped(analysis.findings(with_answer=False)))
+    _print_section(analysis.problems())
     runs = analysis.stored_runs
     unavailable = {
         run.config.implementation: run.reason for run in runs if run.status == "unavailable"
@@ -56,6 +58,7 @@ def run(arguments: Namespace) -> int:
     unfinished = failed_replacements(folder)
     for warning in [*verification.warnings(runs), *unfinished]:
         _warn(warning)
+    _print_section(["ANSWER", *_wrapped(analysis.answer_in_words())])
     print(f"Report: {page}")
     statuses = {run.status for run in runs}
     has_succeeded = "ok" in statuses and not statuses & {"failed", "timeout", "cancelled"}
@@ -78,7 +81,9 @@ def plan(arguments: Namespace) -> int:
     jobs = execution.jobs_of(plan, tasks, folder)
     _print_section(overview.datasets(plan))
     _print_section(overview.runs(plan))
-    _print_section([*overview.jobs(jobs), *overview.forecast(jobs, Forecast(tasks, folder).steps)])
+    _print_section(
+        [*overview.jobs(jobs, study), *overview.forecast(jobs, Forecast(tasks, folder).steps)]
+    )
     for job in jobs if arguments.all_scripts else overview.typical_jobs(jobs):
         _print_section([f"--- DIR/jobs/{job.name}.sbatch", launchers.job_script(job, Path("DIR"))])
     unsupported = sum(task.config.id in plan.unsupported for task in plan.runs)
@@ -297,5 +302,21 @@ def _print_section(parts: Iterable[object]) -> None:
         print(*lines, sep="\n", end="\n\n")
 
 
+def _wrapped(parts: Iterable[object]) -> list[object]:
+    """On a terminal, sentences are broken between words. In a log, each stays on one line."""
+    from ddlbench.analysis.tables import Text
+
+    if not sys.stdout.isatty():
+        return list(parts)
+    width = min(shutil.get_terminal_size().columns, 100)
+    return [
+        textwrap.fill(part.text, width, subsequent_indent="  ", break_on_hyphens=False)
+        if isinstance(part, Text)
+        else part
+        for part in parts
+    ]
+
+
 def _warn(message: str) -> None:
+    sys.stdout.flush()  # If both streams go to one log, this keeps them in order.
     print(f"WARNING: {message}", file=sys.stderr)

@@ -53,13 +53,11 @@ def cancel(arguments: Namespace) -> int:
 
 
 def finish(arguments: Namespace) -> int:
-    """what a detached study's last job does: continue runs that were cut off, or else report"""
+    """what a detached study's last job does: continue or repeat runs, or else report"""
     from ddlbench.app import workflow
-    from ddlbench.launch import finishing
 
     folder = paths.absolute(arguments.folder)
     folders.plan(folder)  # This reports a folder that holds no study.
-    if finishing.is_ready_for_report(folder, print):
-        print(f"Report: {workflow.report([folder])}")
-    finishing.close_own_job(folder)
+    if page := workflow.finish(folder):
+        print(f"Report: {page}")
     return 0

@@ -10,6 +10,7 @@ from ddlbench.core.data import Data
 from ddlbench.core.options import OPTIONS, TRAINING, Role
 from ddlbench.core.tasks import ModelTask, Resources, RunTask
 from ddlbench.launch.jobs import Job
+from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan
 from ddlbench.study.sites import Site
 
@@ -117,7 +118,7 @@ def _listed_settings(config: Config) -> dict[str, Value]:
     return listed
 
 
-def jobs(planned: Sequence[Job]) -> list[Text | Table]:
+def jobs(planned: Sequence[Job], study: Study | None = None) -> list[Text | Table]:
     """What each job asks for, and the most that all of them can cost."""
     if not planned:
         return [cost_bound(planned)]
@@ -133,7 +134,7 @@ def jobs(planned: Sequence[Job]) -> list[Text | Table]:
         }
         for job in planned
     ]
-    return [Table(rows), *_limits_before_timeout(planned), cost_bound(planned)]
+    return [Table(rows), *_limits_before_timeout(planned), cost_bound(planned, study)]
 
 
 def _limits_before_timeout(planned: Sequence[Job]) -> list[Text]:
@@ -147,7 +148,7 @@ def _limits_before_timeout(planned: Sequence[Job]) -> list[Text]:
     return []
 
 
-def cost_bound(planned: Sequence[Job]) -> Text:
+def cost_bound(planned: Sequence[Job], study: Study | None = None) -> Text:
     if not planned:
         return Text("There is nothing to submit.")
     limits = [job.device_hours for job in planned if job.device_hours is not None]
@@ -158,6 +159,8 @@ def cost_bound(planned: Sequence[Job]) -> Text:
         return Text(
             f"At most {bound} for these jobs. With save_every, more jobs follow until the runs end."
         )
+    if study and study.is_open_ended:
+        return Text(f"At most {bound} for these jobs. With repeats: auto, more jobs may follow.")
     return Text(f"At most {bound}.")
 
 

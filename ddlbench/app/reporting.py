@@ -26,7 +26,7 @@ class Report:
     notebook: Path | None = None
     #: A folder for the charts and tables as separate files.
     export: Path | None = None
-    #: Whether the one study's results.csv and executed notebook are renewed too.
+    #: Whether the one study's results.csv, answer.json and executed notebook are renewed too.
     renews_study: bool = False
 
     def write(self, kernel: Kernel) -> Path:
@@ -43,7 +43,10 @@ class Report:
         with ThreadPoolExecutor(1) as background:
             # Bundling the scripts takes two seconds, in which the kernel can draw the charts.
             background.submit(page.chart_scripts)
+            saving = background.submit(_save_answer, first) if self.renews_study else None
             executed = kernel.execute(notebook, parameters, save_in)
+        if saving:
+            saving.result()
         written = documents.save_report(self.out, page.render(executed))
         if self.export and (problems := page.export(executed, self.export)):
             raise Trouble(
@@ -52,6 +55,13 @@ class Report:
                 "save them from the report in a browser"
             )
         return written
+
+
+def _save_answer(study: Path) -> None:
+    from ddlbench.analysis import answer_file
+    from ddlbench.analysis.sections import Analysis
+
+    answer_file.save(Analysis(study).answers, study)
 
 
 def checked(

@@ -25,9 +25,9 @@ from ddlbench.core.lock import give_up_lease, locked
 from ddlbench.core.options import TRAINING
 from ddlbench.core.outcomes import Verdict
 from ddlbench.core.tasks import ProfileTask, RunTask, Task, VerifyTask
-from ddlbench.launch import doctor, execution, launchers
+from ddlbench.launch import doctor, execution, finishing, launchers
 from ddlbench.launch.queue import Queue
-from ddlbench.study import expansion, reuse, sites
+from ddlbench.study import expansion, files, reuse, sites, stored
 from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan, Purpose, make_plan
 from ddlbench.study.sites import Site
@@ -150,17 +150,55 @@ def benchmark(plan: Plan, out: str | Path, detach: bool = False) -> None:
     """Submit the tasks that are missing or failed, and follow them unless told to detach."""
     folder = folders.claim(out)
     with locked(folder):
+        for note in plan.notes:
+            if note.startswith("WARNING"):
+                print(note)
         if detach:
             progress = Progress(plan, folder)
             progress.announce()
-            progress.say(f"{execution.detach(plan, folder, progress.say)} jobs are in the queue.")
+            count = execution.detach(plan, folder, progress.say)
+            if not count and (added := _add_round(plan, folder)):
+                count = execution.detach(added, folder)
+            progress.say(f"{count} jobs are in the queue.")
         else:
-            for note in plan.notes:
-                if note.startswith("WARNING"):
-                    print(note)
             first_checks = {task.path for task in plan.missing_checks(folder)}
             _execute(plan, folder)
             _check_again(plan, folder, first_checks)
+            while added := _add_round(plan, folder):
+                _execute(added, folder)
+
+
+def _add_round(plan: Plan, folder: Path) -> Plan | None:
+    """Under `repeats: auto`, add the next runs to the plan, and return a plan of those alone."""
+    if not plan.study.is_open_ended:
+        return None
+    from ddlbench.app import rounds  # This imports pandas.
+
+    added = rounds.next_round(plan, folder)
+    rounds.add(added, plan, folder)
+    for line in added.news:
+        print(line, flush=True)
+    return replace(plan, tasks=added.tasks) if added.tasks else None
+
+
+def finish(folder: Path) -> Path | None:
+    """What a detached study's last job does. It returns the report's path, if it was the last."""
+    page = None
+    if finishing.is_ready_for_report(folder, print, lambda: _detach_next_round(folder)):
+        page = report([folder])
+    finishing.close_own_job(folder)
+    return page
+
+
+def _detach_next_round(folder: Path) -> bool:
+    """Whether `repeats: auto` has queued more runs, and another last job after them."""
+    if not folders.planned_repeating(folder).is_automatic:
+        return False
+    from ddlbench.app import rounds
+
+    study = Study(**files.parse(stored.planned_text(folder) or ""))
+    added = _add_round(rounds.stored_plan(study, _site_of(study), folder), folder)
+    return added is not None and execution.detach(added, folder) > 0
 
 
 def _check_again(plan: Plan, folder: Path, tried: set[str]) -> None:
@@ -216,8 +254,9 @@ def _verdict_of(check: VerifyTask, folder: Path) -> Verdict:
     outcome = folders.outcome(folder / check.path)
     if outcome["status"] in ("unsupported", "unavailable"):
         return verdicts.blank(check, outcome) | {"reason": outcome["reason"]}
-    stored = verdicts.read(folder, check, outcome)
-    return stored or verdicts.incomplete(check, outcome, outcome.get("reason"))
+    return verdicts.read(folder, check, outcome) or verdicts.incomplete(
+        check, outcome, outcome.get("reason")
+    )
 
 
 def examine_site(plan: Plan, out: str | Path) -> list[doctor.Check]:
@@ -259,6 +298,11 @@ def _is_up_to_date(study: Study, folder: Path) -> bool:
     plan = apart(lambda: reuse.stored_plan(study, _site_of(study), folder))
     if plan is None or plan.to_do(folder):
         return False
+    if study.is_open_ended:
+        from ddlbench.app import rounds
+
+        if rounds.next_round(plan, folder).tasks:
+            return False
     Progress(plan, folder).announce()
     return True
 

@@ -1,4 +1,4 @@
-"""The files that ddlbench makes for people: reports, results.csv and executed notebooks.
+"""The files that ddlbench makes for people: reports, results, answers and executed notebooks.
 
 Saving one never replaces a user's work, and never fails because of it. See ownership.py.
 """
@@ -69,6 +69,11 @@ def save_if_possible(document: Document, text: str) -> Path | None:
 
 def results(study: Path) -> Document:
     return Document(study, study / "results.csv", lambda content: content.startswith(b"run_id,"))
+
+
+def answer(study: Path) -> Document:
+    # Version 0.1.0 wrote no such file, so one that has no digest is the user's.
+    return Document(study, study / "answer.json", lambda content: False)
 
 
 def notebook(study: Path, name: str) -> Document:

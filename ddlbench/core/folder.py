@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from ddlbench.core import documents, ownership, paths, records
+from ddlbench.core import documents, options, ownership, paths, records
 from ddlbench.core.errors import InputError
 from ddlbench.core.outcomes import Outcome, PlanRecord
 
@@ -123,6 +123,24 @@ def plan(folder: Path) -> PlanRecord:
         problem = "is not a study folder" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {problem}")
     return cast(PlanRecord, record)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repeating:
+    """How a study is repeated and judged. The analysis needs no more of the study than this."""
+
+    margin: float
+    is_automatic: bool
+    why_stopped: str | None
+
+
+def planned_repeating(folder: Path) -> Repeating:
+    record = plan(folder)
+    return Repeating(
+        margin=record.get("margin", options.DEFAULT_MARGIN),
+        is_automatic=record.get("is_open_ended", False),
+        why_stopped=record.get("why_stopped"),
+    )
 
 
 def outcome(task_folder: Path) -> Outcome:

@@ -19,6 +19,8 @@ T = TypeVar("T")
 TRAINING, INFERENCE, COLLECTIVES = "training", "inference", "collectives"
 ALL_PHASES = (TRAINING, INFERENCE, COLLECTIVES)
 CLASSIFICATION, REGRESSION, CAUSAL_LM = "classification", "regression", "causal-lm"
+AUTO = "auto"
+DEFAULT_MARGIN = 0.05
 OPERATIONS = ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "point-to-point")
 
 
@@ -117,6 +119,21 @@ def _columns(value: Any) -> dict[str, str | list[str]]:
     if not columns:
         raise ValueError(f"names no column; it must be like {example}")
     return columns
+
+
+def _repeats(value: Any) -> int | str:
+    if spelling.match(text(value), [AUTO]):
+        return AUTO
+    if text(value)[:1].isalpha():
+        raise ValueError(f'"{value}" is not a number or {AUTO}')
+    return whole_number(at_least=1)(value)
+
+
+def _margin(value: Any) -> float:
+    share = spelling.decimal(value)
+    if not 0 < share < 1:
+        raise ValueError(f"{value} is not a share between 0 and 1; write it as 5% or 0.05")
+    return share
 
 
 _SMALL_COUNT = whole_number(at_least=1, at_most=2**16)
@@ -490,11 +507,26 @@ MAX_MESSAGE = _declare(
     2**28,
     role=Role.STUDY,
 )
-REPEATS = _declare(
+REPEATS: Option[int | str] = _declare(
     "repeats",
-    whole_number(at_least=1),
-    "How many times each configuration is run.",
+    _repeats,
+    "How many times each configuration is run. `auto` runs each twice, and then repeats those "
+    "that can still change the answer.",
     3,
+    role=Role.STUDY,
+)
+MARGIN = _declare(
+    "margin",
+    _margin,
+    "The difference in speed that matters, as in `5%`. Configurations within it are equivalent.",
+    DEFAULT_MARGIN,
+    role=Role.STUDY,
+)
+BUDGET = _declare(
+    "budget",
+    spelling.bounded(spelling.seconds, above=0),
+    "The device time, as in `20h`, within which `repeats: auto` may add repeats. A bare number "
+    "is seconds.",
     role=Role.STUDY,
 )
 SEED = _declare(

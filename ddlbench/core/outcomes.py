@@ -225,3 +225,8 @@ class PlanRecord(TypedDict, total=False):
     prices: dict[str, Prices]
     #: A digest of everything that the plan was made from.
     inputs: str
+    margin: float
+    #: Whether `repeats: auto` may add tasks.
+    is_open_ended: bool
+    #: Why it has added no more although an answer is undecided, as a sentence.
+    why_stopped: str | None

@@ -1,6 +1,7 @@
 """What a detached study's last job does in place of a driver, before it writes the report."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,8 +17,11 @@ LOCK_SECONDS = LEASE_SECONDS + 30
 PATIENCE_SECONDS = 240
 
 
-def is_ready_for_report(folder: Path, say: Say) -> bool:
-    """Settle the ended jobs. If some of their runs go on, queue another report job after those."""
+def is_ready_for_report(folder: Path, say: Say, submit_more: Callable[[], bool]) -> bool:
+    """Settle the ended jobs. If some of their runs go on, queue another report job after those.
+
+    If none do, `submit_more` is called under the lock, and says whether it has queued anything.
+    """
     with ExitStack() as held:
         if not _lock(folder, held):
             say("Another ddlbench is following the study, and will write the report.")
@@ -35,8 +39,11 @@ def is_ready_for_report(folder: Path, say: Say) -> bool:
                 queue.renew_report_job()
                 say("The study goes on. Another job will write its report.")
                 return False
-        except Trouble as error:
-            say(f"WARNING: {error}. Run the study again to follow the jobs that go on.")
+            if not queue.trouble and submit_more():
+                say("The study goes on. Another job will write its report.")
+                return False
+        except (Trouble, InputError) as error:
+            say(f"WARNING: {error}. Run the study again to go on with it.")
         return True
 
 

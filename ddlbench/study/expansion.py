@@ -48,9 +48,9 @@ def combinations(study: Study) -> list[Combination]:
         for name in study.implementations
     ]
     total = sum(math.prod(map(len, grid.values())) for grid in grids)
-    allowed = MAX_RUNS // study.repeats
+    allowed = MAX_RUNS // study.first_repeats
     too_large = InputError(
-        f"this study multiplies to {total * study.repeats:,} runs; the limit is {MAX_RUNS:,}"
+        f"this study multiplies to {total * study.first_repeats:,} runs; the limit is {MAX_RUNS:,}"
     )
     if total > (MAX_COMBINATIONS if study.exclude else allowed):
         raise too_large

@@ -16,6 +16,10 @@ from ddlbench.study import files, stored
 from ddlbench.study.names import NAMES
 
 MAX_RUNS = 10_000
+#: Two launches are the fewest that say anything about the noise.
+FIRST_AUTOMATIC_REPEATS = 2
+#: Without a `budget`, `repeats: auto` launches no configuration more often than this.
+MOST_AUTOMATIC_REPEATS = 50
 #: Every study key by name, including the options of plug-ins.
 KEYS = all_options()
 #: One entry of `exclude`: for some keys, the values that a run must have to be left out.
@@ -141,6 +145,15 @@ class Study(_Keys):
         study = cls.from_values(kept, path, None if folder == SHIPPED / "studies" else folder)
         return cls(**study.given() | changes)
 
+    @property
+    def is_open_ended(self) -> bool:
+        return bool(self.repeats == options.AUTO)
+
+    @property
+    def first_repeats(self) -> int:
+        """How many times every configuration is run, whatever `repeats: auto` adds later."""
+        return FIRST_AUTOMATIC_REPEATS if self.is_open_ended else int(self.repeats)
+
     def given(self) -> dict[str, Any]:
         """The keys that were set, in a form that reads back as the same study from anywhere."""
         given = self.model_dump(exclude_unset=True)
@@ -180,8 +193,16 @@ def _study_file(source: str | Path) -> Path:
 
 
 def _keys_displaced_by(changes: dict[str, Any]) -> tuple[str, ...]:
-    """Asking for a speed run drops the file's keys for a convergence run, and the reverse."""
+    """Asking for a speed run drops the file's keys for a convergence run, and the reverse.
+
+    Asking for a number of repeats drops its budget.
+    """
     given = {key for key, value in changes.items() if not spelling.is_blank(value)}
+    displaced: tuple[str, ...] = ()
     if "steps" in given:
-        return CONVERGENCE_KEYS
-    return ("steps",) if given & set(CONVERGENCE_KEYS) else ()
+        displaced = CONVERGENCE_KEYS
+    elif given & set(CONVERGENCE_KEYS):
+        displaced = ("steps",)
+    if "repeats" in given and not spelling.match(str(changes["repeats"]), [options.AUTO]):
+        displaced += ("budget",)
+    return displaced

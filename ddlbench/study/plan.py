@@ -28,6 +28,7 @@ from ddlbench.core.tasks import (
 from ddlbench.implementations import limits
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.study import checks, crowding, planners, stored
+from ddlbench.study.added_repeats import AddedRepeats
 from ddlbench.study.configurations import PreparedConfig, configurations, models_of, with_samples
 from ddlbench.study.expansion import combinations
 from ddlbench.study.identity import Identities
@@ -135,6 +136,8 @@ class Plan:
             prices=folders.plan(folder).get("prices", {}) | {site.name: prices},
             tasks=[task.path for task in self.tasks],
             inputs=self.inputs,
+            margin=self.study.margin,
+            is_open_ended=self.study.is_open_ended,
         )
         records.write(folder / "plan.json", record)
 
@@ -168,10 +171,10 @@ def make_plan(
     if purpose is Purpose.VERIFY:
         plan.tasks = _verification_tasks(plan, templates)
     else:
-        plan.tasks = _benchmark_tasks(plan, templates, nodes)
+        plan.tasks = _benchmark_tasks(plan, templates, nodes, AddedRepeats(earlier or folder))
     if purpose is Purpose.BENCHMARK:
         possible = [task.config for task in templates if task.config.id not in plan.unsupported]
-        plan.notes += crowding.warnings(possible, site)
+        plan.notes += crowding.warnings(possible, site) + planners.notes_on_repeats(study)
     return plan
 
 
@@ -269,7 +272,9 @@ def _inspect_models(plan: Plan, everything: Sequence[PreparedConfig], folder: Pa
         raise InputError(faults[0])
 
 
-def _benchmark_tasks(plan: Plan, templates: list[Task], nodes: Sequence[str]) -> list[Task]:
+def _benchmark_tasks(
+    plan: Plan, templates: list[Task], nodes: Sequence[str], added: AddedRepeats
+) -> list[Task]:
     study = plan.study
     if nodes:
         planners.check_size_on_each_node(templates, study, nodes)
@@ -280,7 +285,9 @@ def _benchmark_tasks(plan: Plan, templates: list[Task], nodes: Sequence[str]) ->
         config = template.config
         if run := runs_by_id.get(config.id):
             template = planners.as_asked(run, study)
-        tasks += planners.repeats(template, study, nodes)
+        tasks += planners.repeats(template, study, nodes, range(study.first_repeats))
+        if study.is_open_ended:
+            tasks += added.of(template, study, nodes)
         if run and config.id not in plan.unsupported:
             tasks += planners.untimed_runs(run, study)
     return tasks + list(profiles)

@@ -4,8 +4,9 @@ They work on templates. A template is one task that stands for all the repeats o
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import TypeVar
 
 from ddlbench.core import records, verdicts
@@ -25,27 +26,28 @@ from ddlbench.core.tasks import (
 )
 from ddlbench.implementations.descriptions import BASELINE, IMPLEMENTATIONS
 from ddlbench.study.defaults import node_capacity
-from ddlbench.study.parameters import MAX_RUNS, Study
+from ddlbench.study.parameters import MAX_RUNS, MOST_AUTOMATIC_REPEATS, Study
 from ddlbench.study.sites import Site
 from ddlbench.study.staleness import site_digest
 
 SomeRun = TypeVar("SomeRun", bound=TrainerTask)
 
 
-def repeats(task: Task, study: Study, nodes: Sequence[str]) -> Iterator[Task]:
-    """The repeats of one configuration. If `nodes` are named, a one-node run has them on each."""
+def repeats(
+    task: Task, study: Study, nodes: Sequence[str], numbers: Iterable[int]
+) -> Iterator[Task]:
+    """These repeats of one configuration. If `nodes` are named, a one-node run has them on each."""
     places: Sequence[str | None] = nodes if nodes and task.config.nodes == 1 else [None]
-    for node in places:
-        for repeat in range(study.repeats):
-            seed = study.seed * MAX_RUNS + repeat
-            if node:
-                # The nodes' runs are pooled, so each needs a seed of its own.
-                seed = int(records.digest([seed, node]), 16) % 2**32
-            yield replace(task, repeat=repeat, seed=seed, node=node)
+    for node, repeat in product(places, numbers):
+        seed = study.seed * MAX_RUNS + repeat
+        if node:
+            # The nodes' runs are pooled, so each needs a seed of its own.
+            seed = int(records.digest([seed, node]), 16) % 2**32
+        yield replace(task, repeat=repeat, seed=seed, node=node)
 
 
 def check_size_on_each_node(tasks: Sequence[Task], study: Study, nodes: Sequence[str]) -> None:
-    runs = study.repeats * sum(len(nodes) if task.config.nodes == 1 else 1 for task in tasks)
+    runs = study.first_repeats * sum(len(nodes) if task.config.nodes == 1 else 1 for task in tasks)
     if runs > MAX_RUNS:
         raise InputError(f"on {len(nodes)} nodes this is {runs:,} runs; the limit is {MAX_RUNS:,}")
 
@@ -84,6 +86,19 @@ def notes_on_saving(study: Study) -> list[str]:
         "If one of its runs is stopped, that run has to start again from the beginning."
         for it in descriptions
         if TRAINING in it.phases and not it.can_resume
+    ]
+
+
+def notes_on_repeats(study: Study) -> list[str]:
+    if not study.is_open_ended:
+        warning = "WARNING: budget limits only `repeats: auto`, so it is ignored."
+        return [warning] if study.budget else []
+    limit = f"a configuration has had {MOST_AUTOMATIC_REPEATS} launches; set a budget to limit that"
+    if study.budget:
+        limit = f"the study would pass {study.budget / 3600:.3g} device-hours"
+    return [
+        "These are the first two launches of each configuration. Those that can still change the "
+        f"answer are then repeated, until it is decided or {limit}."
     ]
 
 

@@ -24,7 +24,8 @@ def has_current_report(study: Study, folder: Path) -> bool:
     """Whether the folder holds this study, with a report that is newer than all of its records."""
     report = documents.report_place(folder)
     notebooks = [documents.notebook(folder, it.stem) for it in SHIPPED.glob("notebooks/[1-4]_*")]
-    others = [stored.document(folder), documents.results(folder), *notebooks]
+    others = [stored.document(folder), documents.results(folder), documents.answer(folder)]
+    others += notebooks
     if not report.exists() or not all(document.place.exists() for document in others):
         return False
     if stored.is_edited(folder) or stored.planned_text(folder) != study.to_yaml():

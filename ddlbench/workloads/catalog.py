@@ -137,11 +137,15 @@ IMAGE_DATASETS = tuple(name for name, data in DATASETS.items() if data.kind != "
 
 #: What `models: all` means.
 MODELS = ("lenet", "resnet20", "resnet18", "resnet50", "resnet152", "vgg11", "vgg16", "mobilenetv2")
+#: The width of each one's hidden layer. The wide one is heavy in weights, as AlexNet and VGG are.
+LENETS = {"lenet": 128, "lenet-wide": 2560}
 CIFAR_RESNETS = ("resnet20", "resnet32", "resnet44", "resnet56", "resnet110")
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 VGGS = ("vgg11", "vgg11_bn", "vgg13", "vgg13_bn", "vgg16", "vgg16_bn", "vgg19", "vgg19_bn")
 LANGUAGE_MODELS = ("lstm", "gpt-tiny", "gpt2")
-BUILT_IN_MODELS = tuple(dict.fromkeys(MODELS + CIFAR_RESNETS + RESNETS + VGGS + LANGUAGE_MODELS))
+BUILT_IN_MODELS = tuple(
+    dict.fromkeys([*MODELS, *LENETS, *CIFAR_RESNETS, *RESNETS, *VGGS, *LANGUAGE_MODELS])
+)
 
 # The `step` schedule is that of Goyal et al. (2017).
 _WARMUP_EPOCHS = 5

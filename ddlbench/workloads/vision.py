@@ -23,8 +23,8 @@ def build(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
         raise Unsupported(f"{name} takes images (channels, height, width), not shape {shape}")
     channels, height, width = shape
     side = min(height, width)
-    if name == "lenet":
-        return _lenet(channels, height, width, classes)
+    if name in catalog.LENETS:
+        return _lenet(channels, height, width, classes, hidden=catalog.LENETS[name])
     if name in catalog.CIFAR_RESNETS:
         return _cifar_resnet(int(name.removeprefix("resnet")), channels, classes)
     if side < _FULL_SIDE and name in catalog.RESNETS:
@@ -45,7 +45,7 @@ def _torchvision(name: str, classes: int) -> Any:
     return get_model(name.replace("mobilenetv2", "mobilenet_v2"), num_classes=classes, **options)
 
 
-def _lenet(channels: int, height: int, width: int, classes: int) -> nn.Module:
+def _lenet(channels: int, height: int, width: int, classes: int, hidden: int) -> nn.Module:
     # Without padding, little would be left of an image that is smaller than MNIST's.
     padding = 0 if min(height, width) >= 28 else 2
 
@@ -64,9 +64,9 @@ def _lenet(channels: int, height: int, width: int, classes: int) -> nn.Module:
             pool2=nn.MaxPool2d(2),
             relu2=nn.ReLU(),
             flatten=nn.Flatten(),
-            fc1=nn.Linear(32 * height * width, 128),
+            fc1=nn.Linear(32 * height * width, hidden),
             relu3=nn.ReLU(),
-            fc2=nn.Linear(128, classes),
+            fc2=nn.Linear(hidden, classes),
         )
     )
 

@@ -1,0 +1,234 @@
+"""The answer for each workload: what to use, how sure that is, and what was left out.
+
+answer_text.py puts it into words, and answer_file.py into answer.json.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ddlbench.analysis import labels, learning
+from ddlbench.analysis.contrasts import Sample
+from ddlbench.analysis.decision import EQUIVALENT, UNDECIDED, Decision, Lead
+from ddlbench.analysis.estimates import RATE, SCORE, TIME_TO_TARGET, EstimateRow, rows_in
+from ddlbench.analysis.learning import Learning
+from ddlbench.analysis.result_tables import ResultTables
+from ddlbench.analysis.results import UNFINISHED, StoredRun
+from ddlbench.analysis.runs_table import split_runs
+from ddlbench.core.folder import Repeating, planned_repeating
+from ddlbench.core.options import COLLECTIVES, Role
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeftOut:
+    """A configuration that is not in the ranking."""
+
+    name: str
+    run: StoredRun
+    reason: str
+    #: Whether it is ahead of the ranked ones in the repeats that it has.
+    is_ahead: bool = False
+    #: Whether running the study again could yet make it the answer.
+    may_yet_win: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    title: str
+    #: Any run of the workload.
+    run: StoredRun
+    repeating: Repeating
+    #: The measure that it is ranked by: `TIME_TO_TARGET` or `RATE`.
+    measure: str = RATE
+    #: The contenders' rows of that measure. The decision knows them by their positions here.
+    contenders: Sequence[EstimateRow] = ()
+    #: These are None if nothing can be ranked.
+    decision: Decision | None = None
+    workload: ResultTables | None = None
+    left_out: Sequence[LeftOut] = ()
+
+    @property
+    def verdict(self) -> str:
+        if self.decision is None or any(entry.may_yet_win for entry in self.left_out):
+            return UNDECIDED
+        return self.decision.verdict
+
+    @property
+    def choice(self) -> int:
+        """Of the leader and its equivalents, the one that needs the fewest workers."""
+        assert self.decision
+        best = [self.decision.leader, *self.decision.rivals(EQUIVALENT)]
+        return min(best, key=lambda index: self.contenders[index].workers)
+
+    @property
+    def recommended(self) -> EstimateRow | None:
+        return self.contenders[self.choice] if self.decision else None
+
+    @property
+    def nearest_rival(self) -> tuple[EstimateRow, Lead] | None:
+        """The fastest of the others, and the recommended configuration's lead over it."""
+        if self.decision is None or len(self.contenders) < 2:
+            return None
+        choice = self.choice
+        rival = next(index for index in self.decision.order if index != choice)
+        return self.contenders[rival], self.decision.lead(choice, rival)
+
+    @property
+    def repeats_needed(self) -> int | None:
+        """How many repeats of the leader and its undecided rivals would decide it, if known."""
+        if self.decision is None:
+            return None
+        needed = [self.decision.repeats_needed(it) for it in self.decision.rivals(UNDECIDED)]
+        known = [count for count in needed if count]
+        return max(known) if known and len(known) == len(needed) else None
+
+    @property
+    def learning(self) -> Learning | None:
+        if not (self.workload and (recommended := self.recommended)):
+            return None
+        score = self.workload.row(recommended.configuration, SCORE)
+        return learning.compared(score, learning.reference_of(self.workload))
+
+
+def answers(tables: ResultTables) -> list[Answer]:
+    """One for each workload of training or inference. Those without any result come last."""
+    repeating_in = cache(planned_repeating)
+    without_result = _without_result(tables)
+    used = set()
+    result = []
+    for workload in tables.workloads:
+        run = workload.first_run
+        used.add(key := _workload_key(run))
+        answer = _answer(workload, repeating_in(run.study_folder))
+        missing = _missing(without_result.get(key, []), workload.configurations)
+        result.append(replace(answer, left_out=[*answer.left_out, *missing]))
+    for key, configurations in without_result.items():
+        if key not in used:
+            run = configurations[0][0]
+            title = _title_without_result(run, tables)
+            repeating = repeating_in(run.study_folder)
+            left_out = _missing(configurations, [])
+            result.append(Answer(title=title, run=run, repeating=repeating, left_out=left_out))
+    return result
+
+
+def _answer(workload: ResultTables, repeating: Repeating) -> Answer:
+    reasons = _reasons_to_leave_out(workload)
+    eligible = [row.configuration for row in workload.ranked if row.configuration not in reasons]
+    times = [workload.row(number, TIME_TO_TARGET) for number in eligible]
+    measure = TIME_TO_TARGET if any(time.estimate for time in times) else RATE
+    for number in eligible:
+        if reason := _reason_in_learning(workload, number, measure):
+            reasons[number] = reason
+
+    contenders = [workload.row(number, measure) for number in eligible if number not in reasons]
+    samples = [_speeds(row) for row in contenders]
+    decision = Decision(samples, repeating.margin, repeating.is_automatic) if samples else None
+    best_rate = max((workload.row(row.configuration, RATE).value for row in contenders), default=0)
+    left_out = []
+    for row in workload.configurations:
+        if reason := reasons.get(row.configuration):
+            is_ahead = row.value > best_rate
+            left_out.append(
+                LeftOut(
+                    name=row.label.name,
+                    run=row.first_run,
+                    reason=reason,
+                    is_ahead=is_ahead and bool(contenders),
+                    # A time-out speaks against a configuration. A crash may have been bad luck.
+                    may_yet_win=is_ahead and set(row.lost) == {"failed"},
+                )
+            )
+    return Answer(
+        title=workload.label.title,
+        run=workload.first_run,
+        repeating=repeating,
+        measure=measure,
+        contenders=contenders,
+        decision=decision,
+        workload=workload,
+        left_out=left_out,
+    )
+
+
+def _speeds(row: EstimateRow) -> Sample:
+    if row.measure == TIME_TO_TARGET:
+        return Sample([1 / seconds for seconds in row.observations], row.observed_in)
+    return row.sample
+
+
+def _reasons_to_leave_out(workload: ResultTables) -> dict[int, str]:
+    reasons = {}
+    for row in workload.configurations:
+        diverged = sum(run.status == "diverged" for run in workload.repeats(row))
+        if diverged:
+            reasons[row.configuration] = f"it diverged in {diverged} of {row.planned} repeats"
+        elif not row.rank:
+            reasons[row.configuration] = row.caveat or "no run has a rate"
+    return reasons
+
+
+def _reason_in_learning(workload: ResultTables, configuration: int, measure: str) -> str | None:
+    time = workload.row(configuration, TIME_TO_TARGET)
+    if measure == TIME_TO_TARGET and not time.estimate:
+        return f"it reached the target in {len(time.observations)} of {time.planned} repeats"
+    score = workload.row(configuration, SCORE)
+    compared = learning.compared(score, learning.reference_of(workload))
+    # Reaching the target is the user's own test of learning, which a small loss does not overrule.
+    if compared.is_far_worse or (compared.verdict == learning.WORSE and measure == RATE):
+        return f"it learns worse than {compared.reference.label.name}"
+    return None
+
+
+def _workload_key(run: StoredRun) -> tuple[object, ...]:
+    """A run without a result has no platform, so only its settings can say where it belongs."""
+    names = labels.setting_names([run.config], Role.SUBJECT, Role.WORKLOAD)
+    settings = labels.settings_of(run.config, [it for it in names if it != "implementation"])
+    return run.study, *settings.items()
+
+
+def _without_result(tables: ResultTables) -> dict[tuple[object, ...], list[list[StoredRun]]]:
+    """By workload, the runs of each configuration that has no finished repeat."""
+    runs = tables.runs
+    has_result = runs.groupby(["study", "config_id"])["is_finished"].transform("any").astype(bool)
+    by_workload: dict[tuple[object, ...], list[list[StoredRun]]] = {}
+    for repeats in split_runs(runs[~has_result], "study", "config_id"):
+        if repeats[0].config.phase != COLLECTIVES:
+            by_workload.setdefault(_workload_key(repeats[0]), []).append(repeats)
+    return by_workload
+
+
+def _missing(configurations: list[list[StoredRun]], others: list[EstimateRow]) -> list[LeftOut]:
+    alike: dict[tuple[str, int], list[StoredRun]] = {}
+    for run in [repeats[0] for repeats in configurations] + [row.first_run for row in others]:
+        alike.setdefault((run.config.implementation, run.config.workers), []).append(run)
+    differing = {
+        key: labels.differing([run.config for run in runs], Role.VARIANT, Role.SIZED_VARIANT)
+        for key, runs in alike.items()
+    }
+    entries = []
+    for repeats in configurations:
+        run = min(repeats, key=lambda run: run.status in UNFINISHED)
+        config = run.config
+        settings = labels.describe(config, differing[config.implementation, config.workers])
+        series = labels.bracketed(config.implementation, settings)
+        is_unfinished = run.status in UNFINISHED
+        reason = labels.joined(run.status.replace("_", " "), run.reason, separator=": ")
+        entries.append(
+            LeftOut(
+                name=f"{series} on {labels.counted(config.workers, 'worker')}",
+                run=run,
+                reason="it has not finished a run" if is_unfinished else reason,
+                may_yet_win=is_unfinished,
+            )
+        )
+    return entries
+
+
+def _title_without_result(run: StoredRun, tables: ResultTables) -> str:
+    firsts = [row.first_run for row in rows_in(tables.estimates[tables.estimates.measure == RATE])]
+    configs = [other.config for other in firsts if other.subject == run.subject]
+    settings = labels.describe(run.config, labels.differing(configs, Role.WORKLOAD))
+    phase = run.config.phase if len({config.phase for config in configs}) > 1 else None
+    study = run.study if len({other.study for other in firsts}) > 1 else None
+    return labels.bracketed(run.subject, phase, settings, study)
