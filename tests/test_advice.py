@@ -59,14 +59,50 @@ def text(parts):
 
 
 def test_the_advice_is_a_ranked_table_marked_as_predicted(tmp_path):
-    done = ddlbench("advise", study(tmp_path))
+    for result in study(tmp_path).glob("runs/*/result.json"):
+        result.unlink()
+    done = ddlbench("advise", tmp_path)
     assert done.returncode == 0
     first, second, third = re.findall(r"^\d .*", done.stdout, re.MULTILINE)
-    assert re.match(r"1 +pipedream\* +2 +1-1 +2 +64 +~107 +~\S+ +~100% +compute +~0.31\d", first)
-    assert re.match(r"2 +pytorch +1 +64 +~53.3 ", second)
+    assert re.match(r"1 +pipedream\* +2 +~107 +1-1 +2 +64 +~\S+ +~100% +compute +~0.31\d", first)
+    assert re.match(r"2 +pytorch +1 +~53.3 +64 ", second)
     assert re.match(r"3 +ddp +2 .*gradient traffic \(86% of a step\)", third)
+    assert "Try pipedream on 2 workers first" in done.stdout
     assert "Predicted, not measured" in done.stdout
     assert "may need more steps" in done.stdout
+
+
+def measured(folder, pipedream_changes):
+    """The profile favours pipedream, which measures slowest."""
+    made_up.add(folder, "pytorch", 1, [53, 54], target=None)
+    made_up.add(folder, "ddp", 2, [70, 71], target=None)
+    pipelined = dict.fromkeys((0, 1), {"layout": "1-1", "cuts": [2]} | pipedream_changes)
+    made_up.add(folder, "pipedream", 2, [20, 20], pipelined, layout="straight", target=None)
+    made_up.profile(folder, LAYERS, 10 * MIB)
+    return Analysis(folder)
+
+
+def test_a_measurement_outranks_a_prediction_and_the_advice_says_so(tmp_path):
+    _, recommendation, table, contradiction, *_ = measured(tmp_path, {}).advice()
+    assert recommendation.text == (
+        "By measurement, use ddp on 2 workers, at 70.5 samples/s. The prediction favours pipedream "
+        "on 2 workers, at about 107 samples/s, but that measured 20.0 samples/s."
+    )
+    assert [row["implementation"] for row in table.rows] == ["ddp", "pytorch", "pipedream*"]
+    assert "pipedream on 2 workers (20.0 samples/s, where 107 were predicted)" in contradiction.text
+    assert "pytorch" not in contradiction.text
+
+
+def test_advice_on_another_size_admits_what_the_measurements_contradict(tmp_path):
+    said = text(measured(tmp_path, {}).advice(workers=4))
+    assert "which has not been measured" in said and "measurements contradict" in said
+
+
+def test_what_ran_out_of_memory_is_not_advised(tmp_path):
+    lost = {"status": "out_of_memory", "reason": "rank 0", "samples_per_second": None}
+    _, recommendation, table, *_ = measured(tmp_path, lost).advice()
+    assert "but that was tried, and is not ranked: out of memory" in recommendation.text
+    assert table.rows[-1]["implementation"] == "pipedream*"
 
 
 def test_predictions_owe_nothing_to_the_runs(tmp_path):

@@ -26,8 +26,8 @@ from ddlbench.core import records
 from ddlbench.core.data import LayerSummary
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
-SECTIONS = """findings figures scaling learning batches memory steps pipelines cost nodes grid
-problems verification methods"""
+SECTIONS = """answer findings figures scaling learning batches memory steps pipelines cost nodes
+grid problems verification methods"""
 LOST = {"status": "failed", "reason": "it broke", "samples_per_second": None}
 
 
@@ -66,26 +66,26 @@ def test_intervals_and_tests_agree_with_scipy():
     assert statistics.holm([0.04, 0.01, 0.03]) == [False, True, False]
 
 
-def test_a_winner_a_tie_and_the_baseline(add):
+def test_speed_ups_are_against_the_baseline(add):
     add("pytorch", 1, [100, 101, 99])
     analysis = add("ddp", 2, [200, 202, 198])
-    assert "The fastest is ddp on 2 workers" in words(analysis)
     assert [row.value for row in analysis.tables.rows(SPEED_UP)] == pytest.approx([1, 2])
-    assert "cannot separate it from ddp on 2 workers" in words(add("horovod", 2, [199, 204, 203]))
+    assert "Speed-ups are in throughput, against pytorch on 1 worker." in words(analysis)
 
 
 def test_one_repeat_gives_no_interval_and_no_winner(add):
     add("pytorch", 1, [100])
     analysis = add("ddp", 2, [900])
-    assert "cannot name a winner" in words(analysis)
+    assert "undecided. One repeat gives no interval" in words(analysis)
     assert math.isnan(analysis.tables.rows(SPEED_UP)[1].low)
 
 
-def test_without_the_baseline_each_is_compared_with_its_smallest_size(add):
+def test_without_pytorch_the_fastest_of_the_smallest_size_is_the_baseline_of_all(add):
+    add("horovod", 2, [50, 50.05])
     add("ddp", 2, [100, 100.1])
     _, speed_up, efficiency = add("ddp", 4, [150, 150.15]).scaling()
-    assert "each implementation's smallest size" in speed_up.rows[0]["panel"]
-    assert values(speed_up) == pytest.approx([1, 1.5, 1, 2])  # and the ideal line
+    assert "against ddp on 2 workers" in speed_up.rows[0]["panel"]
+    assert values(speed_up) == pytest.approx([0.5, 1, 1.5, 1, 2])  # and the ideal line
     assert values(efficiency, series="ddp") == pytest.approx([100, 75])
 
 
@@ -164,16 +164,6 @@ def test_intervals_cover_the_truth_95_times_in_100(repeats):
         assert 0.93 <= coverage <= 0.97
 
 
-@pytest.mark.parametrize("repeats", [3, 10])
-@pytest.mark.parametrize("count", [2, 5])
-def test_equals_have_a_winner_at_most_5_times_in_100(repeats, count):
-    studies = np.random.default_rng(0).lognormal(0, 0.1, size=(4000, count, repeats))
-    ranked = (sorted(study, key=lambda rates: -np.log(rates).mean()) for study in studies)
-    share = np.mean([not any(statistics.inseparable(best, others)) for best, *others in ranked])
-    print(f"{count} equals, {repeats} repeats: {share:.1%}")
-    assert share <= 0.05
-
-
 def test_findings_name_the_soonest_and_where_workers_stop_paying(add):
     add("pytorch", 1, [100, 101, 99])
     for workers, rate in ((2, 190), (4, 350), (8, 360)):
@@ -181,8 +171,8 @@ def test_findings_name_the_soonest_and_where_workers_stop_paying(add):
     add("horovod", 2, [110, 190, 150])
     late = {n: {"seconds_to_target": 900 + n} for n in range(3)}
     text = words(add("pipedream", 2, [900, 901, 902], late))
-    assert "The fastest is pipedream on 2 workers, at 901 samples/s: 2.50 (" in text
-    assert "first to reach 90% accuracy is ddp on 8 workers, in 71.1 s; ddp on 4 workers" in text
+    assert "pipedream on 2 workers has a higher throughput, of 901 samples/s" in text
+    assert "ddp on 8 workers. It reaches 90% accuracy in 71.1 s" in text
     assert "stops paying off beyond 4 for ddp, where 8 give 1.03 (" in text
     assert "still pays off for pipedream (up to 2)" in text
     assert "pay off for horovod beyond 1" in text
@@ -353,7 +343,7 @@ def test_cancelled_runs_do_not_excuse_new_failures(tmp_path):
     assert compare(tmp_path / "old", tmp_path / "new", 0.05).verdicts == ["regression"]
 
 
-def test_variants_keep_their_own_lines_and_baselines(add):
+def test_variants_keep_their_own_lines_and_share_one_baseline(add):
     for checkpoint, rate in (("never", 100), ("always", 50)):
         add("pytorch", 1, [rate], checkpoint=checkpoint)
     add("deepspeed", 2, [100], zero_stage=1, checkpoint="always")
@@ -367,7 +357,8 @@ def test_variants_keep_their_own_lines_and_baselines(add):
         "pipedream-2bw (layout straight)",
         "pipedream-2bw (layout straight)",
     ]
-    assert [row.value for row in speed_ups] == pytest.approx([2, 2, 1, 1])
+    assert [row.value for row in speed_ups] == pytest.approx([1, 1, 1, 1])
+    assert "against pytorch (checkpoint never) on 1 worker" in words(analysis)
 
 
 def test_compute_is_scaled_so_that_the_baseline_does_not_communicate(add, tmp_path):
@@ -396,7 +387,7 @@ def test_recomputation_is_not_charted_as_communication(add, tmp_path):
 
 def test_a_rival_with_one_repeat_is_no_tie(add):
     add("ddp", 2, [1000, 1001])
-    assert "horovod on 2 workers has only one repeat" in words(add("horovod", 2, [10]))
+    assert "gives no interval for horovod on 2 workers" in words(add("horovod", 2, [10]))
 
 
 def test_the_bars_along_a_model_are_painted():

@@ -226,7 +226,7 @@ def test_report_replaces_an_executed_or_damaged_notebook(out, tmp_path):
 @slow
 def test_plan_and_summary_print_and_write_nothing(tmp_path):
     text = ddlbench("plan", "quickstart", cwd=tmp_path).stdout
-    assert "#!/bin/bash" in text and "27 runs (0 unsupported) in 28 jobs" in text
+    assert "#!/bin/bash" in text and "10 runs (0 unsupported) in 11 jobs" in text
     assert (
         "11,173,962 parameters"
         in ddlbench("summary", "ResNet18", "--dataset", "cifar10", cwd=tmp_path).stdout

@@ -1,6 +1,7 @@
 """The reference study's records give the figures that were published with the release."""
 
 import ast
+import csv
 import json
 import re
 
@@ -49,21 +50,53 @@ def lines_of(output):
         return [json.dumps([row.get(field) for field in fields]) for row in rows]
     # The settings are not results, and their columns have no fixed order.
     if isinstance(output, Table) and output.name != "settings":
-        return output.to_csv().splitlines()[1:]
+        return repr(output).splitlines()[1:]
     return []
 
 
 def numbers_in(line):
-    return re.findall("[-+\N{MINUS SIGN}]?[0-9]+(?:[.,][0-9]+)*", line)
+    return re.findall("[-+\N{MINUS SIGN}]?[0-9]+(?:\\.[0-9]+|,[0-9]{3}\\b)*", line)
 
 
-@pytest.mark.parametrize("which", NOTEBOOKS)
-def test_the_reference_notebook_gives_the_published_figures(which, folders, monkeypatch):
+def without_bounds_of_speed_up(line):
+    """These now use all of a workload's runs. A speed-up is the second interval in its line."""
+    intervals = list(re.finditer(r" \([\d.,]+ to [\d.,]+\)", line))
+    if not re.match("horovod|ddp|gpipe-dist|pipedream", line) or len(intervals) < 2:
+        return line
+    return line[: intervals[1].start()] + line[intervals[1].end() :]
+
+
+def shown_by(which, folders, monkeypatch):
     with alt.renderers.enable(alt.renderers.active):  # The notebook changes the renderer.
-        outputs = outputs_of(NOTEBOOKS[which], folders, monkeypatch)
+        return outputs_of(NOTEBOOKS[which], folders, monkeypatch)
+
+
+def published_lines():
+    lines = PUBLISHED.read_text(encoding="utf-8").splitlines()
+    return [line for line in lines if not line.startswith("#")]
+
+
+def test_the_released_notebook_gives_the_published_figures(folders, monkeypatch):
+    outputs = shown_by("released", folders, monkeypatch)
     lines = [line for output in outputs for line in lines_of(output)]
-    published = PUBLISHED.read_text(encoding="utf-8").splitlines()
-    published = [line for line in published if not line.startswith("#")]
-    assert [numbers_in(line) for line in lines] == [numbers_in(line) for line in published]
+    published = [
+        line if line.startswith("[") else "  ".join(next(csv.reader([line])))
+        for line in published_lines()
+    ]
+    assert [numbers_in(without_bounds_of_speed_up(line)) for line in lines] == [
+        numbers_in(without_bounds_of_speed_up(line)) for line in published
+    ]
     # The first table is the answer, in which the words matter too.
-    assert lines[:6] == published[:6]
+    assert [line.split() for line in lines[:6]] == [line.split() for line in published[:6]]
+
+
+def test_todays_notebook_has_the_same_ratios_and_calls_no_wide_interval_a_tie(folders, monkeypatch):
+    answer = shown_by("current", folders, monkeypatch)[0]
+    cells = [row[pipeline] for row in answer.rows for pipeline in ("pipedream", "gpipe-dist")]
+    released = [cell for row in csv.reader(published_lines()[:6]) for cell in row[2:]]
+    for cell, earlier in zip(cells, released, strict=True):
+        assert numbers_in(cell)[0] == numbers_in(earlier)[0]
+        expected = "faster" if cell.low > 1 else "slower" if cell.high < 1 else "undecided"
+        assert cell.note == expected
+    widest_released = max(float(high) / float(low) for _, low, high in map(numbers_in, released))
+    assert max(cell.high / cell.low for cell in cells) < 2 / 3 * widest_released

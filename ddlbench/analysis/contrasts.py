@@ -23,7 +23,11 @@ MOST_BORROWED_FREEDOM = 16
 #: A configuration borrows less if an F-test finds it noisier than the others, below this p-value.
 NOISIER_P_VALUE = 0.25
 #: Repeats are taken as blocks if an F-test finds that they differ, below this p-value.
-DRIFT_P_VALUE = 0.05
+DRIFT_P_VALUE = 0.02
+#: Needless blocks cost little if at least this many configurations all ran in every repeat. Weaker
+#: evidence is then enough.
+MANY_CONFIGURATIONS = 4
+DRIFT_P_VALUE_AMONG_MANY = 0.05
 #: With fewer degrees of freedom left, the test would often pick blocks that fit only by chance.
 LEAST_BLOCKED_FREEDOM = 4
 #: Blocks need a matrix of repeats by repeats. With this many, the intervals are narrow anyway.
@@ -148,7 +152,10 @@ def _explains_more(blocked: _Fit, plain: _Fit) -> bool:
         return False
     explained = max(plain.squares.sum() - blocked.squares.sum(), 0) / spent
     remaining = max(blocked.squares.sum() / freedom, _TINY**2)
-    return bool(fdtrc(spent, freedom, explained / remaining) < DRIFT_P_VALUE)
+    is_complete = np.allclose(blocked.block_loadings, 0)
+    is_cheap = is_complete and len(plain.means) >= MANY_CONFIGURATIONS
+    threshold = DRIFT_P_VALUE_AMONG_MANY if is_cheap else DRIFT_P_VALUE
+    return bool(fdtrc(spent, freedom, explained / remaining) < threshold)
 
 
 def _shared_variances(fit: _Fit) -> tuple[np.ndarray, np.ndarray]:

@@ -21,7 +21,7 @@ MOST_REPEATS_FORESEEN = 1000
 _RISK_OF_A_LOOK = 0.025
 #: Most leads that matter show within this many repeats. After that, the risk of a look shrinks.
 _EARLY_REPEATS = 3
-_SHRINKING_POWER = 1.75
+_SHRINKING_POWER = 1.5
 #: With fewer degrees of freedom, one look says less about the next, so each takes less risk.
 _AMPLE_FREEDOM = 10
 
@@ -98,9 +98,15 @@ class Decision:
         undecided = self.rivals(UNDECIDED)
         if not undecided:
             return [], 0
+        undecided.sort(key=self._standard_lead)
         members = [self.leader, *undecided[: math.ceil(len(undecided) / 4)]]
         # Rounds grow, because each is another look and another wait in the queue.
         return members, max(1, min(self.contrasts.counts[index] for index in members) // 3)
+
+    def _standard_lead(self, rival: int) -> float:
+        """The lead in standard errors. A rival that has no interval yet counts as the closest."""
+        contrast = self.contrasts.between(self.leader, rival)
+        return -1 if math.isnan(contrast.error) else contrast.difference / contrast.error
 
     def _judge(self, contrast: Contrast, repeats: int) -> Lead:
         """A lead that is certain but within the margin does not matter, so it is equivalence."""

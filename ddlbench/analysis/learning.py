@@ -32,7 +32,8 @@ class Learning:
 def is_stale(run: StoredRun) -> bool:
     """Whether this finished run computed its gradients with weights that had since been updated."""
     description = IMPLEMENTATIONS.get(run.config.implementation)
-    return description is not None and description.rule.delay(run.mesh.stages) > 0
+    stages = len((run.outcome.get("layout") or "").split("-"))
+    return description is not None and description.rule.delay(stages) > 0
 
 
 def reference_of(workload: ResultTables) -> EstimateRow:

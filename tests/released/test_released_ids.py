@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from released_files import expected, write_own_workload
+from released_files import HERE, expected, write_own_workload
 
 from ddlbench import Study, load_results, notebook
 
 LIGHT = ["collectives", "ddlbench", "frameworks", "inference", "language"]
-ONE_MACHINE = ["quickstart", "pipelines", "sharding", *(f"{name}-light" for name in LIGHT)]
+ONE_MACHINE = ["pipelines", "sharding", *(f"{name}-light" for name in LIGHT)]
 # These three trace large models.
 LARGE = ["ddlbench-light", "sharding", "pipelines"]
 
@@ -84,6 +84,11 @@ def write_site(tmp_path, cores, gpus):
 )
 def test_a_shipped_study_keeps_its_ids(name, tmp_path):
     assert planned(Study.load(name, device="cpu"), tmp_path) == expected("ids")[name]
+
+
+def test_the_released_quickstart_keeps_its_ids(tmp_path):
+    """Today's quickstart is another study. Folders of the released one hold this study.yaml."""
+    assert planned(Study.load(HERE / "quickstart.yaml"), tmp_path) == expected("ids")["quickstart"]
 
 
 def test_the_reference_study_keeps_its_ids(tmp_path):

@@ -6,7 +6,7 @@ import signal
 import pytest
 import yaml
 from helpers import ddlbench, start_ddlbench, wait_for
-from released_files import write_own_workload
+from released_files import HERE, write_own_workload
 
 import ddlbench as package
 from ddlbench import InputError, Study
@@ -261,7 +261,7 @@ def test_load_reads_yaml_and_json_with_paths_relative_to_the_file(tmp_path):
 
 
 def test_load_puts_the_other_kind_of_run_aside():
-    speed = Study.load("quickstart", steps=5)
+    speed = Study.load(HERE / "quickstart.yaml", steps=5)
     assert (speed.steps, speed.epochs, speed.target, speed.workers) == ([5], None, None, [1, 2])
     convergence = Study.load("pipelines", epochs=1)
     assert (convergence.steps, convergence.epochs) == (None, [1])
