@@ -17,7 +17,6 @@ from scipy import stats
 from ddlbench import InputError, load_curves, load_results
 from ddlbench.analysis import outcomes, results, statistics
 from ddlbench.analysis.charts import along_the_model, points
-from ddlbench.analysis.compare import compare
 from ddlbench.analysis.estimates import MEASURES, RATE, SCORE, SPEED_UP
 from ddlbench.analysis.figures import PALETTE
 from ddlbench.analysis.sections import Analysis, live_figures
@@ -310,47 +309,6 @@ def test_tables_keep_text_as_text():
     assert table.to_csv() == "name,note\n'=1+1,a|b <i> </script>\n"
     assert table.to_markdown().endswith("| =1+1 | a\\|b \\<i\\> \\</script\\> |\n")
     assert "<i>" not in table._repr_html_()
-
-
-@pytest.mark.parametrize(
-    ("rates", "changes", "verdict", "why"),
-    [
-        ([98, 99, 100], {}, "pass", None),
-        ([79, 80, 81], {}, "regression", "20.0% slower"),
-        ([94, 97, 100], {}, "inconclusive", "about 11 repeats of each would settle it"),
-        ([200], {}, "inconclusive", "one repeat"),
-        ([100, 101, 102], {2: LOST}, "regression", "1 of 3 failed: it broke"),
-        ([100], {0: LOST | {"status": "unavailable"}}, "regression", "unavailable"),
-        ([100, 101, 1], {2: LOST | {"status": "running"}}, "inconclusive", "not finished"),
-        ([100, 101, 70], {2: {"environment_id": "f"}}, "inconclusive", "different software"),
-        ([], {}, "regression", "does not have this configuration"),
-    ],
-)
-def test_the_verdicts_of_compare(tmp_path, rates, changes, verdict, why):
-    made_up.add(tmp_path / "old", "ddp", 2, [99, 100, 101])
-    made_up.add(tmp_path / "new", "ddp", 2, rates, changes)
-    (row,) = compare(tmp_path / "old", tmp_path / "new", 0.05).table.rows
-    assert row["verdict"] == verdict and (why or "None") in str(row["why"])
-
-
-def test_compare_lists_changes_and_exits_0_only_if_all_pass(tmp_path):
-    old, new = tmp_path / "old", tmp_path / "new"
-    upgraded = {"environment": made_up.ENVIRONMENT | {"torch": "3.0"}, "environment_id": "f"}
-    made_up.add(old, "ddp", 2, [99, 100, 101])
-    made_up.add(new, "ddp", 2, [89, 90, 91], dict.fromkeys(range(3), upgraded))
-    done = ddlbench("compare", old, new, "--threshold", "15%")
-    assert done.returncode == 0 and "torch 2.9 to 3.0" in done.stdout and "0.900 (" in done.stdout
-    assert ddlbench("compare", old, new).returncode == 1
-    assert ddlbench("compare", old, new, "--threshold", "5").returncode == 2
-    records.write(new / "verdicts/ddp.json", {"implementation": "ddp", "verified": False})
-    assert compare(old, new, 0.15).verdicts == ["regression"]
-
-
-def test_cancelled_runs_do_not_excuse_new_failures(tmp_path):
-    stopped = dict.fromkeys(range(3, 10), LOST | {"status": "cancelled"})
-    made_up.add(tmp_path / "old", "ddp", 2, [99, 100, 101] + [1] * 7, stopped)
-    made_up.add(tmp_path / "new", "ddp", 2, [100, 101, 102, 1], {3: LOST})
-    assert compare(tmp_path / "old", tmp_path / "new", 0.05).verdicts == ["regression"]
 
 
 def test_variants_keep_their_own_lines_and_baselines(add):

@@ -114,6 +114,9 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("old", metavar="OLD", type=Path, help="the earlier study folder")
     compare.add_argument("new", metavar="NEW", type=Path, help="the same study, run again")
     compare.add_argument("--threshold", default="5%", help="the slowdown to accept (default: 5%%)")
+    compare.add_argument(
+        "--quality-threshold", default="2%", help="the share of a score to lose (default: 2%%)"
+    )
 
     verify = add(commands.verify)
     _add_study(verify)

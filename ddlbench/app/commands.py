@@ -11,7 +11,6 @@ import sys
 import tempfile
 import textwrap
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -146,26 +145,26 @@ def report(arguments: Namespace) -> int:
 
 def compare(arguments: Namespace) -> int:
     """judge a study against an earlier run of it; exit with 0 only if every configuration passes"""
-    from ddlbench.analysis.compare import compare
+    from ddlbench.analysis.compare import compare, text
 
+    comparison = compare(
+        paths.absolute(arguments.old),
+        paths.absolute(arguments.new),
+        _share("--threshold", arguments.threshold),
+        _share("--quality-threshold", arguments.quality_threshold),
+    )
+    print(*text.lines(comparison), sep="\n")
+    return 0 if set(comparison.verdicts) == {"pass"} else 1
+
+
+def _share(flag: str, typed: str) -> float:
     try:
-        threshold = spelling.decimal(arguments.threshold)
+        share = spelling.decimal(typed)
     except ValueError as error:
-        raise InputError(f"--threshold: {error}") from None
-    if not 0 <= threshold < 1:
-        raise InputError(f"--threshold {arguments.threshold} is not a share; write 5% or 0.05")
-    comparison = compare(paths.absolute(arguments.old), paths.absolute(arguments.new), threshold)
-    _print_section([comparison.table])
-    if comparison.changes:
-        _print_section(["Changed:", *comparison.changes])
-    else:
-        _print_section(["No change of software or hardware is recorded."])
-    if count := comparison.unmatched:
-        print(f"{count} configurations are only in the new study, and are not judged.")
-    verdicts = Counter(comparison.verdicts)
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
-    print(f"Tolerating a loss of {100 * threshold:g}%, with 95% intervals: {tally}.")
-    return 0 if set(verdicts) == {"pass"} else 1
+        raise InputError(f"{flag}: {error}") from None
+    if not 0 <= share < 1:
+        raise InputError(f"{flag} {typed} is not a share; write 5% or 0.05")
+    return share
 
 
 def verify(arguments: Namespace) -> int:

@@ -1,0 +1,63 @@
+"""The acceptance test: is each configuration of an old study still as fast, and as good?
+
+matching.py pairs the runs of the two folders. soundness.py, speed.py and quality.py each give
+judgements of their measures, and a configuration has the worst verdict of those.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddlbench.analysis import outcomes
+from ddlbench.analysis.compare import quality, soundness, speed
+from ddlbench.analysis.compare.judgement import Judgement, worst
+from ddlbench.analysis.compare.matching import latest_ok, matches, ok
+from ddlbench.analysis.results import stored_runs
+from ddlbench.core.errors import InputError
+from ddlbench.core.options import COLLECTIVES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    #: By the name of each configuration.
+    judgements: dict[str, list[Judgement]]
+    #: The changes of software and hardware, in words.
+    changes: list[str]
+    #: The number of configurations that only the new study ran.
+    unmatched: int
+    threshold: float
+    quality_threshold: float
+
+    @property
+    def verdicts(self) -> list[str]:
+        """One for each configuration."""
+        return [worst(judgements) for judgements in self.judgements.values()]
+
+
+def compare(old: Path, new: Path, threshold: float, quality_threshold: float = 0.02) -> Comparison:
+    """The thresholds are the shares of its speed and of its score that a configuration may lose."""
+    matched, unmatched = matches(stored_runs(old), stored_runs(new))
+    if not matched:
+        raise InputError(f"{old} has no run that is ok, so there is nothing to compare with")
+    collectives = sum(match.old[0].config.phase == COLLECTIVES for match in matched)
+
+    judgements: dict[str, list[Judgement]] = {}
+    changes = []
+    for match in matched:
+        name = match.name
+        if name in judgements:  # They differ only in something that has no name, such as the data.
+            name = f"{name} [{match.old[0].config.id}]"
+        judgements[name] = [
+            *speed.judgements(match, threshold, collectives),
+            *quality.judgements(match, quality_threshold),
+            *soundness.faults(match),
+        ]
+        old_environment = latest_ok(match.old)[0].environment
+        for run in ok(match.new):
+            changes += outcomes.changes(old_environment, run.environment)
+    return Comparison(
+        judgements=judgements,
+        changes=list(dict.fromkeys(changes)),
+        unmatched=unmatched,
+        threshold=threshold,
+        quality_threshold=quality_threshold,
+    )
