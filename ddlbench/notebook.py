@@ -1,8 +1,8 @@
 """What the notebooks call. Users keep edited copies of those, so these names are public."""
 
-import ast
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,14 +10,17 @@ from IPython.display import display
 
 from ddlbench.analysis.outcomes import brief, tally
 from ddlbench.analysis.pictures import PAINTER
-from ddlbench.analysis.tables import Table
-from ddlbench.app import model_summary, overview, workflow
+from ddlbench.analysis.tables import Table, Text
+from ddlbench.app import kernel, model_summary, overview, workflow
 from ddlbench.app.kernel import SHARED_KERNEL
+from ddlbench.app.notebooks import places, selection
+from ddlbench.app.notebooks.parameters import Namespace, from_values, read
+from ddlbench.app.notebooks.selection import Selection
 from ddlbench.app.workflow import profile
 from ddlbench.app.workflow import verify as check
 from ddlbench.core import paths, spelling
-from ddlbench.core.errors import InputError, unknown
-from ddlbench.study.parameters import KEYS, Study, study_in
+from ddlbench.study import stored
+from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan
 
 if TYPE_CHECKING:
@@ -27,64 +30,89 @@ __all__ = [
     "analysis_of",
     "benchmark",
     "check",
+    "choose_study",
+    "chosen_study",
     "models",
     "overview",
     "parameters",
     "prepare",
     "profile",
     "show",
+    "sources",
     "study_of",
 ]
 
-#: The parameters of the notebooks that are not study keys.
-_NOTEBOOK_PARAMETERS = ("out", "study_file", "more_folders", "detach", "public")
 #: Under `ddlbench run`, the plan that the first notebook made, by its folder.
 _shared_plans: dict[str, Plan] = {}
 
 
-def parameters(namespace: dict[str, Any]) -> dict[str, Any]:
-    """The study keys that a notebook's variables set.
-
-    A misspelt parameter is an error here, because papermill only warns of it.
-    """
-    names = [*KEYS, *_assigned_in_parameter_cell(namespace)]
-    given = {
-        name: namespace[name]
-        for name in names
-        if name not in _NOTEBOOK_PARAMETERS and namespace.get(name) is not None
-    }
-    for name in given:
-        if spelling.match(name, KEYS) is None:
-            raise InputError(unknown("parameter", name, [*KEYS, *_NOTEBOOK_PARAMETERS]))
-    return Study.by_key(given)
+def parameters(namespace: Namespace) -> dict[str, Any]:
+    """The study keys that a notebook's parameters set. Pass the notebook's `globals()`."""
+    return read(namespace).keys
 
 
-def _assigned_in_parameter_cell(namespace: dict[str, Any]) -> list[str]:
-    """IPython keeps the source of every cell in `In`. papermill's own cell is the last of these."""
-    cells = [cell for cell in namespace.get("In", []) if cell.startswith("# Parameters")]
-    statements = ast.parse(cells[-1]).body if cells else []
-    return [ast.unparse(line.targets[0]) for line in statements if isinstance(line, ast.Assign)]
-
-
-def study_of(namespace: dict[str, Any]) -> Study:
-    """The study that a notebook's parameters describe. Pass the notebook's `globals()`.
+def choose_study(namespace: Namespace) -> Selection:
+    """Show and return the `study` and `folder` of the first notebook. Pass its `globals()`.
 
     If `study_file` is set, the other parameters modify it. Otherwise, parameters that name
     implementations, datasets or models are a whole study. Other parameters modify the study stored
     in `out`. If there is none, they modify the quickstart.
     """
-    given = parameters(namespace)
-    if namespace.get("study_file"):
-        return Study.load(namespace["study_file"], **given)
-    if given.keys() & {"implementations", "datasets", "models"}:
-        return Study(**given)
-    stored = study_in(paths.expanded(str(namespace["out"])), given)
-    return stored or Study.load("quickstart", **given)
+    return _shown(selection.first(namespace), namespace)
+
+
+def chosen_study(namespace: Namespace) -> Selection:
+    """Like `choose_study`, but by default this is the study that the first notebook prepared."""
+    return _shown(selection.following(namespace), namespace)
+
+
+def study_of(namespace: Namespace) -> Study:
+    """Like `choose_study`, but for a notebook that stands alone, and has its own `out`."""
+    given = read(namespace)
+    selected = selection.in_folder(given, paths.absolute(given.out or places.DEFAULT))
+    return _shown(selected, namespace).study
+
+
+def _shown(selected: Selection, namespace: Namespace) -> Selection:
+    show([selected.heading(), *selection.warn_of_ignored(read(namespace))])
+    return selected
 
 
 def prepare(study: Study, out: str | Path) -> Plan:
     """Check the study, fetch and prepare its data, and save the plan. Nothing is submitted."""
-    return _plan(study, out, summarise=False)
+    with _as_commanded(study, out) as (study, out):
+        return _plan(study, out, summarise=False)
+
+
+def models(study: Study, out: str | Path) -> list[Any]:
+    """A text, a chart and a table of layers for each of the study's models."""
+    with _as_commanded(study, out) as (study, out):
+        return model_summary.of_plan(_plan(study, out, summarise=True))
+
+
+def benchmark(study: Study, out: str | Path, detach: bool | str = False) -> Table:
+    """Submit the tasks that are missing or failed, and follow them unless told to detach."""
+    PAINTER.stop()  # Its memory is not needed while the jobs run, which may be for days.
+    if binding := kernel.binding_parameters():
+        detach = binding.get("detach", False)
+    with _as_commanded(study, out) as (study, out):
+        plan = _plan(study, out, summarise=False)
+        workflow.benchmark(plan, str(out), spelling.boolean(detach))
+    return Table([{"outcome": tally(brief(paths.expanded(str(out))))}])
+
+
+@contextmanager
+def _as_commanded(study: Study, out: str | Path) -> Iterator[tuple[Study, str | Path]]:
+    """Under `ddlbench run`, the command's study and folder hold, whatever a cell has done."""
+    with kernel.as_started():
+        binding = kernel.binding_parameters()
+        if binding and (given := from_values(binding)).is_whole_study:
+            commanded = Study(**given.keys), binding["out"]
+            if (study, str(out)) != commanded:
+                show([Text("A cell chose another study or folder. That is ignored.", "strong")])
+            yield commanded
+        else:
+            yield study, out
 
 
 def _plan(study: Study, out: str | Path, summarise: bool) -> Plan:
@@ -97,37 +125,40 @@ def _plan(study: Study, out: str | Path, summarise: bool) -> Plan:
     return plan
 
 
-def models(study: Study, out: str | Path) -> list[Any]:
-    """A text, a chart and a table of layers for each of the study's models."""
-    return model_summary.of_plan(_plan(study, out, summarise=True))
+def analysis_of(namespace: Namespace) -> "Analysis":
+    """The analysis of the folders that a notebook's parameters name. Pass its `globals()`.
 
-
-def benchmark(study: Study, out: str | Path, detach: bool | str = False) -> Table:
-    """Submit the tasks that are missing or failed, and follow them unless told to detach."""
-    PAINTER.stop()  # Its memory is not needed while the jobs run, which may be for days.
-    workflow.benchmark(prepare(study, out), str(out), spelling.boolean(detach))
-    return Table([{"outcome": tally(brief(paths.expanded(str(out))))}])
-
-
-def analysis_of(namespace: dict[str, Any]) -> "Analysis":
-    """The analysis of the folders that a notebook's parameters name. Pass its `globals()`."""
+    Without `out`, that is the first notebook's folder or the quickstart's, whichever is the later.
+    """
     # These take seconds to import, and the first notebook does not need them.
     import altair as alt
 
     from ddlbench.analysis import report
     from ddlbench.analysis.sections import Analysis
 
-    parameters(namespace)  # If `out` were misspelt, another study would be shown.
-    more_folders = namespace.get("more_folders") or []
-    if isinstance(more_folders, str):
-        more_folders = [more_folders]
+    given = read(namespace)
+    others = given.more_folders
+    others = [others] if isinstance(others, str | Path) else others
+    studies = [places.locate(given.out) if given.out else places.latest()]
+    studies += [places.locate(str(other)) for other in others]
+    for study in studies:
+        places.check_is_study(study)
     # Altair's own renderer fetches its scripts, so charts that a user adds would be blank offline.
     alt.renderers.register("ddlbench", lambda chart, **_: report.bundle(chart))
     alt.renderers.enable("ddlbench")
-    is_public = spelling.boolean(namespace.get("public") or False)
-    studies = [paths.expanded(str(study)) for study in (namespace["out"], *more_folders)]
+    is_public = spelling.boolean(given.public)
     # Only the command that started the kernel knows whether it may write into the study.
     return Analysis(*studies, public=is_public, read_only=SHARED_KERNEL in os.environ)
+
+
+def sources(analysis: "Analysis") -> list[Text]:
+    """Each study of an analysis, with its folder and its keys. A public one gives neither away."""
+    if analysis.public:
+        return [Text(f"Studies: {', '.join(analysis.studies.values())}.")]
+    return [
+        selection.heading(name, folder, stored.planned_text(folder))
+        for folder, name in analysis.studies.items()
+    ]
 
 
 def show(parts: Iterable[Any]) -> None:

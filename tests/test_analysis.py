@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import vl_convert
 import yaml
-from helpers import ddlbench
 from scipy import stats
 
 from ddlbench import InputError, load_curves, load_results

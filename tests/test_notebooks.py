@@ -119,8 +119,8 @@ def test_bare_papermill_gives_the_same_study(tmp_path):
             path.name, tmp_path, "-f", study, "-p", "out", "out", "-p", "verify", "false"
         )
         assert done.returncode == 0, done.stderr
-        # papermill warns of keys that a notebook does not list, and the analysis lists none.
-        assert ("unknown parameter" in done.stderr) == (path.stem == "4_analysis")
+        assert f"Folder: {tmp_path}/out" in (tmp_path / path.name).read_text()
+        assert "Ignored" not in done.stderr
     (before,) = csv.DictReader((tmp_path / "out" / "results.csv").open())
     assert (before["status"], before["verified"]) == ("ok", "")
     assert list(package.run(study, tmp_path / "out").job_id) == [before["job_id"]]  # it was reused

@@ -1,6 +1,7 @@
 """Executing notebooks with papermill, in one kernel that belongs to this process."""
 
 import contextlib
+import json
 import logging
 import os
 import signal
@@ -16,7 +17,8 @@ from ddlbench.core import documents
 from ddlbench.core.errors import InputError, Trouble, one_line
 from ddlbench.core.resources import SHIPPED
 
-#: This variable is set in the kernel. It tells the notebooks that they run back to back.
+#: This variable is set in the kernel. It tells the notebooks that they run back to back, and its
+#: value is the file of the `binding_parameters`.
 SHARED_KERNEL = "DDLBENCH_SHARED_KERNEL"
 #: Importing jsonschema, which papermill and Altair do, builds this package's parser if it is
 #: installed. That takes about as long as importing torch, and only serves to validate IRIs.
@@ -43,12 +45,14 @@ class Kernel:
         from jupyter_client.kernelspec import KernelSpec
         from jupyter_client.manager import AsyncKernelManager
 
+        self._binding = binding = scratch / "binding.json"
+
         class ThisPython(AsyncKernelManager):
             """The installed kernel that is called python3 may belong to another environment."""
 
             kernel_spec = KernelSpec(
                 argv=[sys.executable, "-P", "-c", _START_KERNEL, "-f", "{connection_file}"],
-                env={SHARED_KERNEL: "1"},
+                env={SHARED_KERNEL: str(binding)},
                 language="python",
             )
 
@@ -60,15 +64,22 @@ class Kernel:
         self._thread = ThreadPoolExecutor(1)
 
     def execute(
-        self, notebook: Path, parameters: Mapping[str, Any], save_in: Path | None = None
+        self,
+        notebook: Path,
+        parameters: Mapping[str, Any],
+        save_in: Path | None = None,
+        is_binding: bool = True,
     ) -> Path:
         """Execute a notebook, and give the path of the executed copy in the scratch folder.
 
-        `save_in` is a study folder that keeps another copy.
+        `save_in` is a study folder that keeps another copy. If `is_binding`, the parameters hold
+        whatever the notebook's cells do: people edit and save the shipped notebooks.
         """
         import papermill
         from zmq import ZMQError
 
+        binding = {"parameters": dict(parameters), "cwd": str(Path.cwd())} if is_binding else {}
+        self._binding.write_text(json.dumps(binding))
         draft = self.scratch / "draft.ipynb"
         # papermill treats the path as a format string.
         escaped_path = str(notebook).replace("{", "{{").replace("}", "}}")
@@ -143,3 +154,52 @@ def start_kernel() -> Iterator[Kernel]:
         finally:
             kernel.close()
             logger.setLevel(level)
+
+
+# The rest is called from inside a kernel.
+
+
+def _binding() -> dict[str, Any]:
+    try:
+        return dict(json.loads(Path(os.environ[SHARED_KERNEL]).read_bytes()))
+    except (KeyError, OSError):
+        return {}
+
+
+def binding_parameters() -> dict[str, Any] | None:
+    """The parameters that the command gave to the shipped notebook that is running, if one is."""
+    return _binding().get("parameters")
+
+
+@contextlib.contextmanager
+def as_started() -> Iterator[None]:
+    """In this block, a command's working folder and variables hold, even after %cd or %env."""
+    import psutil
+
+    if not (binding := _binding()):
+        yield
+        return
+    changed = dict(os.environ)
+    _set_environment(psutil.Process().environ())  # This is the one that the process began with.
+    try:
+        with contextlib.chdir(binding["cwd"]):
+            yield
+    finally:
+        _set_environment(changed)
+
+
+def _set_environment(variables: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
+
+
+def papermill_arguments() -> list[str]:
+    """The command line of the papermill that started this kernel. It is empty if none did."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        words = psutil.Process(os.getppid()).cmdline()
+        if "papermill" in [Path(word).name for word in words[:3]]:
+            return words
+    return []

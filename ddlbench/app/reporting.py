@@ -44,7 +44,7 @@ class Report:
             # Bundling the scripts takes two seconds, in which the kernel can draw the charts.
             background.submit(page.chart_scripts)
             saving = background.submit(_save_answer, first) if self.renews_study else None
-            executed = kernel.execute(notebook, parameters, save_in)
+            executed = kernel.execute(notebook, parameters, save_in, is_binding=not self.notebook)
         if saving:
             saving.result()
         written = documents.save_report(self.out, page.render(executed))

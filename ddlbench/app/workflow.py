@@ -63,7 +63,7 @@ def run_notebooks(study: Study, out: str | Path, detach: bool = False) -> Path:
     folders.check_notebooks_are_replaceable(out, _NOTEBOOKS)
     additions = folders.additions(out)
     folder = folders.claim(out)
-    # Parameters that name the implementations are a whole study; see notebook.study_of.
+    # Parameters that name the implementations are a whole study; see notebook.choose_study.
     study = Study(**{"implementations": study.implementations, **study.given()})
     parameters = {**study.given(), "out": str(folder)}
     with locked(folder, "run"):

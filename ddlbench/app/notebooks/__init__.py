@@ -1,0 +1,1 @@
+"""How a notebook finds its study and its folder. ddlbench/notebook.py has the public names."""
