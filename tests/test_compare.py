@@ -274,6 +274,16 @@ def test_latency_is_judged_although_throughput_holds(old, new, p50, p99, expecte
     assert verdicts(old, new) == expected
 
 
+@pytest.mark.parametrize(
+    ("tails", "expected"),
+    [([0.03, 0.04, 0.2], {"p99 latency": "inconclusive"}), ([0.02, 0.02, 0.2], {})],
+)
+def test_a_noisy_tail_counts_only_if_every_repeat_is_much_slower(old, new, tails, expected):
+    add(old, latencies(0.01, 0.02))
+    add(new, [{"latency_p50_seconds": 0.009, "latency_p99_seconds": tail} for tail in tails])
+    assert verdicts(old, new) == expected
+
+
 # Collectives.
 
 

@@ -19,6 +19,8 @@ class Judgement:
     old: str | None = None
     new: str | None = None
     change: str | None = None
+    #: The repeats of each study that would settle it, if that is known.
+    repeats: int | None = None
 
     def regression(self, why: str) -> "Judgement":
         return replace(self, verdict=REGRESSION, why=why)

@@ -124,7 +124,7 @@ def _names(firsts: Sequence[StoredRun]) -> dict[str, str]:
     alike: dict[str, list[StoredRun]] = {}
     for run in firsts:
         alike.setdefault(_plain_name(run), []).append(run)
-    names = {}
+    names: dict[str, str] = {}
     for name, runs in alike.items():
         configs = [run.config for run in runs]
         settings = differing(configs, Role.WORKLOAD, Role.VARIANT, Role.SIZED_VARIANT)

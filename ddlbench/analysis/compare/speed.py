@@ -7,7 +7,7 @@ count, only if they show a slowdown.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 import numpy as np
@@ -24,7 +24,8 @@ from ddlbench.analysis.tables import figure, with_interval
 LARGEST_SMALL_MESSAGE = 16 * 2**10
 #: It needs no interval if even the best new repeat has less than this share of the worst old speed.
 COLLAPSE = 1 / 3
-#: A detail that keeps less than this share of its speed cannot pass, however noisy it is.
+#: A detail cannot pass if every repeat is slower, and it has only this share of the least speed
+#: that is tolerated.
 SUSPICIOUS = 2 / 3
 #: One launch's seconds for one collective, by the bytes of the message.
 Timings = dict[int, float]
@@ -180,7 +181,8 @@ def _judge(measure: Measure, threshold: float, tests: int = 1) -> Judgement:
     if ratio.high < least:
         return shown.inconclusive("among so many measures this may be chance; run more repeats")
     if repeats := statistics.repeats_to_settle(new, old, least):
-        return shown.inconclusive(f"about {repeats} repeats of each would settle it")
+        why = f"about {repeats} repeats of each would settle it"
+        return replace(shown.inconclusive(why), repeats=repeats)
     return shown.inconclusive("it lies on the threshold; over 1,000 repeats would be needed")
 
 
@@ -197,7 +199,7 @@ def _slower_details(
             continue
         if _is_slower(old, new, least, len(measured) * configurations):
             judged.append(_shown(detail).regression(_loss(detail, kept)))
-        elif kept < SUSPICIOUS:
+        elif kept < SUSPICIOUS * least and max(new) < min(old):
             judged.append(_shown(detail).inconclusive("it may be much slower; run more repeats"))
     return judged
 

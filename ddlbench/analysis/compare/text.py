@@ -48,6 +48,10 @@ def _table(judgements: list[Judgement]) -> Iterator[str]:
 
 def _reasons(judgements: list[Judgement]) -> Iterator[str]:
     """The measures that did not pass, the worst first. Those with one reason share a line."""
+    needed = [it.repeats for it in judgements if it.repeats]
+    if len(set(needed)) > 1:
+        together = f"each needs {min(needed)} to {max(needed)} repeats in both studies"
+        judgements = [it.inconclusive(together) if it.repeats else it for it in judgements]
     for verdict in (REGRESSION, INCONCLUSIVE):
         by_reason: dict[str | None, list[str]] = {}
         for judgement in judgements:
