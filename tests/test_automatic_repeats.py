@@ -149,13 +149,13 @@ def test_the_keys_read_as_people_type_them_and_a_fixed_number_drops_the_budget(k
 def with_a_close_call(tmp_path, **keys):
     """The keys of a study whose first launches have run, and have been made to contradict each
     other. Each is said to have taken 1,000 s, and the budget leaves room for one more pair."""
-    keys |= {"implementations": "pytorch", "checkpoint": ["never", "always"], "steps": 3}
+    keys |= {"implementations": "pytorch", "accumulation": [1, 2], "steps": 3}
     keys = write_workload(tmp_path) | keys | {"verify": False}
     out = tmp_path / "out"
     for row in benchmark(out, **keys | {"repeats": 2}):
         folder = out / "runs" / row["run_id"]
         result = records.read(folder / "result.json")
-        rate = (1, 1e7)[(row["repeat"] + (row["checkpoint"] == "never")) % 2]
+        rate = (1, 1e7)[(row["repeat"] + row["accumulation"]) % 2]
         times = {"started_at": 0, "ended_at": 1000}
         records.write(folder / "result.json", result | times | {"samples_per_second": rate})
         (folder / "started.json").unlink()

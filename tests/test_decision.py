@@ -58,6 +58,11 @@ def test_a_noisy_configuration_is_not_made_quiet_by_the_others():
     assert math.log(shared.high / shared.low) > 0.8 * math.log(welch.high / welch.low)
 
 
+def test_an_erratic_configuration_does_not_blur_the_others():
+    rates = samples([110, 111, 109], [100, 99, 101], [80, 81, 79], [10, 40, 20])
+    assert Contrasts(rates).between(0, 1).ratio().low > 1.07
+
+
 @pytest.mark.parametrize(
     ("rival", "margin", "verdict"),
     [

@@ -22,6 +22,8 @@ from ddlbench.analysis.statistics import LEVEL, Estimate
 MOST_BORROWED_FREEDOM = 16
 #: A configuration borrows less if an F-test finds it noisier than the others, below this p-value.
 NOISIER_P_VALUE = 0.25
+#: Below this one it also lends less, so that one erratic configuration does not blur all the rest.
+OUTLIER_P_VALUE = 0.002
 #: Repeats are taken as blocks if an F-test finds that they differ, below this p-value.
 DRIFT_P_VALUE = 0.02
 #: Needless blocks cost little if at least this many configurations all ran in every repeat. Weaker
@@ -161,10 +163,18 @@ def _explains_more(blocked: _Fit, plain: _Fit) -> bool:
 def _shared_variances(fit: _Fit) -> tuple[np.ndarray, np.ndarray]:
     """Each configuration's variance, and the degrees of freedom that it has borrowed for it."""
     freedom = np.maximum(fit.freedom, _TINY)
-    others_freedom = np.maximum(fit.freedom.sum() - fit.freedom, _TINY)
     own = np.where(fit.freedom > 1e-8, fit.squares / freedom, 0)
-    others = np.maximum((fit.squares.sum() - fit.squares) / others_freedom, _TINY**2)
-    likeness = np.minimum(fdtrc(freedom, others_freedom, own / others) / NOISIER_P_VALUE, 1)
+
+    def of_the_others(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        lent_freedom, lent_squares = weights * fit.freedom, weights * fit.squares
+        others_freedom = np.maximum(lent_freedom.sum() - lent_freedom, _TINY)
+        others = (lent_squares.sum() - lent_squares) / others_freedom
+        return np.maximum(others, _TINY**2), others_freedom
+
+    others, others_freedom = of_the_others(np.ones_like(own))
+    p_values = fdtrc(freedom, others_freedom, own / others)
+    others, others_freedom = of_the_others(np.minimum(p_values / OUTLIER_P_VALUE, 1))
+    likeness = np.minimum(p_values / NOISIER_P_VALUE, 1)
     borrowed = np.minimum(others_freedom, MOST_BORROWED_FREEDOM) * likeness
     shared = (fit.squares + borrowed * others) / (freedom + borrowed)
     # Quiet neighbours must not talk a noisy configuration's variance down.
