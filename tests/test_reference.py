@@ -98,5 +98,6 @@ def test_todays_notebook_has_the_same_ratios_and_calls_no_wide_interval_a_tie(fo
         assert numbers_in(cell)[0] == numbers_in(earlier)[0]
         expected = "faster" if cell.low > 1 else "slower" if cell.high < 1 else "undecided"
         assert cell.note == expected
-    widest_released = max(float(high) - float(low) for _, low, high in map(numbers_in, released))
-    assert max(cell.high - cell.low for cell in cells) < 2 / 3 * widest_released
+    ties = [(now, then) for now, then in zip(cells, released, strict=True) if "a tie" in then]
+    widest_then = max(float(numbers_in(it)[2]) - float(numbers_in(it)[1]) for _, it in ties)
+    assert max(it.high - it.low for it, _ in ties) < 0.6 * widest_then
