@@ -1,4 +1,4 @@
-"""What all charts share: colours, tooltips, panels and selectors."""
+"""What all charts share: colours, tooltips, panels and the menu."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,13 @@ from typing import Any, Literal, TypedDict
 
 import altair as alt
 
+from ddlbench.analysis import interaction, layouts
 from ddlbench.analysis.labels import Label, joined
-from ddlbench.analysis.report import bundle
+from ddlbench.analysis.outputs import bundle, file_stem
+from ddlbench.analysis.views import VIEW, views_in
+from ddlbench.analysis.views import ChartRow as ChartRow
 from ddlbench.core.records import without_nan
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-
-#: One row of a chart's data, as Vega-Lite reads it. Each has at least the fields of a `Panel`.
-ChartRow = dict[str, Any]
 
 # Both sets of colours are made for colour-blind readers. The shapes differ too.
 _OKABE_AND_ITO = ["#333333", "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"]
@@ -33,7 +33,8 @@ WIDTH = 620
 HEIGHT = 240
 #: The width of a panel that has the names of configurations on its left.
 NARROW_WIDTH = WIDTH - 160
-_SELECTORS = ("model", "dataset")
+#: In an expression, this is the width of a panel, whichever screen the chart is fitted to.
+PANEL_WIDTH = "child_width"
 
 
 @dataclass
@@ -43,9 +44,20 @@ class Figure:
     title: str
     chart: Any
     rows: list[ChartRow]
+    #: If `in_panels` made the chart, this has the model and dataset of each of its views.
+    subjects: list[str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return self.chart.to_dict(validate=False) | {"datasets": {"rows": without_nan(self.rows)}}
+        chart = self.chart.to_dict(validate=False) | {"datasets": {"rows": without_nan(self.rows)}}
+        if self.subjects is None:
+            return chart
+        interaction.omit_blanks_from_tooltips(chart)
+        interaction.follow_the_menu_in_legends(chart)
+        chart["usermeta"] = {
+            layouts.OWN_CHART: {"subjects": self.subjects},
+            "embedOptions": {"downloadFileName": file_stem(self.title)},
+        }
+        return layouts.fitted(chart, layouts.LAPTOP)
 
     def to_altair(self) -> Any:
         """The whole Altair chart, which you can restyle, or `save` as SVG, PNG or PDF."""
@@ -56,7 +68,7 @@ class Figure:
 
 
 class Panel(TypedDict):
-    """Where a row is drawn. The reader chooses among models and datasets with selectors."""
+    """Where a row is drawn. The reader chooses among models and datasets in a menu."""
 
     model: str
     dataset: str
@@ -96,7 +108,7 @@ def by_series(rows: Sequence[ChartRow]) -> tuple[alt.Color, alt.Shape, alt.Param
         earlier_variants = implementations[:index].count(implementation)
         shapes.append(_SHAPES[(place + earlier_variants) % len(_SHAPES)])
     series = list(implementation_of)
-    legend = alt.Legend(title=None, labelLimit=260, symbolOpacity=1, symbolLimit=0)
+    legend = alt.Legend(title=None, symbolOpacity=1, symbolLimit=0)
     return (
         alt.Color("series:N", scale=alt.Scale(domain=series, range=colours), legend=legend),
         alt.Shape("series:N", scale=alt.Scale(domain=series, range=shapes), legend=legend),
@@ -106,7 +118,7 @@ def by_series(rows: Sequence[ChartRow]) -> tuple[alt.Color, alt.Shape, alt.Param
 
 def legend_selection(field: str) -> alt.Parameter:
     """Layers that filter by this show only the entries that the reader clicks in the legend."""
-    return alt.selection_point(name="pick", fields=[field], bind="legend")
+    return alt.selection_point(name=f"pick_{field}", fields=[field], bind="legend")
 
 
 def fixed_colours(field: str, colours: Mapping[str, str], rows: Sequence[ChartRow]) -> alt.Color:
@@ -114,7 +126,7 @@ def fixed_colours(field: str, colours: Mapping[str, str], rows: Sequence[ChartRo
     present = {row[field] for row in rows}
     used = {value: colour for value, colour in colours.items() if value in present}
     scale = alt.Scale(domain=list(used), range=list(used.values()))
-    return alt.Color(f"{field}:N", scale=scale, legend=alt.Legend(title=None, labelLimit=260))
+    return alt.Color(f"{field}:N", scale=scale, legend=alt.Legend(title=None))
 
 
 def estimate_tooltip(title: str, low_title: str = "95% interval from") -> list[Any]:
@@ -123,7 +135,7 @@ def estimate_tooltip(title: str, low_title: str = "95% interval from") -> list[A
     numbers = [
         alt.Tooltip(f"{field}:Q", title=words, format=",.4~r") for field, words in titles.items()
     ]
-    return [alt.Tooltip("name:N", title="run"), *numbers, "repeats:Q"]
+    return [alt.Tooltip("name:N", title="run"), *numbers, alt.Tooltip("repeats:Q")]
 
 
 def in_panels(
@@ -136,33 +148,45 @@ def in_panels(
     width: int | None = None,
     columns: int = 1,
     shared_axis: Literal["x", "y"] | None = None,
+    transforms: Sequence[Any] = (),
 ) -> Figure:
-    """Draws the layers once for each `panel`. Panels have their own scales unless told not to."""
+    """Draws the layers once for each `panel`. Panels have their own scales unless told not to.
+
+    `transforms` are applied to the rows before any layer gets them.
+    """
+    views = views_in(rows, has_row_names=isinstance(height, alt.Step))
+    placed = sorted((place, number) for number, view in enumerate(views) for place in view.rows)
     # The panels are numbered, because JupyterLab's Vega-Lite cannot sort them by another field.
-    numbers = {panel: number for number, panel in enumerate(_distinct(rows, "panel"))}
-    numbered = [row | {"panel": f"{numbers[row['panel']]:05}\n{row['panel']}"} for row in rows]
+    panels = dict.fromkeys(row["panel"] for row in rows)
+    numbered = {panel: f"{number:05}\n{panel}" for number, panel in enumerate(panels)}
+    shown = [
+        rows[place] | {"panel": numbered[rows[place]["panel"]], VIEW: number}
+        for place, number in placed
+    ]
     header = alt.Header(
         title=None,
         labelExpr="slice(split(datum.value, '\\n'), 1)",
-        labelFontSize=11,
+        labelFontSize=layouts.FONT_SIZE,
         labelPadding=4,
-        labelLimit=WIDTH // columns + 20,
         labelColor="#333333",
     )
     gap = 25 if columns > 1 else 0
-    layered = alt.layer(*layers, data=alt.NamedData("rows"))
-    layered = layered.properties(width=width or WIDTH // columns - gap, height=height)
-    chart = layered.facet(alt.Facet("panel:N", header=header), columns=columns)
+    parameters = []
+    if len(views) > 1:
+        labels = [view.label for view in views]
+        menu = alt.binding_select(options=list(range(len(views))), labels=labels, name="Show ")
+        parameters.append(alt.param(name=VIEW, value=0, bind=menu).param)
+        transforms = [alt.FilterTransform(f"datum.{VIEW} == {VIEW}"), *transforms]
     scales: Any = {axis: "independent" for axis in ("x", "y") if axis != shared_axis}
-    chart = chart.resolve_scale(**scales)
-    for field in _SELECTORS:
-        if len(options := _distinct(rows, field)) > 1:
-            menu = alt.binding_select(options=options, name=f"{field} ")
-            chart = chart.add_params(alt.param(name=field, value=options[0], bind=menu))
-            chart = chart.transform_filter(f"datum.{field} == {field}")
-    heading = alt.Title(title, subtitle=subtitle.split("\n"), anchor="start", offset=10)
-    return Figure(title, chart.properties(title=heading), numbered)
-
-
-def _distinct(rows: Sequence[ChartRow], field: str) -> list[str]:
-    return list(dict.fromkeys(row[field] for row in rows))
+    # Each of Altair's chained methods would copy all the layers, which takes seconds in a report.
+    chart = alt.FacetChart(
+        data=alt.NamedData("rows"),
+        spec=alt.LayerChart(layer=layers, width=width or WIDTH // columns - gap, height=height),
+        facet=alt.Facet("panel:N", header=header),
+        columns=columns,
+        resolve=alt.Resolve(scale=scales),
+        params=parameters,
+        transform=list(transforms),
+        title=alt.Title(title, subtitle=subtitle.split("\n"), anchor="start", offset=10),
+    )
+    return Figure(title, chart, shown, [view.subject for view in views])

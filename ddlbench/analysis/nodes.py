@@ -8,7 +8,7 @@ import pandas as pd
 
 from ddlbench.analysis import statistics
 from ddlbench.analysis.runs_table import split
-from ddlbench.analysis.tables import Cell, Table
+from ddlbench.analysis.tables import Cell, Table, percentage
 
 #: A node is named only if it is at least this much slower than the median node.
 TOLERANCE = 0.05
@@ -107,7 +107,9 @@ def table(by_study: dict[str, list[NodeRate]], name_studies: bool) -> Table:
             "node": rate.name,
             "runs": rate.runs,
             "failed": rate.failed or None,
-            "share of the median node's rate": f"{rate.relative:.1%}" if rate.relative else None,
+            "share of the median node's rate": percentage(rate.relative, 1)
+            if rate.relative
+            else None,
             "verdict": rate.verdict,
         }
         for study, rates in by_study.items()

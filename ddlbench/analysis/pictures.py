@@ -12,9 +12,8 @@ import select
 import subprocess
 import sys
 import threading
-from typing import Any, Literal
+from typing import Any
 
-Format = Literal["png", "svg"]
 _MOST_SECONDS = 300
 
 
@@ -30,8 +29,19 @@ class Painter:
         self._is_broken = False
         self._lock = threading.Lock()
 
-    def draw(self, chart: dict[str, Any], file_format: Format, scale: float = 1) -> bytes:
-        request = json.dumps([chart, file_format, scale]).encode() + b"\n"
+    def start(self) -> None:
+        """Lets the engine start in the background, so that the first chart need not wait for it."""
+        with self._lock, contextlib.suppress(OSError):
+            self._running_child()
+
+    def as_svg(self, chart: dict[str, Any]) -> bytes:
+        return self._draw({"chart": chart})
+
+    def as_png(self, svg: bytes, scale: float = 1) -> bytes:
+        return self._draw({"svg": svg.decode(), "scale": scale})
+
+    def _draw(self, order: dict[str, Any]) -> bytes:
+        request = json.dumps(order).encode() + b"\n"
         with self._lock:
             reply = b"" if self._is_broken else self._ask(request)
             if not reply.endswith(b"\n"):
@@ -51,16 +61,20 @@ class Painter:
             with contextlib.suppress(BrokenPipeError):
                 child.communicate()
 
+    def _running_child(self) -> subprocess.Popen[bytes]:
+        if self._child is None or self._child.poll() is not None:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", __file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+        return self._child
+
     def _ask(self, request: bytes) -> bytes:
         try:
-            if self._child is None or self._child.poll() is not None:
-                self._child = subprocess.Popen(
-                    [sys.executable, "-P", __file__],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                )
-            requests, replies = self._child.stdin, self._child.stdout
+            child = self._running_child()
+            requests, replies = child.stdin, child.stdout
             assert requests and replies
             requests.write(request)
             requests.flush()
@@ -87,14 +101,15 @@ def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # An abort must not leave a core file.
     import vl_convert
 
+    vl_convert.vegalite_to_svg({"mark": "point", "title": "This starts the engine."})
     for line in sys.stdin.buffer:
-        chart, file_format, scale = json.loads(line)
+        order = json.loads(line)
         reply: list[str | None]
         try:
-            if file_format == "svg":
-                picture = vl_convert.vegalite_to_svg(chart).encode()
+            if "chart" in order:
+                picture = vl_convert.vegalite_to_svg(order["chart"]).encode()
             else:
-                picture = vl_convert.vegalite_to_png(chart, scale=scale)
+                picture = vl_convert.svg_to_png(order["svg"], scale=order["scale"])
             reply = [base64.b64encode(picture).decode(), None]
         except ValueError as error:
             reply = [None, " ".join(str(error).split())[:200]]

@@ -10,7 +10,7 @@ from ddlbench.advisor.step import Prediction, predict
 from ddlbench.analysis.estimates import PEAK_MEMORY, RATE, EstimateRow
 from ddlbench.analysis.public import has_hidden_settings
 from ddlbench.analysis.result_tables import ResultTables
-from ddlbench.analysis.tables import Cell, Table, Text, figure, mebibytes, with_interval
+from ddlbench.analysis.tables import Cell, Number, Table, Text, figure, mebibytes, with_interval
 from ddlbench.core.errors import Unsupported
 from ddlbench.core.tasks import RunTask
 
@@ -112,6 +112,7 @@ def tables(checked: Sequence[CheckedPrediction]) -> list[Table]:
     return [table for table in both if table.rows]
 
 
-def signed_percent(share: float) -> str:
+def signed_percent(share: float) -> Number:
     """As in "+12%". A negative share gets a true minus sign, and not a hyphen."""
-    return f"{round(100 * share):+d}%".replace("-", "\N{MINUS SIGN}")
+    text = f"{round(100 * share):+d}%".replace("-", "\N{MINUS SIGN}")
+    return Number(text, 100 * share, unit="%")

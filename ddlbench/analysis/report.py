@@ -3,32 +3,31 @@
 The HTML file shows no code, and fetches nothing from the network.
 """
 
-import base64
-import json
 import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from html import escape
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
-import mistune
 
+from ddlbench.analysis import layouts
+from ddlbench.analysis.outputs import CHART, Block, blocks_of, bundle, file_stem, view_name
 from ddlbench.analysis.pictures import PAINTER, NoPicture
-from ddlbench.analysis.tables import TABLE
+from ddlbench.analysis.views import VegaLite, menu_labels, only_view
 from ddlbench.core.documents import BLANK_SEAL
 from ddlbench.core.errors import Trouble
 from ddlbench.core.version import __version__
 
-#: JupyterLab draws this media type by itself. The charts use nothing that Vega-Lite 5 lacks.
-CHART = "application/vnd.vegalite.v5+json"
-#: A chart, as Vega-Lite's JSON.
-VegaLite = dict[str, Any]
+__all__ = ["CHART", "bundle", "chart_scripts", "export", "render"]
+
+#: Of a section with more subsections than this, the page shows the first few and folds the rest.
+_MOST_SUBSECTIONS = 8
+_UNFOLDED_SUBSECTIONS = 3
 #: Given a snippet, vl-convert bundles the scripts without starting its JavaScript engine, which
 #: would abort under `ulimit -v`.
 _BUNDLE_SCRIPTS = """
@@ -39,34 +38,82 @@ sys.stdout.buffer.write(vl_convert.javascript_bundle(snippet).encode())
 
 
 @dataclass
-class _Block:
-    """One piece of the page. It is either a chart or HTML."""
+class _Part:
+    """Blocks that follow each other on the page."""
 
-    chart: VegaLite | None = None
-    html: str = ""
-    #: If the HTML is a table, this has its `name`, `csv` and `md`.
-    table: dict[str, str] | None = None
-
-
-def bundle(chart: VegaLite) -> dict[str, Any]:
-    """A chart as a notebook's output. It has a picture for viewers without scripts, like GitHub."""
-    title, first_view = next(_views(chart))
-    forms = {CHART: chart, "text/plain": title}
-    with suppress(NoPicture):
-        forms["image/png"] = base64.b64encode(PAINTER.draw(first_view, "png")).decode()
-    return forms
+    blocks: list[Block]
+    #: If the part is folded away, this is how many subsections it has.
+    folded: int = 0
 
 
 def render(notebook: Path) -> str:
-    blocks = list(_blocks(notebook))
+    blocks = list(blocks_of(notebook))
     contents = _link_headings(blocks)
     scripts = chart_scripts() if any(block.chart for block in blocks) else ""
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    page = environment.from_string(Path(__file__).with_name("report.html.j2").read_text("utf-8"))
-    return page.render(
-        blocks=blocks, contents=contents, scripts=scripts, seal=BLANK_SEAL, version=__version__
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters |= {
+        "data_url": _data_url,
+        "file_stem": file_stem,
+        "for_script": _for_script,
+        "is_own": layouts.is_own,
+        "menu_labels": menu_labels,
+        "view_name": view_name,
+    }
+    return environment.get_template("report.html.j2").render(
+        parts=_folded(blocks),
+        contents=contents,
+        scripts=scripts,
+        seal=BLANK_SEAL,
+        version=__version__,
+    )
+
+
+def _data_url(text: str, media_type: str) -> str:
+    """This is smaller than Base64, and the text can still be found by searching the file."""
+    return f"data:{media_type};charset=utf-8," + quote(text, safe=" /=:;,()[]|")
+
+
+def _for_script(chart: VegaLite, number: int) -> dict[str, Any]:
+    """What report.js needs for the page's chart with this number."""
+    labels = menu_labels(chart)
+    names = [view_name(chart, view) for view in range(len(labels) or 1)]
+    stored = {
+        "laptop": chart,
+        "labels": labels,
+        "subjects": labels,
+        "files": [
+            file_stem(name if layouts.title_of(chart) else f"chart {number}") for name in names
+        ],
+    }
+    if layouts.is_own(chart):
+        stored["subjects"] = chart["usermeta"][layouts.OWN_CHART]["subjects"]
+        # The two layouts share their rows.
+        stored["phone"] = layouts.fitted(chart, layouts.PHONE) | {"datasets": None}
+        stored["phoneWidth"] = layouts.PHONE.whole_width
+    return stored
+
+
+def _folded(blocks: list[Block]) -> Iterator[_Part]:
+    """A sweep has a subsection for each of its values, and they would bury the rest of the page."""
+    starts = [place for place, block in enumerate(blocks) if "<h2" in block.html]
+    for start, end in zip([0, *starts], [*starts, len(blocks)], strict=True):
+        section = blocks[start:end]
+        headings = [place for place, block in enumerate(section) if block.html.startswith("<h3>")]
+        if len(headings) <= _MOST_SUBSECTIONS:
+            yield _Part(section)
+            continue
+        first = headings[_UNFOLDED_SUBSECTIONS]
+        # A chart that ends the section is about all its subsections.
+        last = next(
+            (place for place in range(headings[-1], len(section)) if section[place].chart),
+            len(section),
+        )
+        yield _Part(section[:first])
+        yield _Part(section[first:last], folded=len(headings) - _UNFOLDED_SUBSECTIONS)
+        yield _Part(section[last:])
 
 
 @cache
@@ -87,7 +134,7 @@ def chart_scripts() -> str:
     return re.sub("</(script)", r"<\\/\1", done.stdout, flags=re.IGNORECASE)
 
 
-def _link_headings(blocks: list[_Block]) -> list[str]:
+def _link_headings(blocks: list[Block]) -> list[str]:
     """Gives each section's heading an id, and returns the headings for the table of contents."""
     headings = []
 
@@ -108,7 +155,7 @@ def export(notebook: Path, folder: Path) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
     problems = []
     for number, (name, block) in enumerate(_exported(notebook), 1):
-        stem = "-".join([f"{number:02}", *re.findall("[a-z0-9]+", name.lower())])[:100]
+        stem = file_stem(f"{number:02} {name}")
         try:
             for suffix, content in _files_of(block).items():
                 (folder / f"{stem}.{suffix}").write_bytes(content)
@@ -118,75 +165,20 @@ def export(notebook: Path, folder: Path) -> list[str]:
     return problems
 
 
-def _exported(notebook: Path) -> Iterator[tuple[str, _Block]]:
+def _exported(notebook: Path) -> Iterator[tuple[str, Block]]:
     """Each table and each view of a chart, with its name."""
-    for block in _blocks(notebook):
+    for block in blocks_of(notebook):
         if block.table:
             yield block.table["name"], block
         if block.chart:
-            for name, view in _views(block.chart):
-                yield name, _Block(chart=view)
+            for view in range(len(menu_labels(block.chart)) or 1):
+                yield view_name(block.chart, view), Block(chart=only_view(block.chart, view))
 
 
-def _files_of(block: _Block) -> dict[str, bytes]:
+def _files_of(block: Block) -> dict[str, bytes]:
     """The contents by suffix."""
     if table := block.table:
         return {"csv": table["csv"].encode(), "md": table["md"].encode()}
     assert block.chart
-    return {"svg": PAINTER.draw(block.chart, "svg"), "png": PAINTER.draw(block.chart, "png", 2)}
-
-
-def _views(chart: VegaLite) -> Iterator[tuple[str, VegaLite]]:
-    """The chart and its name for each choice of model and dataset, starting with the default."""
-    title = chart.get("title", "chart")
-    title = str(title["text"] if isinstance(title, dict) else title)
-    rows = chart.get("datasets", {}).get("rows", [])
-    fields = rows[0] if rows else {}
-    selectors = [param["name"] for param in chart.get("params", []) if param["name"] in fields]
-    if not selectors:
-        yield title, chart
-        return
-    for choice in dict.fromkeys(tuple(row[name] for name in selectors) for row in rows):
-        chosen = dict(zip(selectors, choice, strict=True))
-        params = [
-            param | {"value": chosen[param["name"]]} if param["name"] in chosen else param
-            for param in chart["params"]
-        ]
-        shown = [row for row in rows if chosen.items() <= row.items()]
-        yield " ".join([title, *choice]), chart | {"params": params, "datasets": {"rows": shown}}
-
-
-def _blocks(notebook: Path) -> Iterator[_Block]:
-    """A cell tagged `needs-output` is a heading that is left out if the next cell shows nothing."""
-    cells: list[dict[str, Any]] = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
-    for cell, following in zip(cells, [*cells[1:], {}], strict=True):
-        tags = cell["metadata"].get("tags", [])
-        if "not-in-report" in tags or ("needs-output" in tags and not following.get("outputs")):
-            continue
-        if cell["cell_type"] == "markdown":
-            yield _Block(html=_markdown(cell["source"]))
-        for output in cell.get("outputs", []):
-            is_printed = output.get("name") == "stdout"
-            forms = {"text/plain": output["text"]} if is_printed else output.get("data", {})
-            if block := _richest(forms):
-                yield block
-
-
-def _richest(forms: dict[str, Any]) -> _Block | None:
-    """The richest form of an output that needs no network. Notebooks store text as lines."""
-    if CHART in forms:
-        return _Block(chart=forms[CHART])
-    if "text/html" in forms:
-        return _Block(html="".join(forms["text/html"]), table=forms.get(TABLE))
-    if "text/markdown" in forms:
-        return _Block(html=_markdown(forms["text/markdown"]))
-    if "image/png" in forms:
-        picture = escape("".join(forms["image/png"]))
-        return _Block(html=f'<img alt="" src="data:image/png;base64,{picture}">')
-    if forms.get("text/plain"):
-        return _Block(html=f"<pre>{escape(''.join(forms['text/plain']))}</pre>")
-    return None
-
-
-def _markdown(lines: list[str]) -> str:
-    return str(mistune.html("".join(lines)))
+    svg = PAINTER.as_svg(block.chart)
+    return {"svg": svg, "png": PAINTER.as_png(svg, scale=2)}

@@ -3,7 +3,7 @@
 from ddlbench.analysis.estimates import EstimateRow
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
-from ddlbench.analysis.tables import Cell, Table, mebibytes
+from ddlbench.analysis.tables import Cell, Ditto, Table, mebibytes, percentage
 
 
 def table(tables: ResultTables) -> Table:
@@ -26,11 +26,12 @@ def _stage_rows(
     ]
     seconds = sum(outcome["timed_seconds"] for outcome in outcomes)
     steps = sum(outcome["samples"] for outcome in outcomes) / first.config.global_batch
-    heading: dict[str, Cell] = {
+    heading = {
         "workload": row.title if name_workload else None,
         "pipeline": row.label.name,
         "layout": first.layout,
     }
+    repeated = {name: Ditto(text or "") for name, text in heading.items()}
     rows = []
     for figures in zip(*(outcome["stages"] for outcome in outcomes), strict=True):
         stage = figures[0]["stage"]
@@ -42,11 +43,11 @@ def _stage_rows(
         cells: dict[str, Cell] = {
             "stage": stage,
             "first layer": [0, *outcomes[0]["cuts"]][stage],
-            "busy": f"{busy_seconds / seconds:.0%}",
-            "idle": f"{idle_seconds / seconds:.0%}",
+            "busy": percentage(busy_seconds / seconds),
+            "idle": percentage(idle_seconds / seconds),
             "MiB sent per step": mebibytes(sent_bytes / steps),
             f"peak {first.outcome.get('memory_kind')} MiB": mebibytes(peak_bytes),
         }
-        # Only a pipeline's first stage carries its name.
-        rows.append(heading | cells if stage == 0 else cells)
+        # Only a pipeline's first stage shows its name.
+        rows.append({**(heading if stage == 0 else repeated), **cells})
     return rows

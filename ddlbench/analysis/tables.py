@@ -15,8 +15,8 @@ TABLE = "application/vnd.ddlbench.table+json"
 Cell = object
 #: A spreadsheet would run a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-#: Shorter cells are figures and names, which stay on one line.
-_WRAPPING_LENGTH = 32
+#: A longer cell is a sentence or a path, which the report may break anywhere.
+_PROSE_LENGTH = 32
 _PREDICTED = "predicted"
 
 
@@ -55,6 +55,10 @@ class Number(str):
     def shown_as(self, text: str, note: str = "") -> "Number":
         """The same numbers in other words: `gain.shown_as(f"faster: {gain}", "faster")`."""
         return Number(text, self.value, self.low, self.high, unit=self.unit, note=note)
+
+
+class Ditto(str):
+    """A text that repeats the row above. It is shown blank, but a CSV file has it in every row."""
 
 
 @dataclass
@@ -100,9 +104,12 @@ class Table:
         return {TABLE: {"name": self.name, "csv": self.to_csv(), "md": self.to_markdown()}}
 
     def _repr_html_(self) -> str:
-        headings, *rows = self._lines()
+        headings = list(self._columns())
         head = "".join(f"<th>{_escaped(heading)}</th>" for heading in headings)
-        body = "".join(f"<tr>{''.join(map(_html_cell, row))}</tr>" for row in rows)
+        body = "".join(
+            f"<tr>{''.join(_html_cell(row.get(heading)) for heading in headings)}</tr>"
+            for row in self.rows
+        )
         return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
 
@@ -204,7 +211,7 @@ def _plain(value: float) -> float | None:
 
 
 def _text(cell: Cell) -> str:
-    if cell is None:
+    if cell is None or isinstance(cell, Ditto):
         return ""
     return f"{cell:,}" if type(cell) is int else str(cell)
 
@@ -218,9 +225,14 @@ def _markdown_cell(text: str) -> str:
     return re.sub(r"([\\|`*_<>\[\]$&])", r"\\\1", one_line)
 
 
-def _html_cell(text: str) -> str:
-    if " " in text and len(text) < _WRAPPING_LENGTH:
-        return f"<td><nobr>{_escaped(text)}</nobr></td>"
+def _html_cell(cell: Cell) -> str:
+    """Where a table is short of room, an interval goes below its value, but stays in one piece."""
+    text = _text(cell)
+    if isinstance(cell, Number):
+        pieces = re.split(r" (?=\()", text)
+        return f"<td>{' '.join(f'<nobr>{_escaped(piece)}</nobr>' for piece in pieces)}</td>"
+    if len(text) > _PROSE_LENGTH:
+        return f'<td class="prose">{_escaped(text)}</td>'
     return f"<td>{_escaped(text)}</td>"
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ddlbench.analysis.results import StoredRun
-from ddlbench.analysis.tables import Cell, Table
+from ddlbench.analysis.tables import Cell, Number, Table
 from ddlbench.core.outcomes import Verdict
 
 _WORDS = {True: "verified", False: "failed", None: "not verified"}
@@ -41,7 +41,7 @@ def _row(verdict: Verdict) -> dict[str, Cell]:
         "verdict": _WORDS[verdict.get("verified")],
         "checked": verdict.get("checked", "a generated model"),
         "steps": verdict.get("steps"),
-        "largest error": None if error is None else f"{error:.0e}",
-        "limit": f"{limit:.0e}" if limit else None,
+        "largest error": None if error is None else Number(f"{error:.0e}", error),
+        "limit": Number(f"{limit:.0e}", limit) if limit else None,
         "reason": verdict.get("reason"),
     }

@@ -29,7 +29,7 @@ def of_plan(plan: Plan) -> list[Any]:
         if isinstance(layers, str):
             parts.append(Text(layers))
         else:
-            parts += [_totals(layers), along_the_model(layers, title), _table(layers)]
+            parts += [_totals(layers), along_the_model(layers, title), _table(layers, title)]
     return parts
 
 
@@ -62,7 +62,7 @@ def of_one(
         raise InputError(one_line(error)) from None
     title = f"{model.name} on {Path(dataset_entry).name}"
     notes = [Text(f"{Path(dataset_entry).name}: {note}.") for note in data.notes]
-    return [Text(title, "h3"), *notes, _totals(layers), _table(layers)]
+    return [Text(title, "h3"), *notes, _totals(layers), _table(layers, title)]
 
 
 def _totals(layers: list[LayerSummary]) -> Text:
@@ -75,7 +75,8 @@ def _totals(layers: list[LayerSummary]) -> Text:
     )
 
 
-def _table(layers: list[LayerSummary]) -> Table:
+def _table(layers: list[LayerSummary], title: str) -> Table:
     return Table(
-        [{name.replace("_", " "): value for name, value in vars(it).items()} for it in layers]
+        [{name.replace("_", " "): value for name, value in vars(it).items()} for it in layers],
+        f"layers of {title}",
     )

@@ -149,8 +149,8 @@ def _draw(rows: list[ChartRow]) -> Figure:
     pick = legend_selection("part")
     bars = alt.Chart().transform_filter(pick).mark_bar().add_params(pick)
     bars = bars.encode(
-        x=alt.X("value:Q", title=x),
-        y=alt.Y("name:N", title=None, sort=None, axis=alt.Axis(labelLimit=260)),
+        x=alt.X("value:Q", title=x, axis=alt.Axis(tickCount=6)),
+        y=alt.Y("name:N", title=None, sort=None),
         color=fixed_colours("part", _COLOURS, rows),
         order="place:Q",
         tooltip=["name:N", "part:N", alt.Tooltip("value:Q", title=x, format=",.3~r")],

@@ -16,7 +16,7 @@ def side_by_side(rows: Sequence[ChartRow], title: str, subtitle: str, x: str, y:
     intervals = base.transform_filter("isValid(datum.low)").mark_rule(strokeWidth=1.5)
     dots = base.mark_point(filled=True, size=70, opacity=1).add_params(pick)
     layers = [
-        intervals.encode(y=alt.Y("low:Q", title=y), y2="high:Q"),
+        intervals.encode(y=alt.Y("low:Q", title=y), y2=alt.Y2("high:Q")),
         dots.encode(y=alt.Y("value:Q", title=y), shape=shape, tooltip=estimate_tooltip(y)),
     ]
     return in_panels(layers, rows, title, subtitle, columns=2, shared_axis="x")

@@ -72,9 +72,9 @@ def _draw(rows: list[ChartRow]) -> Figure:
     cells = alt.Chart().transform_filter(pick).mark_rect(stroke="white").add_params(pick)
     cells = cells.encode(
         x=alt.X("x:O", title="repeat", sort=None, axis=alt.Axis(labelAngle=0, labelOverlap=True)),
-        y=alt.Y("name:N", title=None, sort=None, axis=alt.Axis(labelLimit=480)),
+        y=alt.Y("name:N", title=None, sort=None),
         color=fixed_colours("status", _COLOURS, rows),
-        tooltip=["name:N", "status:N", "reason:N", "run_id:N"],
+        tooltip=[alt.Tooltip("name:N", title="run"), "status:N", "reason:N", "run_id:N"],
     )
     repeats = len({row["x"] for row in rows})
     return in_panels(

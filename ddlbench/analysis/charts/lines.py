@@ -12,6 +12,7 @@ from ddlbench.analysis.figures import (
     by_series,
     estimate_tooltip,
     in_panels,
+    legend_selection,
     panel_of,
     rounded,
 )
@@ -69,7 +70,9 @@ def draw(
     if not rows:
         return []
     colour, shape, pick = by_series(rows)
-    base = alt.Chart().transform_filter(pick).encode(color=colour, detail="line:N")
+    pick_workers = legend_selection("workers")
+    base = alt.Chart().transform_filter(pick).transform_filter(pick_workers)
+    base = base.encode(color=colour, detail=alt.Detail("line:N"))
     base = base.encode(x=alt.X("x:Q", title=x, axis=alt.Axis(tickCount=5)))
     values = base.encode(y=alt.Y("value:Q", title=y, scale=alt.Scale(zero=False)))
     legend = alt.Legend(symbolType="stroke", symbolStrokeColor="#333333", symbolSize=400)
@@ -79,21 +82,26 @@ def draw(
     dots = values.mark_point(filled=True, size=22).encode(shape=shape, tooltip=tooltip)
     target = alt.Chart().transform_filter("isValid(datum.target)")
     layers = [
-        base.mark_area(opacity=0.08).encode(y=alt.Y("floor:Q", title=y), y2="ceiling:Q"),
-        values.mark_line(strokeWidth=1.4).encode(strokeDash=dashes),
+        base.mark_area(opacity=0.08).encode(y=alt.Y("floor:Q", title=y), y2=alt.Y2("ceiling:Q")),
+        values.mark_line(strokeWidth=1.4).encode(strokeDash=dashes).add_params(pick_workers),
         dots.add_params(pick),
         target.mark_rule(color="#777777", strokeDash=[2, 2]).encode(y=alt.Y("target:Q", title=y)),
     ]
     rows = _with_band_limits(rows)
     if any(map(_is_band_cut_off, rows)):
         subtitle += "\nWide bands are cut off. Point at a dot to see its whole range."
-    figure = in_panels(layers, rows, title, subtitle, columns=columns)
-    flattened = figure.chart.transform_flatten(["x", "value", "low", "high"])
-    figure.chart = flattened.transform_calculate(
-        floor="isValid(datum.low) ? max(datum.low, datum.least) : datum.value",
-        ceiling="isValid(datum.high) ? min(datum.high, datum.most) : datum.value",
-    )
-    return [figure]
+    transforms = [
+        {"flatten": ["x", "value", "low", "high"]},
+        {
+            "calculate": "isValid(datum.low) ? max(datum.low, datum.least) : datum.value",
+            "as": "floor",
+        },
+        {
+            "calculate": "isValid(datum.high) ? min(datum.high, datum.most) : datum.value",
+            "as": "ceiling",
+        },
+    ]
+    return [in_panels(layers, rows, title, subtitle, columns=columns, transforms=transforms)]
 
 
 def _with_band_limits(rows: Sequence[ChartRow]) -> list[ChartRow]:

@@ -7,6 +7,7 @@ import altair as alt
 
 from ddlbench.analysis.estimates import EstimateRow
 from ddlbench.analysis.figures import (
+    PANEL_WIDTH,
     ChartRow,
     Figure,
     by_series,
@@ -17,8 +18,13 @@ from ddlbench.analysis.figures import (
 )
 from ddlbench.analysis.labels import joined
 from ddlbench.analysis.result_tables import ResultTables
+from ddlbench.analysis.views import views_in
 
 GEOMETRIC_MEANS = "Geometric means of the repeats, with 95% intervals."
+#: An axis has a tick for each x, unless there are more than this.
+_MOST_TICKS = 12
+#: Points at the same x stand at most this many pixels apart.
+_WIDEST_GAP = 9
 
 
 def point(row: EstimateRow, scale: float = 1, detail: str = "", **changes: object) -> ChartRow:
@@ -82,27 +88,35 @@ def draw(
     """One figure, or none if there are no rows. They come from `point` and `ideal_line`."""
     if not rows:
         return []
-    rows = _spread_out(rows, pixels=(15 if x_is_bytes else 70) / columns)
+    rows = _spread_out(rows)
+    places = len({row["x"] for row in rows})
     colour, shape, pick = by_series(rows)
     across = _x_axis(rows, x, x_is_bytes)
     up = alt.Y("value:Q", title=y, scale=alt.Scale(type=y_scale))
-    shifted: Any = {"xOffset": alt.ExprRef("datum.shift")}
+    # The points at one x take up to half of the room that each x has.
+    gap = f"min({_WIDEST_GAP}, {PANEL_WIDTH} / {2 * places} / datum.neighbours)"
+    shifted: Any = {"xOffset": alt.ExprRef(f"datum.shift * {gap}")}
 
     base = alt.Chart().transform_filter("datum.series").transform_filter(pick)
     base = base.encode(x=across, color=colour)
     joins = base.transform_filter("!datum.note").mark_line(strokeWidth=1, **shifted)
     intervals = base.transform_filter("isValid(datum.low)").mark_rule(strokeWidth=1.5, **shifted)
-    dots = base.mark_point(filled=True, size=30 if x_is_bytes else 70, opacity=1, **shifted)
+    dots = base.mark_point(
+        filled=True, size=30 if x_is_bytes or places > _MOST_TICKS else 70, opacity=1, **shifted
+    )
+    tooltip = [*estimate_tooltip(y), alt.Tooltip("note:N")]
+    if x != "workers":  # A run's name already says how many workers it has.
+        tooltip.insert(1, alt.Tooltip("x:Q", title=f"{x} (bytes)" if x_is_bytes else x, format=","))
     layers = [
         joins.encode(y=up),
-        intervals.encode(y=alt.Y("low:Q", title=y), y2="high:Q"),
-        dots.add_params(pick).encode(y=up, shape=shape, tooltip=[*estimate_tooltip(y), "note:N"]),
+        intervals.encode(y=alt.Y("low:Q", title=y), y2=alt.Y2("high:Q")),
+        dots.add_params(pick).encode(y=up, shape=shape, tooltip=tooltip),
     ]
 
     remarks = []
     if any("series" not in row for row in rows):
         ideal = alt.Chart().transform_filter("!datum.series")
-        ideal = ideal.encode(x=across, y=up, detail="origin:N")
+        ideal = ideal.encode(x=across, y=up, detail=alt.Detail("origin:N"))
         layers.insert(0, ideal.mark_line(color="#999999", strokeDash=[4, 4], strokeWidth=1))
         remarks.append("The dashed line is ideal scaling.")
     if any(row.get("note") for row in rows):
@@ -113,18 +127,18 @@ def draw(
     return [in_panels(layers, rows, title, subtitle, columns=columns, shared_axis=shared_axis)]
 
 
-def _spread_out(rows: Sequence[ChartRow], pixels: float) -> list[ChartRow]:
-    """Gives points at the same x a `shift` within so many pixels, so that none hides another."""
+def _spread_out(rows: Sequence[ChartRow]) -> list[ChartRow]:
+    """Gives points at the same x a `shift` among their `neighbours`, so that none hides another."""
     copies = [dict(row) for row in rows]
-    by_place: dict[tuple[str, float], list[ChartRow]] = {}
-    for row in copies:
-        if "series" in row:
-            by_place.setdefault((row["panel"], row["x"]), []).append(row)
-    for neighbours in by_place.values():
-        gap = min(9, pixels / len(neighbours))
-        middle = (len(neighbours) - 1) / 2
-        for index, row in enumerate(neighbours):
-            row["shift"] = round(gap * (index - middle), 1)
+    for view in views_in(copies):
+        by_place: dict[tuple[str, float], list[ChartRow]] = {}
+        for row in view.rows.values():
+            if "series" in row:
+                by_place.setdefault((row["panel"], row["x"]), []).append(row)
+        for neighbours in by_place.values():
+            middle = (len(neighbours) - 1) / 2
+            for index, row in enumerate(neighbours):
+                row.update(shift=index - middle, neighbours=len(neighbours))
     return copies
 
 
@@ -134,7 +148,12 @@ def _x_axis(rows: Sequence[ChartRow], title: str, is_bytes: bool) -> alt.X:
         unit = f"[' B', ' KiB', ' MiB', ' GiB'][{power}]"
         label = f"datum.value / pow(1024, {power}) + {unit}"
         axis = alt.Axis(values=[4**n for n in range(1, 17, 3)], labelExpr=label, grid=False)
+        return alt.X("x:Q", title=title, axis=axis).scale(type="log", padding=12, nice=False)
+    xs = sorted({row["x"] for row in rows})
+    axis = alt.Axis(format=",~g", grid=False, labelOverlap="greedy")
+    if len(xs) <= _MOST_TICKS:
+        axis.values = xs
     else:
-        axis = alt.Axis(values=sorted({row["x"] for row in rows}), format=",d", grid=False)
-    scale = alt.Scale(type="log", padding=12 if is_bytes else 45, nice=False)
+        axis.tickCount = 6
+    scale = alt.Scale(type="log" if xs[0] > 0 else "linear", padding=30, nice=False)
     return alt.X("x:Q", title=title, axis=axis, scale=scale)

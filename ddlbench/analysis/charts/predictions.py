@@ -6,7 +6,14 @@ import altair as alt
 
 from ddlbench.analysis import predictions
 from ddlbench.analysis.charts import points
-from ddlbench.analysis.figures import NARROW_WIDTH, Figure, estimate_tooltip, in_panels, rounded
+from ddlbench.analysis.figures import (
+    NARROW_WIDTH,
+    Figure,
+    estimate_tooltip,
+    in_panels,
+    legend_selection,
+    rounded,
+)
 from ddlbench.analysis.predictions import CheckedPrediction, signed_percent
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.tables import Table, Text
@@ -36,20 +43,33 @@ def _draw(checked: Sequence[CheckedPrediction]) -> Figure:
         for check in checked
     ]
     x = "samples/s"
+    pick = legend_selection("kind")
+    kinds = ["measured", "predicted"]
     legend = alt.Legend(title=None)
     predicted_tooltip = alt.Tooltip("predicted:Q", format=",.4~r")
-    base = alt.Chart().encode(y=alt.Y("name:N", title=None, sort=None).axis(labelLimit=260))
+    base = alt.Chart().encode(y=alt.Y("name:N", title=None, sort=None))
     both = base.transform_calculate(measured="datum.value")
-    both = both.transform_fold(["measured", "predicted"], ["kind", "figure"])
-    marks = both.mark_point(size=70, opacity=1).encode(
-        x=alt.X("figure:Q", title=x),
-        color=alt.Color("kind:N", legend=legend).scale(range=["#333333", "#D55E00"]),
-        fill=alt.Fill("kind:N", legend=legend).scale(range=["#333333", "transparent"]),
-        shape=alt.Shape("kind:N", legend=legend).scale(range=["circle", "diamond"]),
-        tooltip=[*estimate_tooltip("measured"), predicted_tooltip, "error:N"],
+    both = both.transform_fold(kinds, ["kind", "figure"]).transform_filter(pick)
+    marks = (
+        both.mark_point(size=70, opacity=1)
+        .add_params(pick)
+        .encode(
+            x=alt.X("figure:Q", title=x),
+            color=alt.Color("kind:N", legend=legend).scale(
+                domain=kinds, range=["#333333", "#D55E00"]
+            ),
+            fill=alt.Fill("kind:N", legend=legend).scale(
+                domain=kinds, range=["#333333", "transparent"]
+            ),
+            shape=alt.Shape("kind:N", legend=legend).scale(
+                domain=kinds, range=["circle", "diamond"]
+            ),
+            tooltip=[*estimate_tooltip("measured"), predicted_tooltip, "error:N"],
+        )
     )
-    intervals = base.transform_filter("isValid(datum.low)").mark_rule(color="#333333")
-    errors = base.mark_text(align="left", dx=12).encode(x=alt.value(NARROW_WIDTH), text="error:N")
-    layers = [intervals.encode(x=alt.X("low:Q", title=x), x2="high:Q"), marks, errors]
+    measured = base.transform_calculate(kind="'measured'").transform_filter(pick)
+    intervals = measured.transform_filter("isValid(datum.low)").mark_rule(color="#333333")
+    errors = base.mark_text(align="left", dx=12).encode(x=alt.value("width"), text="error:N")
+    layers = [intervals.encode(x=alt.X("low:Q", title=x), x2=alt.X2("high:Q")), marks, errors]
     title = "Predicted beside measured throughput"
     return in_panels(layers, rows, title, _SUBTITLE, height=alt.Step(20), width=NARROW_WIDTH)

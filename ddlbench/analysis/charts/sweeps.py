@@ -1,14 +1,18 @@
-"""Throughput against the batch size and against the number of micro-batches."""
+"""Results against a setting that the study sweeps, such as the batch size."""
 
 from collections.abc import Callable
 
 from ddlbench.analysis.charts import points
-from ddlbench.analysis.estimates import RATE
+from ddlbench.analysis.estimates import RATE, SCORE, TIME_TO_TARGET
 from ddlbench.analysis.figures import ChartRow, Figure, panel_of
-from ddlbench.analysis.labels import counted
+from ddlbench.analysis.labels import counted, joined, setting_of
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.core.config import Config
 from ddlbench.core.options import BATCH_SIZE, MICROBATCHES
+
+#: A setting with this many values gets charts of all its main results. They show at a glance what
+#: the other charts spread over a panel or a series for each value.
+_LONG_SWEEP = 5
 
 
 def figures(tables: ResultTables) -> list[Figure]:
@@ -24,20 +28,60 @@ def figures(tables: ResultTables) -> list[Figure]:
         x="micro-batches per batch",
         y="samples/s",
     )
-    return by_batch + by_microbatches
+    drawn = by_batch + by_microbatches
+    for setting in _long_sweeps(tables):
+        drawn += _results_against(tables, setting)
+    return drawn
+
+
+def _long_sweeps(tables: ResultTables) -> list[str]:
+    """The numeric settings that have many values."""
+    values: dict[str, set[float]] = {}
+    for row in tables.configurations:
+        for setting, value in {**row.label.workload_settings, **row.label.variant_settings}.items():
+            if isinstance(value, int | float):
+                values.setdefault(setting, set()).add(value)
+    return [setting for setting in values if len(values[setting]) >= _LONG_SWEEP]
+
+
+def _results_against(tables: ResultTables, setting: str) -> list[Figure]:
+    words = "micro-batches" if setting == MICROBATCHES.name else setting.replace("_", " ")
+
+    def position(config: Config) -> float | None:
+        value = setting_of(config, setting)
+        return value if isinstance(value, int | float) else None
+
+    def draw(measure: str, what: str, y: str, means: str = points.GEOMETRIC_MEANS) -> list[Figure]:
+        rows = _sweep(tables, setting, position, measure)
+        return points.draw(rows, title=f"{what} against {words}", subtitle=means, x=words, y=y)
+
+    has_its_own_chart = setting in (BATCH_SIZE.name, MICROBATCHES.name)
+    return [
+        *([] if has_its_own_chart else draw(RATE, "Throughput", "samples/s")),
+        *draw(SCORE, "Final score", "held-out score", "Means of the repeats, with 95% intervals."),
+        *draw(TIME_TO_TARGET, "Time to the target", "training time (s)"),
+    ]
 
 
 def _sweep(
-    tables: ResultTables, setting: str, position: Callable[[Config], int | None]
+    tables: ResultTables,
+    setting: str,
+    position: Callable[[Config], float | None],
+    measure: str = RATE,
 ) -> list[ChartRow]:
     """Configurations that differ only in this setting make one line."""
     by_line: dict[tuple[str, str], list[ChartRow]] = {}
     for workload in tables.workloads:
-        for rate in sorted(workload.rows(RATE), key=lambda row: row.workers):
-            label = rate.label
-            if setting in label.workload_settings or setting in label.variant_settings:
-                panel = panel_of(label, counted(rate.workers, "worker"), without=[setting])
+        metric = workload.first_run.metric if measure == SCORE else None
+        scale, detail = (100, "accuracy (%)") if metric == "accuracy" else (1, metric)
+        for estimate in sorted(workload.rows(measure), key=lambda row: row.workers):
+            label = estimate.label
+            is_swept = setting in label.workload_settings or setting in label.variant_settings
+            if is_swept and (x := position(estimate.first_run.config)) is not None:
+                panel = panel_of(
+                    label, joined(counted(estimate.workers, "worker"), detail), [setting]
+                )
                 series = label.series(without=[setting], with_origin=True)
-                row = points.point(rate, series=series, x=position(rate.first_run.config), **panel)
+                row = points.point(estimate, scale, series=series, x=x, **panel)
                 by_line.setdefault((panel["panel"], series), []).append(row)
     return [row for line in by_line.values() if len(line) > 1 for row in line]

@@ -3,7 +3,7 @@
 import altair as alt
 
 from ddlbench.analysis.figures import (
-    WIDTH,
+    PANEL_WIDTH,
     ChartRow,
     Figure,
     fixed_colours,
@@ -25,7 +25,7 @@ _COLOURS = {
     "update": "#882255",
 }
 #: A bar needs this many pixels to show the number of its batch.
-_NUMBER_WIDTH = 12
+_NUMBER_WIDTH = 14
 
 
 def figures(tables: ResultTables) -> list[Figure]:
@@ -71,11 +71,12 @@ def _draw(rows: list[ChartRow]) -> Figure:
     base = alt.Chart().transform_filter(pick).encode(y=alt.Y("stage:O"), tooltip=tooltip)
     bars = base.mark_bar(stroke="white", strokeWidth=0.5).encode(
         x=alt.X("from:Q", title="time (ms)", scale=alt.Scale(nice=False)),
-        x2="to:Q",
+        x2=alt.X2("to:Q"),
         color=fixed_colours("kind", _COLOURS, rows),
     )
-    wide = base.transform_filter(f"datum.kind != 'update' && datum.share > {_NUMBER_WIDTH / WIDTH}")
-    numbers = wide.transform_calculate(middle="(datum.from + datum.to) / 2").mark_text(fontSize=9)
+    has_room = f"datum.share * {PANEL_WIDTH} > {_NUMBER_WIDTH}"
+    wide = base.transform_filter(f"datum.kind != 'update' && {has_room}")
+    numbers = wide.transform_calculate(middle="(datum.from + datum.to) / 2").mark_text()
     return in_panels(
         [bars.add_params(pick), numbers.encode(x="middle:Q", text="batch:N")],
         rows,
