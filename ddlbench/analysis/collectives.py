@@ -67,7 +67,7 @@ def table(workload: ResultTables) -> Table:
     for row in workload.configurations:
         for operation, messages in operations(workload, row).items():
             smallest, largest = messages[0], messages[-1]
-            largest_size = f"{figure(largest.bytes / 2**20)} MiB"
+            largest_size = _size(largest.bytes)
             rows.append(
                 {
                     "engine": engine(row),
@@ -79,6 +79,12 @@ def table(workload: ResultTables) -> Table:
                 }
             )
     return Table(rows, "collectives")
+
+
+def _size(count: int) -> str:
+    if count < 2**10:
+        return f"{count} B"
+    return f"{figure(count / 2**10)} KiB" if count < 2**20 else f"{figure(count / 2**20)} MiB"
 
 
 def sentences(workload: ResultTables) -> list[str]:

@@ -138,6 +138,31 @@ def estimate_tooltip(title: str, low_title: str = "95% interval from") -> list[A
     return [alt.Tooltip("name:N", title="run"), *numbers, alt.Tooltip("repeats:Q")]
 
 
+def with_upper_ends(rows: Sequence[ChartRow]) -> list[ChartRow]:
+    """Gives each interval the `upper` end to which it is drawn.
+
+    The interval of two repeats can be many times its value, and would flatten its whole panel.
+    """
+    largest: dict[str, float] = {}
+    for row in rows:
+        largest[row["panel"]] = max(largest.get(row["panel"], 0), abs(row["value"]))
+    return [
+        row | {"upper": min(row["high"], 2 * largest[row["panel"]])} if "high" in row else dict(row)
+        for row in rows
+    ]
+
+
+def interval_dashes() -> Any:
+    """The `strokeDash` of intervals that are drawn to their `upper` end."""
+    return alt.ExprRef("datum.upper < datum.high ? [2, 2] : [1, 0]")
+
+
+def cut_off_remark(rows: Sequence[ChartRow]) -> str | None:
+    """What a subtitle must say about rows from `with_upper_ends`."""
+    is_cut_off = any(row["upper"] < row["high"] for row in rows if "upper" in row)
+    return "A dotted interval is cut off." if is_cut_off else None
+
+
 def in_panels(
     layers: list[Any],
     rows: Sequence[ChartRow],

@@ -37,7 +37,7 @@ class Layout:
 
 LAPTOP = Layout(title_length=90, subtitle_length=115, legend_length=30, name_length=46)
 PHONE = Layout(
-    title_length=40, subtitle_length=52, legend_length=48, name_length=22, whole_width=340
+    title_length=37, subtitle_length=52, legend_length=48, name_length=22, whole_width=340
 )
 
 
@@ -131,7 +131,7 @@ def _text_and_legends(layout: Layout) -> dict[str, Any]:
     above = {"orient": "top", "direction": "vertical", "offset": 8} if layout.whole_width else {}
     return {
         "axis": sizes,
-        "axisX": {"labelSeparation": 6},
+        "axisX": {"labelSeparation": 10},
         "legend": sizes | above | {"layout": {"top": {"direction": "vertical"}}},
         "text": {"fontSize": FONT_SIZE},
         "title": {"subtitleFontSize": FONT_SIZE + 1, "subtitleColor": "#555555"},

@@ -40,7 +40,7 @@ class Block:
 
 def bundle(chart: VegaLite) -> dict[str, Any]:
     """A chart as a notebook's output. It has a picture for viewers without scripts, like GitHub."""
-    forms: dict[str, Any] = {CHART: chart, "text/plain": view_name(chart, 0)}
+    forms: dict[str, Any] = {CHART: _with_rows_as_text(chart), "text/plain": view_name(chart, 0)}
     # Labels for screen readers would be half of a picture, and cannot be reached inside it.
     view = only_view(chart, 0) | {"config": chart.get("config", {}) | {"aria": False}}
     try:
@@ -53,6 +53,20 @@ def bundle(chart: VegaLite) -> dict[str, Any]:
     except NoPicture as problem:
         forms[PICTURES] = {"problem": str(problem)}
     return forms
+
+
+def _with_rows_as_text(chart: VegaLite) -> VegaLite:
+    """A notebook file gives every number an indented line of its own, which doubles its size."""
+    if not layouts.is_own(chart):
+        return chart
+    text = json.dumps(chart["datasets"]["rows"], separators=(",", ":"))
+    return chart | {"datasets": {"rows": text}}
+
+
+def _with_rows_parsed(chart: VegaLite) -> VegaLite:
+    rows = chart.get("datasets", {}).get("rows")
+    is_text = layouts.is_own(chart) and isinstance(rows, str)
+    return chart | {"datasets": {"rows": json.loads(rows)}} if is_text else chart
 
 
 def _packed(svg: bytes) -> str:
@@ -98,7 +112,7 @@ def _richest(forms: dict[str, Any]) -> Block | None:
         stored = dict(forms.get(PICTURES, {}))
         problem = stored.pop("problem", None)
         pictures = {screen: _unpacked(text) for screen, text in stored.items()}
-        return Block(chart=forms[CHART], pictures=pictures, problem=problem)
+        return Block(chart=_with_rows_parsed(forms[CHART]), pictures=pictures, problem=problem)
     if "text/html" in forms:
         return Block(html="".join(forms["text/html"]), table=forms.get(TABLE))
     if "text/markdown" in forms:

@@ -17,6 +17,8 @@ Cell = object
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 #: A longer cell is a sentence or a path, which the report may break anywhere.
 _PROSE_LENGTH = 32
+#: The report sets a table with more columns than this more tightly.
+_MOST_ROOMY_COLUMNS = 9
 _PREDICTED = "predicted"
 
 
@@ -110,7 +112,8 @@ class Table:
             f"<tr>{''.join(_html_cell(row.get(heading)) for heading in headings)}</tr>"
             for row in self.rows
         )
-        return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+        start = '<table class="dense">' if len(headings) > _MOST_ROOMY_COLUMNS else "<table>"
+        return f"{start}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
 
 @dataclass
@@ -233,7 +236,8 @@ def _html_cell(cell: Cell) -> str:
         return f"<td>{' '.join(f'<nobr>{_escaped(piece)}</nobr>' for piece in pieces)}</td>"
     if len(text) > _PROSE_LENGTH:
         return f'<td class="prose">{_escaped(text)}</td>'
-    return f"<td>{_escaped(text)}</td>"
+    is_list = isinstance(cell, str) and text.count(",") > 1  # As in a pipeline's cuts.
+    return f"<td>{_escaped(text).replace(',', ',<wbr>') if is_list else _escaped(text)}</td>"
 
 
 def _escaped(text: str) -> str:

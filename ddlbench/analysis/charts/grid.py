@@ -15,7 +15,7 @@ from ddlbench.analysis.labels import bracketed, describe, differing
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.runs_table import split, split_runs
-from ddlbench.core.options import Role
+from ddlbench.core.options import COLLECTIVES, Role
 
 _COLOURS = {
     "ok": "#009E73",
@@ -56,7 +56,7 @@ def _cells(runs: list[StoredRun]) -> list[ChartRow]:
         )
         rows.append(
             {
-                **Panel(model=run.model, dataset=run.dataset_label, panel=run.subject),
+                **_panel_of(run),
                 "name": name,
                 "x": run.task.repeat,
                 "status": "disturbed" if run.disturbance and run.status == "ok" else run.status,
@@ -65,6 +65,12 @@ def _cells(runs: list[StoredRun]) -> list[ChartRow]:
             }
         )
     return rows
+
+
+def _panel_of(run: StoredRun) -> Panel:
+    if run.config.phase == COLLECTIVES:
+        return Panel(model=COLLECTIVES, dataset="", panel=COLLECTIVES)
+    return Panel(model=run.model, dataset=run.dataset_label, panel=run.subject)
 
 
 def _draw(rows: list[ChartRow]) -> Figure:

@@ -11,10 +11,13 @@ from ddlbench.analysis.figures import (
     ChartRow,
     Figure,
     by_series,
+    cut_off_remark,
     estimate_tooltip,
     in_panels,
+    interval_dashes,
     panel_of,
     rounded,
+    with_upper_ends,
 )
 from ddlbench.analysis.labels import joined
 from ddlbench.analysis.result_tables import ResultTables
@@ -84,15 +87,21 @@ def draw(
     columns: int = 1,
     x_is_bytes: bool = False,
     y_scale: Literal["linear", "log"] = "linear",
+    y_from_zero: bool = True,
 ) -> list[Figure]:
     """One figure, or none if there are no rows. They come from `point` and `ideal_line`."""
     if not rows:
         return []
-    rows = _spread_out(rows)
+    rows = _spread_out(with_upper_ends(rows))
     places = len({row["x"] for row in rows})
+    is_crowded = places > 2 * _MOST_TICKS
     colour, shape, pick = by_series(rows)
     across = _x_axis(rows, x, x_is_bytes)
-    up = alt.Y("value:Q", title=y, scale=alt.Scale(type=y_scale))
+    up = alt.Y("value:Q", title=y, scale=alt.Scale(zero=y_from_zero))
+    if y_scale == "log":
+        up = up.scale(type="log")
+        is_power_of_ten = "abs(log(datum.value) / LN10 - round(log(datum.value) / LN10)) < 1e-9"
+        up = up.axis(ticks=False, gridOpacity=alt.ExprRef(f"{is_power_of_ten} ? 1 : 0.3"))
     # The points at one x take up to half of the room that each x has.
     gap = f"min({_WIDEST_GAP}, {PANEL_WIDTH} / {2 * places} / datum.neighbours)"
     shifted: Any = {"xOffset": alt.ExprRef(f"datum.shift * {gap}")}
@@ -100,20 +109,23 @@ def draw(
     base = alt.Chart().transform_filter("datum.series").transform_filter(pick)
     base = base.encode(x=across, color=colour)
     joins = base.transform_filter("!datum.note").mark_line(strokeWidth=1, **shifted)
-    intervals = base.transform_filter("isValid(datum.low)").mark_rule(strokeWidth=1.5, **shifted)
+    intervals = base.transform_filter("isValid(datum.low)")
+    intervals = intervals.mark_rule(
+        strokeWidth=0.6 if is_crowded else 1.5, strokeDash=interval_dashes(), **shifted
+    )
     dots = base.mark_point(
-        filled=True, size=30 if x_is_bytes or places > _MOST_TICKS else 70, opacity=1, **shifted
+        filled=True, size=30 if x_is_bytes or is_crowded else 70, opacity=1, **shifted
     )
     tooltip = [*estimate_tooltip(y), alt.Tooltip("note:N")]
     if x != "workers":  # A run's name already says how many workers it has.
         tooltip.insert(1, alt.Tooltip("x:Q", title=f"{x} (bytes)" if x_is_bytes else x, format=","))
     layers = [
         joins.encode(y=up),
-        intervals.encode(y=alt.Y("low:Q", title=y), y2=alt.Y2("high:Q")),
+        intervals.encode(y=alt.Y("low:Q", title=y), y2=alt.Y2("upper:Q")),
         dots.add_params(pick).encode(y=up, shape=shape, tooltip=tooltip),
     ]
 
-    remarks = []
+    remarks = [cut_off_remark(rows)]
     if any("series" not in row for row in rows):
         ideal = alt.Chart().transform_filter("!datum.series")
         ideal = ideal.encode(x=across, y=up, detail=alt.Detail("origin:N"))
@@ -121,7 +133,7 @@ def draw(
         remarks.append("The dashed line is ideal scaling.")
     if any(row.get("note") for row in rows):
         remarks.append("Points that no line joins get no scaling verdict.")
-    subtitle = joined(subtitle, " ".join(remarks), separator="\n")
+    subtitle = joined(subtitle, joined(*remarks, separator=" "), separator="\n")
     # Panels that stand side by side are there to be compared, so they share their y axis.
     shared_axis: Literal["y"] | None = "y" if columns > 1 else None
     return [in_panels(layers, rows, title, subtitle, columns=columns, shared_axis=shared_axis)]
@@ -143,14 +155,15 @@ def _spread_out(rows: Sequence[ChartRow]) -> list[ChartRow]:
 
 
 def _x_axis(rows: Sequence[ChartRow], title: str, is_bytes: bool) -> alt.X:
+    xs = sorted({row["x"] for row in rows})
     if is_bytes:
+        sizes = [4**n for n in range(1, 20) if xs[0] <= 4**n <= xs[-1]] or xs
         power = "floor(log(datum.value) / log(1024) + 1e-9)"
         unit = f"[' B', ' KiB', ' MiB', ' GiB'][{power}]"
         label = f"datum.value / pow(1024, {power}) + {unit}"
-        axis = alt.Axis(values=[4**n for n in range(1, 17, 3)], labelExpr=label, grid=False)
+        axis = alt.Axis(values=sizes[:: len(sizes) // 5 + 1], labelExpr=label, grid=False)
         return alt.X("x:Q", title=title, axis=axis).scale(type="log", padding=12, nice=False)
-    xs = sorted({row["x"] for row in rows})
-    axis = alt.Axis(format=",~g", grid=False, labelOverlap="greedy")
+    axis = alt.Axis(format=",.6~r", grid=False, labelOverlap="greedy")
     if len(xs) <= _MOST_TICKS:
         axis.values = xs
     else:

@@ -9,11 +9,15 @@ from ddlbench.analysis.charts import points
 from ddlbench.analysis.figures import (
     NARROW_WIDTH,
     Figure,
+    cut_off_remark,
     estimate_tooltip,
     in_panels,
+    interval_dashes,
     legend_selection,
     rounded,
+    with_upper_ends,
 )
+from ddlbench.analysis.labels import joined
 from ddlbench.analysis.predictions import CheckedPrediction, signed_percent
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.tables import Table, Text
@@ -42,6 +46,7 @@ def _draw(checked: Sequence[CheckedPrediction]) -> Figure:
         )
         for check in checked
     ]
+    rows = with_upper_ends(rows)
     x = "samples/s"
     pick = legend_selection("kind")
     kinds = ["measured", "predicted"]
@@ -54,7 +59,7 @@ def _draw(checked: Sequence[CheckedPrediction]) -> Figure:
         both.mark_point(size=70, opacity=1)
         .add_params(pick)
         .encode(
-            x=alt.X("figure:Q", title=x),
+            x=alt.X("figure:Q", title=x, axis=alt.Axis(tickCount=6)),
             color=alt.Color("kind:N", legend=legend).scale(
                 domain=kinds, range=["#333333", "#D55E00"]
             ),
@@ -68,8 +73,10 @@ def _draw(checked: Sequence[CheckedPrediction]) -> Figure:
         )
     )
     measured = base.transform_calculate(kind="'measured'").transform_filter(pick)
-    intervals = measured.transform_filter("isValid(datum.low)").mark_rule(color="#333333")
+    intervals = measured.transform_filter("isValid(datum.low)")
+    intervals = intervals.mark_rule(color="#333333", strokeDash=interval_dashes())
     errors = base.mark_text(align="left", dx=12).encode(x=alt.value("width"), text="error:N")
-    layers = [intervals.encode(x=alt.X("low:Q", title=x), x2=alt.X2("high:Q")), marks, errors]
+    layers = [intervals.encode(x=alt.X("low:Q", title=x), x2=alt.X2("upper:Q")), marks, errors]
     title = "Predicted beside measured throughput"
-    return in_panels(layers, rows, title, _SUBTITLE, height=alt.Step(20), width=NARROW_WIDTH)
+    subtitle = joined(_SUBTITLE, cut_off_remark(rows), separator=" ")
+    return in_panels(layers, rows, title, subtitle, height=alt.Step(20), width=NARROW_WIDTH)

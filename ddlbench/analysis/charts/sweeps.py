@@ -13,6 +13,7 @@ from ddlbench.core.options import BATCH_SIZE, MICROBATCHES
 #: A setting with this many values gets charts of all its main results. They show at a glance what
 #: the other charts spread over a panel or a series for each value.
 _LONG_SWEEP = 5
+_MEANS = "Means of the repeats, with 95% intervals."
 
 
 def figures(tables: ResultTables) -> list[Figure]:
@@ -51,14 +52,21 @@ def _results_against(tables: ResultTables, setting: str) -> list[Figure]:
         value = setting_of(config, setting)
         return value if isinstance(value, int | float) else None
 
-    def draw(measure: str, what: str, y: str, means: str = points.GEOMETRIC_MEANS) -> list[Figure]:
-        rows = _sweep(tables, setting, position, measure)
-        return points.draw(rows, title=f"{what} against {words}", subtitle=means, x=words, y=y)
+    def draw(measure: str, what: str, y: str) -> list[Figure]:
+        is_score = measure == SCORE
+        return points.draw(
+            _sweep(tables, setting, position, measure),
+            title=f"{what} against {words}",
+            subtitle=_MEANS if is_score else points.GEOMETRIC_MEANS,
+            x=words,
+            y=y,
+            y_from_zero=not is_score,
+        )
 
     has_its_own_chart = setting in (BATCH_SIZE.name, MICROBATCHES.name)
     return [
         *([] if has_its_own_chart else draw(RATE, "Throughput", "samples/s")),
-        *draw(SCORE, "Final score", "held-out score", "Means of the repeats, with 95% intervals."),
+        *draw(SCORE, "Final score", "held-out score"),
         *draw(TIME_TO_TARGET, "Time to the target", "training time (s)"),
     ]
 

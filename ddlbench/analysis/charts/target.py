@@ -18,7 +18,7 @@ def _times(workloads: list[ResultTables]) -> list[Figure]:
     return points.draw(
         rows,
         title="Time to the target",
-        subtitle=f"{points.GEOMETRIC_MEANS} {omission}",
+        subtitle=f"{points.GEOMETRIC_MEANS}\n{omission}",
         y="training time (s)",
     )
 
