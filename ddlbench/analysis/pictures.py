@@ -35,7 +35,9 @@ class Painter:
             self._running_child()
 
     def as_svg(self, chart: dict[str, Any]) -> bytes:
-        return self._draw({"chart": chart})
+        # The text was measured in a font like Arial. A viewer's wider font would be cut off.
+        as_wide_as_arial = b'<svg style="font-size-adjust: ch-width 0.556" '
+        return self._draw({"chart": chart}).replace(b"<svg ", as_wide_as_arial, 1)
 
     def as_png(self, svg: bytes, scale: float = 1) -> bytes:
         return self._draw({"svg": svg.decode(), "scale": scale})

@@ -64,3 +64,13 @@ const charts = [...document.querySelectorAll(".ddlbench-figure")].map((it) => ne
 const drawAll = () => charts.forEach((chart) => chart.draw());
 narrowScreen.addEventListener("change", drawAll);
 drawAll();
+
+// JupyterLab gives the page another base address, so a link to a section would load it again.
+if (document.querySelector("base")) {
+  for (const link of document.querySelectorAll("nav a")) {
+    link.addEventListener("click", (event) => {
+      event.preventDefault();
+      document.querySelector(link.hash).scrollIntoView();
+    });
+  }
+}
