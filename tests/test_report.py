@@ -60,7 +60,7 @@ def test_a_selector_the_legend_a_tooltip_and_the_downloads(built, chromium):
         dots.last.hover()
         expect(page.locator("#vg-tooltip-element")).to_contain_text("ddp on 2 workers")
         expect(page.locator("#vg-tooltip-element")).to_contain_text("150.8")
-        throughput.locator("select").select_option(ODD)
+        throughput.locator("select").select_option(label=f"{ODD} on mnist")
         expect(speed_up.locator("svg.marks")).to_contain_text(f"{ODD} on mnist")  # it follows
         throughput.locator(".role-legend-label", has_text="pytorch").click(force=True)
         expect(dots).to_have_count(1)
