@@ -1,4 +1,4 @@
-"""Large studies: planning 10,000 runs, their status, and the report of 2,000.
+"""Large studies: planning 10,000 runs, their status, and the reports of 2,000 and of sweeps.
 
 python benchmarks/scale.py
 
@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import made_up
 import numpy as np
@@ -79,7 +80,29 @@ def reports(scratch: Path) -> None:
     print("targets at 2,000 runs: 30 s, 1,000 MB and 10 MB")
 
 
+def sweeps(scratch: Path) -> None:
+    values_of: dict[str, list[Any]] = {
+        "lr": [float(f"{1e-4 * 1.1**step:.3g}") for step in range(100)],
+        "batch_size": [8 * step for step in range(1, 101)],
+        "model": [f"model{number}" for number in range(100)],
+    }
+    generator = np.random.default_rng(0)
+    for key, values in values_of.items():
+        study = scratch / key
+        for value, (name, workers) in product(values, [("pytorch", 1), ("ddp", 2), ("horovod", 2)]):
+            rates = (1000 * workers**0.8 * generator.lognormal(0, 0.05, 2)).tolist()
+            made_up.add(study, name, workers, rates, **{key: value})
+        seconds, peak = measure("report", study)
+        page = (study / "report.html").stat().st_size
+        executed = (study / "notebooks" / "4_analysis.ipynb").stat().st_size
+        print(
+            f"report of 100 values of {key}: {seconds:.1f} s, {peak / 1e6:.0f} MB of memory, "
+            f"{page / 1e6:.1f} MB of HTML, and a notebook of {executed / 1e6:.1f} MB"
+        )
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         plan_and_status(Path(name))
         reports(Path(name))
+        sweeps(Path(name))

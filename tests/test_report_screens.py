@@ -1,6 +1,7 @@
 """Every kind of chart and table, on a laptop, on a phone, without scripts and in JupyterLab."""
 
 import csv
+import json
 import re
 import resource
 import tarfile
@@ -12,10 +13,14 @@ import pytest
 from helpers import ROOT, ddlbench
 from playwright.sync_api import expect, sync_playwright
 
+from ddlbench.analysis.report import render
+from ddlbench.analysis.tables import Table
+
 pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium")]
 
 LAPTOP = 1280
 PHONE = 375
+SCROLL_BAR = 15
 HINT = "click “Trust HTML” in JupyterLab"
 #: The height in pixels of a chart's smallest text, after the chart is scaled to the page.
 SMALLEST_TEXT = """svg => {
@@ -130,6 +135,23 @@ def test_tables_fit_a_laptop_and_their_csv_has_only_plain_numbers(laptop):
         text = unquote(link.get_attribute("href").partition(",")[2])
         cells = [cell for row in csv.reader(text.splitlines()) for cell in row]
         assert list(filter(dressed_number.fullmatch, cells)) == []
+
+
+def test_the_widest_table_of_advice_fits_a_laptop(browser, tmp_path):
+    headings = """rank;implementation;workers;measured seconds to target;seconds to target;measured
+    samples/s;samples/s;nodes;layout;cuts;micro-batches;batch;MiB per worker;efficiency;limited
+    by;device-hours per epoch;device-hours to target"""
+    cells = """12;pipedream-flush (checkpoint always);1,024;12,345;~12,345;123,456;~123,456;128;\
+straight;3,7,11,15,19,23,27;32;16,384;~79,000;~100%;small batches per pass (18% of a step);\
+~0.000271;~0.000271"""
+    table = Table([dict(zip(headings.split(";"), cells.split(";"), strict=True))])
+    output = {"data": {"text/html": table._repr_html_(), **table._repr_mimebundle_()}}
+    cell = {"cell_type": "code", "metadata": {}, "outputs": [output]}
+    (tmp_path / "a.ipynb").write_text(json.dumps({"cells": [cell]}))
+    (tmp_path / "a.html").write_text(render(tmp_path / "a.ipynb"))
+    for width in (LAPTOP, 1366):
+        with opened(browser, tmp_path / "a.html", width - SCROLL_BAR) as page:
+            assert not page.locator(".table").evaluate(OVERFLOWS)
 
 
 def test_a_long_section_is_folded(browser, report):

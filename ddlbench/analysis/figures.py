@@ -138,8 +138,8 @@ def estimate_tooltip(title: str, low_title: str = "95% interval from") -> list[A
     return [alt.Tooltip("name:N", title="run"), *numbers, alt.Tooltip("repeats:Q")]
 
 
-def with_upper_ends(rows: Sequence[ChartRow]) -> list[ChartRow]:
-    """Gives each interval the `upper` end to which it is drawn.
+def with_upper_ends(rows: Sequence[ChartRow], reach: float = 2) -> list[ChartRow]:
+    """Gives each interval the `upper` end to which it is drawn: `reach` times the largest value.
 
     The interval of two repeats can be many times its value, and would flatten its whole panel.
     """
@@ -147,7 +147,9 @@ def with_upper_ends(rows: Sequence[ChartRow]) -> list[ChartRow]:
     for row in rows:
         largest[row["panel"]] = max(largest.get(row["panel"], 0), abs(row["value"]))
     return [
-        row | {"upper": min(row["high"], 2 * largest[row["panel"]])} if "high" in row else dict(row)
+        row | {"upper": min(row["high"], reach * largest[row["panel"]])}
+        if "high" in row
+        else dict(row)
         for row in rows
     ]
 

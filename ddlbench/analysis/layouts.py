@@ -81,7 +81,7 @@ def _encodings(chart: VegaLite, *channels: str) -> Iterator[dict[str, Any]]:
 
 def _wrap_titles(chart: VegaLite, layout: Layout) -> None:
     heading = chart["title"]
-    lines = textwrap.wrap(title_of(chart), layout.title_length)
+    lines = textwrap.wrap(title_of(chart), layout.title_length, break_on_hyphens=False)
     heading["text"] = lines if len(lines) > 1 else title_of(chart)
     paragraphs = [" ".join(heading["subtitle"])] if layout.whole_width else heading["subtitle"]
     heading["subtitle"] = [
@@ -93,13 +93,14 @@ def _wrap_titles(chart: VegaLite, layout: Layout) -> None:
 
 def _wrap_names(chart: VegaLite, layout: Layout) -> int:
     """Wraps the names on the y axis, and gives the length of their lines. It is 0 without any."""
-    axes = [y for y in _encodings(chart, "y") if y.get("type") == "nominal"]
+    shown = [y for y in _encodings(chart, "y") if y.get("axis", {}) is not None]
+    axes = [y for y in shown if y.get("type") == "nominal"]
     names = {str(row.get(y["field"], "")) for y in axes for row in chart["datasets"]["rows"]}
     if not names:
         return 0
     for y in axes:
         label = _wrapped("datum.label", layout.name_length)
-        y["axis"] = (y.get("axis") or {}) | {
+        y["axis"] = y.get("axis", {}) | {
             "labelExpr": label,
             "labelLimit": 0,
             "labelLineHeight": _LINE_HEIGHT,
@@ -127,7 +128,7 @@ def _wrapped(text: str, length: int) -> str:
 
 
 def _text_and_legends(layout: Layout) -> dict[str, Any]:
-    sizes = {"labelFontSize": FONT_SIZE, "titleFontSize": FONT_SIZE}
+    sizes = {"labelFontSize": FONT_SIZE, "titleFontSize": FONT_SIZE + 1, "titleFontWeight": 400}
     above = {"orient": "top", "direction": "vertical", "offset": 8} if layout.whole_width else {}
     return {
         "axis": sizes,

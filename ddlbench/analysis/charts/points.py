@@ -1,6 +1,8 @@
 """Draws one estimate for each configuration, with its interval, usually against the workers."""
 
+import math
 from collections.abc import Callable, Sequence
+from statistics import median
 from typing import Any, Literal
 
 import altair as alt
@@ -28,6 +30,7 @@ GEOMETRIC_MEANS = "Geometric means of the repeats, with 95% intervals."
 _MOST_TICKS = 12
 #: Points at the same x stand at most this many pixels apart.
 _WIDEST_GAP = 9
+_X_PADDING = 38
 
 
 def point(row: EstimateRow, scale: float = 1, detail: str = "", **changes: object) -> ChartRow:
@@ -92,7 +95,8 @@ def draw(
     """One figure, or none if there are no rows. They come from `point` and `ideal_line`."""
     if not rows:
         return []
-    rows = _spread_out(with_upper_ends(rows))
+    # A logarithmic axis has room for the whole of any interval.
+    rows = _spread_out(with_upper_ends(rows, reach=math.inf if y_scale == "log" else 2))
     places = len({row["x"] for row in rows})
     is_crowded = places > 2 * _MOST_TICKS
     colour, shape, pick = by_series(rows)
@@ -103,7 +107,8 @@ def draw(
         is_power_of_ten = "abs(log(datum.value) / LN10 - round(log(datum.value) / LN10)) < 1e-9"
         up = up.axis(ticks=False, gridOpacity=alt.ExprRef(f"{is_power_of_ten} ? 1 : 0.3"))
     # The points at one x take up to half of the room that each x has.
-    gap = f"min({_WIDEST_GAP}, {PANEL_WIDTH} / {2 * places} / datum.neighbours)"
+    room = f"min({PANEL_WIDTH} / {2 * places}, {2 * _X_PADDING - _WIDEST_GAP})"
+    gap = f"min({_WIDEST_GAP}, {room} / datum.neighbours)"
     shifted: Any = {"xOffset": alt.ExprRef(f"datum.shift * {gap}")}
 
     base = alt.Chart().transform_filter("datum.series").transform_filter(pick)
@@ -168,5 +173,9 @@ def _x_axis(rows: Sequence[ChartRow], title: str, is_bytes: bool) -> alt.X:
         axis.values = xs
     else:
         axis.tickCount = 6
-    scale = alt.Scale(type="log" if xs[0] > 0 else "linear", padding=30, nice=False)
+    is_evenly_spaced = len(xs) > _MOST_TICKS and median(xs) > xs[-1] / 3
+    kind: Literal["linear", "log"] = "linear" if is_evenly_spaced or xs[0] <= 0 else "log"
+    # All panels have this domain. One with a single x would otherwise pile every tick on it.
+    domain = [xs[0], xs[-1]]
+    scale = alt.Scale(type=kind, domain=domain, padding=_X_PADDING, nice=False)
     return alt.X("x:Q", title=title, axis=axis, scale=scale)

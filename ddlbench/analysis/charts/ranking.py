@@ -74,7 +74,7 @@ def _draw(rows: list[ChartRow]) -> Figure:
     colour, shape, _ = by_series(rows)
     # The names are on the axis, so there is no legend.
     colour, shape = colour.legend(None), shape.legend(None)
-    base = alt.Chart().encode(y=alt.Y("name:N", title=None, sort=None).axis(labelLimit=260))
+    base = alt.Chart().encode(y=alt.Y("name:N", title=None, sort=None))
     leader = alt.Chart().transform_filter("datum.verdict == 'the fastest'")
     band = leader.transform_calculate(
         least="100 / (1 + datum.margin)", most="100 * (1 + datum.margin)"

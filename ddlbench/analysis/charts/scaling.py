@@ -27,7 +27,7 @@ def throughput(tables: ResultTables) -> list[Figure]:
 def speed_up(tables: ResultTables) -> list[Figure]:
     rows = []
     for workload in _with_comparisons(tables):
-        rows += speed_up_rows(workload, SPEED_UP, _against_baseline(workload))
+        rows += speed_up_rows(workload, SPEED_UP, against_baseline(workload))
     return points.draw(rows, title="Speed-up against workers", y="speed-up (times)")
 
 
@@ -40,7 +40,7 @@ def speed_up_rows(workload: ResultTables, measure: str, detail: str) -> list[Cha
 def efficiency(tables: ResultTables) -> list[Figure]:
     rows = []
     for workload in _with_comparisons(tables):
-        detail = _against_baseline(workload)
+        detail = against_baseline(workload)
         estimates = workload.rows(EFFICIENCY)
         rows += [points.point(row, 100, detail) for row in estimates]
         rows += points.ideal_line(workload, estimates, detail, lambda *_: 100)
@@ -51,7 +51,7 @@ def kind_of_scaling(workload: ResultTables) -> str:
     return f"{workload.first_run.config.scaling} scaling"
 
 
-def _against_baseline(workload: ResultTables) -> str:
+def against_baseline(workload: ResultTables) -> str:
     return f"{kind_of_scaling(workload)}, against {workload.baseline_name}"
 
 

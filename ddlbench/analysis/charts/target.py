@@ -1,7 +1,7 @@
 """The time to the target, and whether a higher throughput shortens it."""
 
 from ddlbench.analysis.charts import points
-from ddlbench.analysis.charts.scaling import kind_of_scaling, speed_up_rows
+from ddlbench.analysis.charts.scaling import against_baseline, speed_up_rows
 from ddlbench.analysis.estimates import SPEED_UP, TARGET_SPEED_UP, TIME_TO_TARGET
 from ddlbench.analysis.figures import Figure
 from ddlbench.analysis.result_tables import ResultTables
@@ -27,14 +27,13 @@ def _speed_ups(workloads: list[ResultTables]) -> list[Figure]:
     rows = []
     for workload in workloads:
         if any(not row.is_own_reference for row in workload.rows(TARGET_SPEED_UP)):
-            scaling = kind_of_scaling(workload)
-            rows += speed_up_rows(workload, TARGET_SPEED_UP, f"in time to the target, {scaling}")
-            rows += speed_up_rows(workload, SPEED_UP, f"in throughput, {scaling}")
-    baselines = sorted({workload.baseline_name for workload in workloads}, reverse=True)
+            against = against_baseline(workload)
+            rows += speed_up_rows(workload, TARGET_SPEED_UP, f"in time to the target\n{against}")
+            rows += speed_up_rows(workload, SPEED_UP, f"in throughput\n{against}")
     return points.draw(
         rows,
         title="Speed-up in time to the target and in throughput",
-        subtitle=f"Against {', or else '.join(baselines)}, with 95% intervals.",
+        subtitle="Ratios of geometric means, with 95% intervals.",
         y="speed-up (times)",
         columns=2,
     )
