@@ -54,7 +54,10 @@ def title_of(chart: VegaLite) -> str:
 
 def fitted(original: VegaLite, layout: Layout) -> VegaLite:
     """A chart that is fitted to a laptop can be fitted again, to a phone."""
-    chart = copy.deepcopy(original | {"datasets": None}) | {"datasets": original["datasets"]}
+    # The rows are neither changed nor copied.
+    chart = {
+        key: part if key == "datasets" else copy.deepcopy(part) for key, part in original.items()
+    }
     _wrap_titles(chart, layout)
     name_length = _wrap_names(chart, layout)
     panel = chart["spec"]
@@ -64,7 +67,7 @@ def fitted(original: VegaLite, layout: Layout) -> VegaLite:
         has_right_margin = any(x.get("value") == "width" for x in _encodings(chart, "x"))
         right = _RIGHT_MARGIN if has_right_margin else 12
         panel["width"] = round(layout.whole_width - left - right)
-    _wrap_headings(chart, panel["width"] if name_length or layout.whole_width else None)
+    _wrap_headings(chart)
     for encoding in _encodings(chart, *_LEGEND_CHANNELS):
         if (legend := encoding.get("legend")) is not None:
             legend["labelExpr"] = _wrapped("datum.label", layout.legend_length)
@@ -114,9 +117,9 @@ def _wrap_names(chart: VegaLite, layout: Layout) -> int:
     return max((len(line) for lines in wrapped for line in lines), default=0)
 
 
-def _wrap_headings(chart: VegaLite, width: int | None) -> None:
+def _wrap_headings(chart: VegaLite) -> None:
     """A panel's heading is centred on it. Its first line only numbers the panels."""
-    length = math.floor((width or chart["spec"]["width"] + 20) / _CHARACTER_WIDTH)
+    length = math.floor((chart["spec"]["width"] + 20) / _CHARACTER_WIDTH)
     heading = "slice(datum.value, indexof(datum.value, '\\n') + 1)"
     chart["facet"]["header"] |= {"labelExpr": _wrapped(heading, length), "labelLimit": 0}
 

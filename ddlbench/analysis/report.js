@@ -21,12 +21,13 @@ class Chart {
   async draw() {
     const place = document.createElement("div");
     place.className = "chart";
+    const earlier = this.figure.querySelectorAll(".static, .chart");
+    this.figure.append(place);
     const options = { renderer: "svg", actions, scaleFactor: { png: 2 } };
     const drawn = await vegaEmbed(place, this.specification(), options);
     this.drawn?.finalize();
     this.drawn = drawn;
-    for (const old of this.figure.querySelectorAll(".static, .chart")) old.remove();
-    this.figure.append(place);
+    for (const element of earlier) element.remove();
     if (this.stored.labels.length) {
       if (this.choice) await drawn.view.signal("view", this.choice).runAsync();
       drawn.view.addSignalListener("view", (_, choice) => this.onMenu(choice));

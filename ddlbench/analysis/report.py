@@ -80,7 +80,7 @@ def _for_script(chart: VegaLite, number: int) -> dict[str, Any]:
     """What report.js needs for the page's chart with this number."""
     labels = menu_labels(chart)
     names = [view_name(chart, view) for view in range(len(labels) or 1)]
-    stored = {
+    stored: dict[str, Any] = {
         "laptop": chart,
         "labels": labels,
         "subjects": labels,

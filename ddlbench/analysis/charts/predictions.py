@@ -54,7 +54,7 @@ def _draw(checked: Sequence[CheckedPrediction]) -> Figure:
     predicted_tooltip = alt.Tooltip("predicted:Q", format=",.4~r")
     base = alt.Chart().encode(y=alt.Y("name:N", title=None, sort=None))
     both = base.transform_calculate(measured="datum.value")
-    both = both.transform_fold(kinds, ["kind", "figure"]).transform_filter(pick)
+    both = both.transform_fold([*kinds], ["kind", "figure"]).transform_filter(pick)
     marks = (
         both.mark_point(size=70, opacity=1)
         .add_params(pick)
