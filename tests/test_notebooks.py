@@ -73,7 +73,7 @@ def test_the_report_of_a_moved_study_draws_offline(out, tmp_path, chromium):
         page.goto((tmp_path / "r.html").as_uri())
         drawn = "document.querySelectorAll('.chart svg.marks').length"
         page.wait_for_function(f"{drawn} == document.querySelectorAll('.chart').length")
-        throughput = page.locator(".chart svg.marks").first
+        throughput = page.locator(".chart svg.marks", has_text="Throughput against workers")
         timeline = page.locator(".chart svg.marks", has_text="passes over time")
         assert (
             "compute"

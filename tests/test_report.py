@@ -54,7 +54,9 @@ def opened(built, chromium):
 @pytest.mark.needs("chromium")
 def test_a_selector_the_legend_a_tooltip_and_the_downloads(built, chromium):
     with opened(built, chromium) as page:
-        throughput, speed_up = page.locator(".chart").all()[:2]
+        ranking, throughput, speed_up = page.locator(".chart").all()[:3]
+        ranking.locator(".mark-symbol.role-mark path").last.hover()
+        expect(page.locator("#vg-tooltip-element")).to_contain_text("pytorch on 1 worker")
         dots = throughput.locator(".mark-symbol.role-mark path")
         expect(dots).to_have_count(2)
         dots.last.hover()
@@ -73,10 +75,11 @@ def test_a_selector_the_legend_a_tooltip_and_the_downloads(built, chromium):
         assert "Throughput against workers" in download.value.path().read_text()
         with page.expect_download() as download:
             page.get_by_text("CSV").first.click()
-        assert [row["implementation"] for row in csv.DictReader(download.value.path().open())] == [
-            "pytorch",
-            "ddp",
-        ]
+        assert download.value.suggested_filename == "figures-lenet-on-mnist.csv"
+        baseline, ddp = csv.DictReader(download.value.path().open())
+        assert (baseline["implementation"], ddp["implementation"]) == ("pytorch", "ddp")
+        assert float(ddp["samples/s"]) == pytest.approx(150 * 1.01**0.5, rel=1e-5)
+        assert float(ddp["samples/s low"]) < 150 < 151.5 < float(ddp["samples/s high"])
 
         contents = page.locator("nav a").all_inner_texts()
         assert contents == page.locator("h2").all_inner_texts()

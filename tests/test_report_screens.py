@@ -4,14 +4,14 @@ import csv
 import json
 import re
 import resource
-import tarfile
 from contextlib import contextmanager
 from urllib.parse import unquote
 
 import made_up
 import pytest
-from helpers import ROOT, ddlbench
+from helpers import ddlbench
 from playwright.sync_api import expect, sync_playwright
+from released.released_files import unpack_finished
 
 from ddlbench.analysis.report import render
 from ddlbench.analysis.tables import Table
@@ -37,9 +37,7 @@ TOOLTIPS = """() => [...document.querySelectorAll(".role-mark > *")]
 def report(tmp_path_factory):
     """The released study has nearly every kind of chart. The other has long names and a sweep."""
     folder = tmp_path_factory.mktemp("screens")
-    with tarfile.open(ROOT / "tests" / "released" / "finished.tar.xz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(folder)
+    released = unpack_finished(folder)
     more = folder / "more"
     failure = {0: {"status": "failed", "reason": f"no file /{'long' * 40}", "platform_id": None}}
     made_up.add(more, "horovod", 2, [1], failure)
@@ -48,7 +46,7 @@ def report(tmp_path_factory):
             made_up.add(more, "deepspeed", workers, [900], zero_stage=stage, checkpoint=checkpoint)
     for size in range(1, 9):
         made_up.add(more, "ddp", 2, [100 * size], model="swept", batch_size=8 * size)
-    done = ddlbench("report", more, folder / "finished", "--out", folder / "report.html")
+    done = ddlbench("report", more, released, "--out", folder / "report.html")
     assert done.returncode == 0, done.stderr
     return folder / "report.html"
 

@@ -84,8 +84,8 @@ def draw(
     layers = [
         base.mark_area(opacity=0.08).encode(y=alt.Y("floor:Q", title=y), y2=alt.Y2("ceiling:Q")),
         values.mark_line(strokeWidth=1.4).encode(strokeDash=dashes).add_params(pick_workers),
-        dots.add_params(pick),
         target.mark_rule(color="#777777", strokeDash=[2, 2]).encode(y=alt.Y("target:Q", title=y)),
+        dots.add_params(pick),
     ]
     rows = _with_band_limits(rows)
     if any(map(_is_band_cut_off, rows)):

@@ -85,11 +85,12 @@ def _draw(rows: list[ChartRow]) -> Figure:
     layers = [
         band.mark_rect(color="#e8e8e8").encode(x=alt.X("least:Q", title=_X), x2="most:Q"),
         leader.mark_rule(color="#999999").encode(x=alt.X("value:Q", title=_X)),
-        base.mark_point(filled=True, size=80, opacity=1).encode(
-            x=alt.X("value:Q", title=_X), color=colour, shape=shape, tooltip=tooltip
-        ),
         intervals.mark_rule(strokeWidth=2).encode(
             x=alt.X("low:Q", title=_X), x2="end:Q", color=colour
+        ),
+        # The dots lie on top, or else their intervals would hide them from the pointer.
+        base.mark_point(filled=True, size=80, opacity=1).encode(
+            x=alt.X("value:Q", title=_X), color=colour, shape=shape, tooltip=tooltip
         ),
     ]
     subtitle = _SUBTITLE
