@@ -24,7 +24,7 @@ def built(tmp_path_factory):
     source = """import altair as alt, ddlbench
 print("<my own words>")
 alt.Chart(ddlbench.load_results(out)[["workers"]], title="Mine").mark_tick().encode(x="workers")"""
-    edited["cells"].append(edited["cells"][3] | {"source": source, "id": "mine"})
+    edited["cells"].append(edited["cells"][3] | {"source": source, "id": "mine", "metadata": {}})
     (folder / "mine.ipynb").write_text(json.dumps(edited))
     options = ["--notebook", folder / "mine.ipynb", "--export", folder / "files"]
     done = ddlbench(
