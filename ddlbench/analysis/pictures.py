@@ -29,11 +29,6 @@ class Painter:
         self._is_broken = False
         self._lock = threading.Lock()
 
-    def start(self) -> None:
-        """Lets the engine start in the background, so that the first chart need not wait for it."""
-        with self._lock, contextlib.suppress(OSError):
-            self._running_child()
-
     def as_svg(self, chart: dict[str, Any]) -> bytes:
         # The text was measured in a font like Arial. A viewer's wider font would be cut off.
         as_wide_as_arial = b'<svg style="font-size-adjust: ch-width 0.556" '
@@ -103,7 +98,6 @@ def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # An abort must not leave a core file.
     import vl_convert
 
-    vl_convert.vegalite_to_svg({"mark": "point", "title": "This starts the engine."})
     for line in sys.stdin.buffer:
         order = json.loads(line)
         reply: list[str | None]
