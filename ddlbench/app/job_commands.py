@@ -41,13 +41,16 @@ def status(arguments: Namespace) -> int:
 def cancel(arguments: Namespace) -> int:
     """stop a study's jobs; finished runs are kept"""
     from ddlbench.analysis.labels import counted
+    from ddlbench.app import cancelling
     from ddlbench.launch import takeover
     from ddlbench.launch.queue import Queue
 
-    queue = Queue(paths.absolute(arguments.folder))
-    count = queue.cancel("cancelled by ddlbench cancel")
-    print(f"Cancelled {counted(count, 'run')}.")
-    if note := takeover.note_on_original(queue):
+    folder = paths.absolute(arguments.folder)
+    cancelled = cancelling.cancel(folder, "cancelled by ddlbench cancel")
+    if cancelled.has_stopped_driver:
+        print("Stopped the process that was running the study.")
+    print(f"Cancelled {counted(cancelled.runs, 'run')}.")
+    if note := takeover.note_on_original(Queue(folder)):
         print(note)
     return 0
 
