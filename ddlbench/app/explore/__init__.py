@@ -1,21 +1,14 @@
-"""The JupyterLab front end: design a study, start it, watch it, and open earlier ones."""
+"""The JupyterLab front end: design a study, start it, watch it, and open earlier ones.
 
-import subprocess
-from pathlib import Path
+`designer` and `viewer` are its two tabs. `driving`, `planner` and `state` do their work, and know
+nothing of widgets. All that is known of a study is in its folder, so a view can be opened anew.
+"""
 
 import ipywidgets as widgets
 
-from ddlbench.app.explore.designer import Designer
-from ddlbench.app.explore.viewer import Viewer
+from ddlbench.app.explore.front_end import FrontEnd
 
 
-def explore() -> widgets.Tab:
-    """The front end. It saves study files in the working folder, and runs them in results/."""
-    viewer = Viewer()
-
-    def on_start(folder: Path, driver: subprocess.Popen) -> None:
-        viewer.follow(folder, driver)
-        tabs.selected_index = 1
-
-    tabs = widgets.Tab([Designer(on_start).box, viewer.box], titles=["Design", "Watch"])
-    return tabs
+def explore() -> widgets.Widget:
+    """The front end. Relative paths start from the working folder."""
+    return FrontEnd()

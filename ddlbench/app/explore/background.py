@@ -1,46 +1,68 @@
-"""Work that must not hold up the kernel, and how its outcome is shown."""
+"""Work that must not hold up the kernel."""
 
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
-import ipywidgets as widgets
-
-from ddlbench.analysis.tables import Table, Text
-from ddlbench.core.errors import one_line
-
-STYLE = {"description_width": "8em"}
-_BOX_STYLE = "line-height:1.4;display:inline-block;max-width:100%;overflow:auto;max-height:30em"
-_REFRESH_SECONDS = 2
-
-
-def html(*parts: str | Text | Table) -> str:
-    """These parts as HTML. Whatever they hold is escaped."""
-    content = "".join((Text(it) if isinstance(it, str) else it)._repr_html_() for it in parts)
-    return f'<div class="jp-RenderedHTMLCommon" style="{_BOX_STYLE}">{content}</div>'
+#: After a call, the pause is long enough to keep the work within this share of one core.
+_MOST_LOAD = 0.1
+_LONGEST_PAUSE_SECONDS = 15
 
 
 class Refresher:
-    """Calls `work` on a thread when asked, and again every few seconds while it returns True.
+    """Calls `work` on a thread, every `seconds` and whenever it is asked, while it is active.
 
-    Requests that arrive during a call become one request. An error is shown in `error_place`.
+    Requests that arrive during a call become one request. An error goes to `on_error`, and the
+    calls go on, because most errors pass. `on_rest` is called on that thread when they cease.
     """
 
-    def __init__(self, work: Callable[[], bool | None], error_place: widgets.HTML) -> None:
+    def __init__(
+        self,
+        work: Callable[[], None],
+        on_error: Callable[[Exception], None],
+        seconds: float,
+        on_rest: Callable[[], None] = lambda: None,
+    ) -> None:
         self._work = work
-        self._error_place = error_place
+        self._on_error = on_error
+        self._seconds = seconds
+        self._on_rest = on_rest
+        self._is_active = False
+        self._is_closed = False
         self._is_asked = threading.Event()
         threading.Thread(target=self._serve, daemon=True).start()
 
     def ask(self, *_: object) -> None:
         self._is_asked.set()
 
+    def set_active(self, is_active: bool) -> None:
+        self._is_active = is_active
+        self.ask()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.ask()
+
     def _serve(self) -> None:
-        is_repeating: bool | None = False
-        while True:
-            self._is_asked.wait(_REFRESH_SECONDS if is_repeating else None)
+        pause: float | None = None
+        while not self._is_closed:
+            self._is_asked.wait(pause)
             self._is_asked.clear()
-            try:
-                is_repeating = self._work()
-            except Exception as error:
-                is_repeating = False
-                self._error_place.value = html(one_line(error))
+            if self._is_active and not self._is_closed:
+                pause = self._call()
+            else:
+                pause = None
+                self._on_rest()
+        self._on_rest()
+
+    def _call(self) -> float:
+        """Returns the pause before the next call."""
+        began = time.thread_time()
+        try:
+            self._work()
+        except Exception as error:
+            with suppress(OSError):
+                self._on_error(error)
+        pause = (time.thread_time() - began) / _MOST_LOAD
+        return max(self._seconds, min(pause, _LONGEST_PAUSE_SECONDS))

@@ -1,153 +1,194 @@
-"""The Design tab: a form for a study, with its plan below it."""
+"""The Design tab: a form for a study, with its plan beside it."""
 
-import re
-import subprocess
-import sys
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
+from ddlbench.analysis import outcomes
 from ddlbench.analysis.tables import Text
-from ddlbench.app import overview, workflow
-from ddlbench.app.explore.background import STYLE, Refresher, html
+from ddlbench.app.explore import driving
+from ddlbench.app.explore.background import Refresher
+from ddlbench.app.explore.display import Question, button, html, problem, row
+from ddlbench.app.explore.form import Form
+from ddlbench.app.explore.planner import Planning
 from ddlbench.core import folder as folders
-from ddlbench.core import records, spelling
-from ddlbench.core.errors import InputError, one_line
-from ddlbench.core.lock import is_driven
-from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.launch.execution import jobs_of
-from ddlbench.study import files, sites
+from ddlbench.core import lock, options, paths, records
+from ddlbench.core.errors import InputError
+from ddlbench.core.resources import shipped_yaml
 from ddlbench.study.parameters import Study
-from ddlbench.workloads import catalog
 
-
-def _checkboxes(names: Iterable[str], checked: list[str]) -> dict[str, widgets.Checkbox]:
-    layout = widgets.Layout(width="10.5em")
-    return {
-        name: widgets.Checkbox(name in checked, description=name, indent=False, layout=layout)
-        for name in names
-    }
-
-
-def _text_box(label: str, value: str = "", hint: str = "") -> widgets.Text:
-    return widgets.Text(value=value, description=label, placeholder=hint, style=STYLE)
-
-
-def _row(controls: Iterable[widgets.Widget]) -> widgets.Box:
-    return widgets.Box(list(controls), layout=widgets.Layout(flex_flow="row wrap"))
+#: Planning that takes longer than this says where it is.
+_SLOW_SECONDS = 3
+_MOST_CHANGES_LISTED = 6
 
 
 class Designer:
-    def __init__(self, on_start: Callable[[Path, subprocess.Popen], None]) -> None:
+    def __init__(self, on_start: Callable[[Path], None]) -> None:
         self._on_start = on_start
-        #: What this form last wrote to each file.
-        self._saved: dict[Path, bytes] = {}
-
-        # The controls, by the study key that they set.
-        self.checkboxes = {
-            "implementations": _checkboxes(IMPLEMENTATIONS, ["pytorch", "ddp"]),
-            "models": _checkboxes(catalog.MODELS + catalog.LANGUAGE_MODELS, ["lenet"]),
-            "datasets": _checkboxes(catalog.DATASETS, ["mnist-5k"]),
-        }
-        self.other_names = {
-            "models": _text_box("other models", hint="alexnet, net.py:factory"),
-            "datasets": _text_box("other data", hint="a folder, an archive, a table"),
-        }
-        self.fields = {
-            "site": widgets.Combobox(
-                description="site",
-                placeholder="local; or slurm, a name, a file",
-                options=sites.names(),
-                style=STYLE,
-            ),
-            "workers": _text_box("workers", "1, 2"),
-            "batch_size": _text_box("batch size", hint="the dataset's"),
-            "repeats": _text_box("repeats", "3"),
-            "epochs": _text_box("epochs", "2", hint="blank for a speed run"),
-            "steps": _text_box("or timed steps", hint="instead of epochs"),
-            "synthetic": widgets.Checkbox(description="synthetic data", style=STYLE),
-        }
-        self.other_keys = widgets.Textarea(
-            description="other keys", placeholder="lr: 0.01", rows=3, style=STYLE
+        self._planning: Planning | None = None
+        #: What `_planning` was made for: the keys, the folder, and the number of `_requests`.
+        self._planned_for: object = None
+        self._requests = 0
+        self._refresher = Refresher(
+            self._show_plan, self._show_error, seconds=0.5, on_rest=self._stop_planning
         )
-        self.name = _text_box("name", "my-study")
+
+        self.form = Form(self._on_change)
         self.message = widgets.HTML()
-        self.plan = widgets.HTML()
-        save_button = widgets.Button(description="Save study file", icon="save")
-        start_button = widgets.Button(description="Start", icon="play", button_style="primary")
-        save_button.on_click(lambda _: self._show_outcome_of(self.save))
-        start_button.on_click(lambda _: self._show_outcome_of(self.start))
+        self.question = Question(self.message)
+        self.plan = widgets.HTML().add_class("ddlbench-plan")
+        self.source = widgets.Combobox(
+            placeholder="a study folder, a study file, or a shipped study",
+            layout=widgets.Layout(flex="1"),
+        )
+        self.folder = widgets.Text(
+            "results/my-study",
+            description="folder",
+            style={"description_width": "3em"},
+            layout=widgets.Layout(flex="1", width="12em"),
+        )
+        self.folder.observe(self._on_change, "value")
+        open_button = button("Open", "folder-open", self._open_source, self.message)
+        actions = [
+            button("Start", "play", self.start, self.message, button_style="primary"),
+            button("Save study file", "save", self.save, self.message),
+            button("", "refresh", self._plan_again, self.message, tooltip="Plan again"),
+        ]
+        left = [widgets.HBox([self.source, open_button]), self.form.box]
+        right = [row([self.folder, *actions]), self.question.box, self.message, self.plan]
+        self.box = row(widgets.VBox(side).add_class("ddlbench-column") for side in (left, right))
 
-        refresher = Refresher(self._show_plan, self.plan)
-        typed_controls = [*self.other_names.values(), *self.fields.values(), self.other_keys]
-        rows = []
-        for key, group in self.checkboxes.items():
-            rows += [widgets.HTML(f"<b>{key.capitalize()}</b>"), _row(group.values())]
-            for checkbox in group.values():
-                checkbox.observe(refresher.ask, "value")
-        for control in typed_controls:
-            control.observe(refresher.ask, "value")
-        rows += [_row(typed_controls), _row([self.name, save_button, start_button])]
-        self.box = widgets.VBox([*rows, self.message, self.plan])
-        refresher.ask()
+    def set_shown(self, is_shown: bool) -> None:
+        if is_shown:
+            nearby = map(driving.short_name, driving.nearby_studies())
+            study_files = sorted(file.name for file in Path.cwd().glob("*.yaml"))
+            self.source.options = [*nearby, *study_files, *shipped_yaml("studies")]
+        self._refresher.set_active(is_shown)
 
-    def study(self) -> Study:
-        values: dict[str, Any] = {key: field.value or None for key, field in self.fields.items()}
-        for key, group in self.checkboxes.items():
-            values[key] = [name for name, checkbox in group.items() if checkbox.value]
-        for key, field in self.other_names.items():
-            if field.value.strip():
-                values[key] += spelling.items(field.value.strip())
-        with files.naming("other keys"):
-            other_keys = files.parse(self.other_keys.value) or {}
-            if not isinstance(other_keys, dict):
-                raise InputError("must be lines of `key: value`")
-        return Study(**values | Study.by_key(other_keys))
+    def close(self) -> None:
+        self._refresher.close()
 
-    def save(self) -> str:
-        name = self.name.value.strip()
-        if not re.fullmatch(r"\w[\w .-]{0,80}", name):
-            raise InputError("the name may have letters, digits, spaces, dots and hyphens")
-        file = Path(f"{name}.yaml").resolve()
-        text = self.study().to_yaml()
-        if file.exists() and file.read_bytes() not in (text.encode(), self._saved.get(file)):
-            raise InputError(f"{file} holds another study; choose another name")
-        records.write_text(file, text)
-        self._saved[file] = text.encode()
-        return f"Saved {file}."
+    def open(self, source: str) -> None:
+        """Fill the form from a study folder, a study file or a shipped study."""
+        path = paths.absolute(source)
+        if folders.is_study(path):
+            keys, folder = driving.keys_in(path), path
+        else:
+            keys = Study.load(source).given()
+            folder = Path("results", path.stem).absolute()
+        self.form.show(keys)
+        self.folder.value = driving.short_name(folder)
+        self.source.value = ""
+        self.message.value = html(
+            f"Opened {driving.short_name(path) if path.exists() else source}."
+        )
 
-    def start(self) -> str:
-        """Run the study in a process of its own, which outlives this kernel."""
-        saved = self.save()
-        name = self.name.value.strip()
-        folder = folders.claim(Path("results", name))
-        if is_driven(folder):
-            raise InputError(f"{folder} is running already")
-        ddlbench = [sys.executable, "-P", "-m", "ddlbench"]
-        with (folder / "driver.log").open("a") as log:
-            driver = subprocess.Popen(
-                [*ddlbench, "run", f"{name}.yaml", "--out", str(folder)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        self._on_start(folder, driver)
-        return f"{saved} Started in {folder}."
+    def save(self) -> None:
+        """Write the study to a file that has the folder's name."""
+        file = Path(f"{self._folder().name}.yaml").absolute()
+        text = Study(**self.form.keys()).to_yaml()
 
-    def _show_outcome_of(self, action: Callable[[], str]) -> None:
-        try:
-            self.message.value = html(action())
-        except (InputError, OSError) as error:
-            self.message.value = html(one_line(error))
+        def write() -> None:
+            records.write_text(file, text)
+            self.message.value = html(f"Saved {file.name}.")
+
+        if file.exists() and file.read_bytes() != text.encode():
+            question = f"{file.name} already exists, and holds something else."
+            self.question.ask([question], {f"Replace {file.name}": write})
+        else:
+            write()
+
+    def start(self) -> None:
+        study = Study(**self.form.keys())
+        folder = self._folder()
+        earlier = driving.text_in(folder) if folders.is_study(folder) else None
+        runs = outcomes.brief(folder) if folders.is_study(folder) else []
+        if (earlier is None and not runs) or lock.is_driven(folder):
+            self._start(study, folder, earlier)
+            return
+        changes = _changes(driving.keys_in(folder) if earlier else {}, study.given())
+        if not changes and not runs:
+            self._start(study, folder, earlier)
+            return
+        holds = f"{driving.short_name(folder)} holds {'another' if changes else 'this'} study"
+        question = [
+            f"{holds} ({outcomes.tally(runs)}). {changes}",
+            "In that folder, finished runs are used again if their settings, model and data are "
+            "the same. The others stay on disk, but leave the report.",
+        ]
+        new_folder = driving.unused_name(folder)
+        in_place = "Change that study" if changes else "Continue that study"
+        answers = {
+            f"Start in {new_folder.name}": partial(self._start, study, new_folder, None),
+            in_place: partial(self._start, study, folder, earlier),
+        }
+        self.question.ask(question, answers)
+
+    def _start(self, study: Study, folder: Path, replacing: str | None) -> None:
+        driving.start(study, folder, replacing)
+        self.folder.value = driving.short_name(folder)
+        self._on_start(folder)
+
+    def _folder(self) -> Path:
+        if not self.folder.value.strip():
+            raise InputError("name a folder for the study, as in results/my-study")
+        return paths.storable(self.folder.value.strip())
+
+    def _open_source(self) -> None:
+        if not self.source.value.strip():
+            raise InputError("choose or type what to open, in the box beside Open")
+        self.open(self.source.value.strip())
+
+    def _on_change(self, *_: object) -> None:
+        """A question or a message was about the form as it was."""
+        self.question.withdraw()
+        self.message.value = ""
+        self._refresher.ask()
+
+    def _plan_again(self) -> None:
+        self._requests += 1
+        self._refresher.ask()
 
     def _show_plan(self) -> None:
-        study = self.study()
-        self.plan.value = html("Planning...")
-        plan = workflow.plan_study(study)
-        jobs = jobs_of(plan, plan.to_do(None))
-        heading = Text(f"The plan: {len(plan.runs):,} runs in {len(jobs):,} jobs", "h4")
-        cost = [overview.cost_bound(jobs)] if plan.site.enforces_time_limits else []
-        self.plan.value = html(heading, *cost, *overview.datasets(plan), *overview.runs(plan))
+        keys, folder = self.form.keys(), self._folder()
+        wanted = (keys, folder, self._requests)
+        if self._planning is None or wanted != self._planned_for or self._planning.is_outdated():
+            self._stop_planning()
+            self.plan.value = html(Text("Planning...", "h4"))
+            self._planning = Planning(keys, folder, driving.working_folder(folder))
+            self._planned_for = wanted
+        planning = self._planning
+        planning.follow()
+        if planned := planning.planned:
+            self.plan.value = html(*planned.parts, kind="problem" if planned.is_error else "plain")
+        elif (seconds := time.monotonic() - planning.began_at) > _SLOW_SECONDS:
+            place = [f"Your code is at {planning.place}."] if planning.place else []
+            self.plan.value = html(Text(f"Planning, for {seconds:.0f} s so far", "h4"), *place)
+
+    def _show_error(self, error: Exception) -> None:
+        self._stop_planning()
+        self.plan.value = problem(error)
+
+    def _stop_planning(self) -> None:
+        planning, self._planning = self._planning, None
+        if planning:
+            planning.stop()
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> str:
+    """As in "Yours changes workers from 2 to 4." It is empty if the studies are the same."""
+    # `ddlbench run` stores the implementations even if the study did not name them.
+    default = {options.IMPLEMENTATIONS.name: options.IMPLEMENTATIONS.default}
+    before, after = default | before, default | after
+    changes = [
+        f"{key} from {before.get(key, 'the default')} to {after.get(key, 'the default')}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]
+    if len(changes) > _MOST_CHANGES_LISTED:
+        changes[_MOST_CHANGES_LISTED:] = ["more"]
+    return f"Yours changes {'; '.join(changes)}." if changes else ""

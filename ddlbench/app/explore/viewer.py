@@ -1,232 +1,224 @@
-"""The Watch tab: a study folder's runs, charts and logs, kept current while the study runs."""
+"""The Watch tab: what a study is doing and what it has found, kept current whoever runs it."""
 
 import math
-import subprocess
 import threading
 import time
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 
 import ipywidgets as widgets
 
-from ddlbench.analysis import outcomes, results
-from ddlbench.analysis.report import CHART
-from ddlbench.analysis.results import StoredRun
-from ddlbench.analysis.sections import live_figures
-from ddlbench.analysis.tables import Table, Text, figure
-from ddlbench.app.explore.background import STYLE, Refresher, html
-from ddlbench.app.status import unrecorded_outcomes
+from ddlbench.analysis import outcomes
+from ddlbench.analysis.tables import Text
+from ddlbench.app import cancelling
+from ddlbench.app.explore import driving, panes
+from ddlbench.app.explore.background import Refresher
+from ddlbench.app.explore.display import button, html, problem, row
+from ddlbench.app.explore.state import Observer, Phase, State
 from ddlbench.core import paths, records
-from ddlbench.core.lock import is_driven
-from ddlbench.core.outcomes import Outcome
-from ddlbench.launch.queue import Queue
 
-FILTERS = ("status", "implementation", "model", "dataset")
-MOST_RUNS_SHOWN = 200
-MOST_LOGS_SHOWN = 9
-LOG_BYTES_SHOWN = 8000
-#: While no driver is following the jobs, the scheduler is asked about them this often.
-SCHEDULER_SECONDS = 30
+_ANSWER, _RUNS = 0, 2
+#: The folders around the notebook are searched for studies this often.
+_SEARCH_SECONDS = 10
 
 
 class Viewer:
-    def __init__(self) -> None:
-        wide = widgets.Layout(width="40em")
-        wrapping = widgets.Layout(flex_flow="row wrap")
-        self.study = widgets.Combobox(
-            description="study folder",
-            placeholder="choose one, or type a path",
-            options=_nearby_studies(),
-            style=STYLE,
-            layout=wide,
+    def __init__(self, on_edit: Callable[[Path], None]) -> None:
+        #: The folder that is being watched.
+        self._observer: Observer | None = None
+        self._state: State | None = None
+        self._drawn_folder: Path | None = None
+        self._nearby: list[Path] = []
+        self._searched_at = -math.inf
+        self._being_cancelled: set[Path] = set()
+        #: The kernel's thread and the refresher's both change which folder is shown.
+        self._choice_lock = threading.RLock()
+        self._is_menu_changing = False
+        # Drawing can take seconds, in which the state should not stand still.
+        self._state_refresher = Refresher(self._show_state, self._show_state_error, seconds=1)
+        self._pane_refresher = Refresher(self._show_pane, self._show_pane_error, seconds=2)
+
+        self.message = widgets.HTML()
+        self.study = widgets.Dropdown(
+            description="study",
+            style={"description_width": "3em"},
+            layout=widgets.Layout(flex="1", width="16em"),
         )
-        self.filters = {
-            key: widgets.Dropdown(options=["all"], description=key, style=STYLE) for key in FILTERS
-        }
-        self.run = widgets.Dropdown(
-            options=[("", "")], description="log of", style=STYLE, layout=wide
+        self.path = widgets.Text(
+            placeholder="or type its path, then Enter",
+            continuous_update=False,
+            layout=widgets.Layout(flex="1", width="12em"),
         )
-        self.cancel_button = widgets.Button(description="Cancel", icon="stop", disabled=True)
+        self.study.observe(self._on_choice, "value")
+        self.path.observe(self._on_path, "value")
+        self.cancel_button = button("Cancel", "stop", self.cancel, self.message)
+        self.resume_button = button("Resume", "play", self.resume, self.message)
+        self.edit_button = button(
+            "Open in Design", "edit", lambda: on_edit(self._folder()), self.message
+        )
         self.state = widgets.HTML()
-        self.table = widgets.HTML()
-        self.log = widgets.HTML()
-        self.charts = widgets.Output()
-
-        #: The status and the length of the curve of each run, when the charts were last drawn.
-        self._drawn: list[tuple[Path, str, int]] | None = None
-        self._asked_scheduler_at = -math.inf
-        #: The last driver that was started from this notebook, and its folder.
-        self._driver: subprocess.Popen | None = None
-        self._driver_folder: Path | None = None
-        #: What the scheduler has said about jobs that the folder still lists as open.
-        self._ended_tokens: set[str] = set()
-        self._unrecorded: dict[Path, Outcome] = {}
-        self._folder_being_cancelled: Path | None = None
-
-        self.refresher = Refresher(self._refresh, self.state)
-        for control in (self.study, self.run, *self.filters.values()):
-            control.observe(self.refresher.ask, "value")
-        self.cancel_button.on_click(lambda _: threading.Thread(target=self._cancel).start())
-        top = widgets.Box([self.study, self.cancel_button], layout=wrapping)
-        filters = widgets.Box(list(self.filters.values()), layout=wrapping)
+        self.progress = widgets.IntProgress(layout=widgets.Layout(width="99%"))
+        self.panes: dict[str, panes.Pane] = {
+            "Answer": panes.answer_pane(),
+            "Charts": panes.charts_pane(),
+            "Runs and logs": panes.RunsPane(self._pane_refresher.ask),
+            "Report": panes.ReportPane(),
+        }
+        self.pane_error = widgets.HTML()
+        self.tabs = widgets.Tab([pane.box for pane in self.panes.values()], titles=list(self.panes))
+        self.tabs.observe(self._pane_refresher.ask, "selected_index")
+        # The second half of a double click on Start must not land on Cancel.
+        top = row([self.cancel_button, self.resume_button, self.edit_button, self.study, self.path])
         self.box = widgets.VBox(
-            [top, self.state, filters, self.table, self.run, self.log, self.charts]
+            [top, self.message, self.state, self.progress, self.pane_error, self.tabs]
         )
+        self._show_no_study(html())
 
-    def follow(self, folder: Path, driver: subprocess.Popen) -> None:
-        self._driver = driver
-        self._driver_folder = folder
-        self.study.options = _nearby_studies()
-        self.study.value = str(folder)
-        self.refresher.ask()
+    def set_shown(self, is_shown: bool) -> None:
+        self._state_refresher.set_active(is_shown)
+        self._pane_refresher.set_active(is_shown)
+
+    def close(self) -> None:
+        self._state_refresher.close()
+        self._pane_refresher.close()
+
+    def watch(self, folder: Path) -> None:
+        with self._choice_lock:
+            if self._observer is None or self._observer.folder != folder:
+                self._observer = Observer(folder)
+                self.message.value = ""
+                self._show_no_study(html("Reading..."))
+            self._offer_studies()
+        self._state_refresher.ask()
+
+    def resume(self) -> None:
+        driving.resume(self._folder())
+        self._state_refresher.ask()
+
+    def cancel(self) -> None:
+        """This takes as long as the jobs take to end, so it is done on a thread."""
+        folder = self._folder()
+
+        def work() -> None:
+            try:
+                cancelling.cancel(folder, "cancelled in JupyterLab")
+            except Exception as error:
+                self.message.value = problem(error)
+            finally:
+                self._being_cancelled.discard(folder)
+                self._state_refresher.ask()
+
+        if folder not in self._being_cancelled:
+            self._being_cancelled.add(folder)
+            self._state_refresher.ask()
+            threading.Thread(target=work).start()
 
     def _folder(self) -> Path:
-        return paths.absolute(self.study.value)
+        assert self._observer  # Until there is one, the buttons are disabled.
+        return self._observer.folder
 
-    def _driver_of(self, folder: Path) -> subprocess.Popen | None:
-        return self._driver if folder == self._driver_folder else None
+    def _on_choice(self, change: dict[str, str]) -> None:
+        with self._choice_lock:
+            if not self._is_menu_changing and change["new"]:
+                self.watch(Path(change["new"]))
 
-    def _cancel(self) -> None:
-        folder = self._folder_being_cancelled = self._folder()
-        try:
-            # A driver that is still preparing would submit its jobs afterwards.
-            if driver := self._driver_of(folder):
-                driver.terminate()
-                driver.wait()
-            Queue(folder).cancel("cancelled in JupyterLab")
-        finally:
-            self._folder_being_cancelled = None
-            self.refresher.ask()
+    def _on_path(self, *_: object) -> None:
+        if typed := self.path.value.strip():
+            self.path.value = ""
+            try:
+                self.watch(paths.absolute(typed))
+            except (ValueError, OSError) as error:
+                self.message.value = problem(error)
 
-    def _refresh(self) -> bool:
-        """Show the folder as it is now. Returns whether the study is still running."""
-        if not self.study.value.strip():
-            return False
-        folder = self._folder()
-        is_running = self._is_running(folder)
-        self.cancel_button.disabled = not is_running or self._folder_being_cancelled == folder
-        runs = [self._as_known(run) for run in results.stored_runs(folder)]
-        driver_output = _tail(folder / "driver.log") if self._driver_of(folder) else ""
-        last_line = driver_output.strip().splitlines()[-1:]
-        self.state.value = html(Text(outcomes.tally(runs), "h4"), *last_line)
-        chosen = self._filtered(runs)
-        self._show_table(chosen)
-        self._show_log(chosen)
-        self._draw(chosen)
-        return is_running
+    def _offer_studies(self) -> None:
+        """If none has been chosen, the latest is watched."""
+        if time.monotonic() - self._searched_at > _SEARCH_SECONDS:
+            self._nearby = driving.nearby_studies()
+            self._searched_at = time.monotonic()
+        nearby = self._nearby
+        with self._choice_lock:
+            if self._observer is None:
+                if not nearby:
+                    return
+                self._observer = Observer(nearby[0])
+            chosen = self._observer.folder
+            options = sorted({(driving.short_name(it), str(it)) for it in (chosen, *nearby)})
+            # A menu that is given options chooses the first, which is not the user's choice.
+            self._is_menu_changing = True
+            try:
+                if list(self.study.options) != options:
+                    self.study.options = options
+                self.study.value = str(chosen)
+            finally:
+                self._is_menu_changing = False
 
-    def _is_running(self, folder: Path) -> bool:
-        queue = Queue(folder)
-        driver = self._driver_of(folder)
-        if (driver and driver.poll() is None) or is_driven(folder):
-            self._unrecorded.clear()
-            return True
-        if time.monotonic() - self._asked_scheduler_at > SCHEDULER_SECONDS:
-            self._asked_scheduler_at = time.monotonic()
-            tokens = {job.token for job in queue.jobs}
-            ended = unrecorded_outcomes(queue)
-            self._unrecorded = {folder / path: outcome for path, outcome in ended.items()}
-            self._ended_tokens |= tokens - {job.token for job in queue.jobs}
-        return any(job.token not in self._ended_tokens for job in queue.jobs)
+    def _show_state(self) -> None:
+        self._offer_studies()
+        observer = self._observer
+        if observer is None:
+            hint = "There is no study here yet. Start one under Design, or type a folder's path."
+            self._show_no_study(html(hint))
+            return
+        # This is noted first, because the folder may change while it is being read.
+        is_cancelling = observer.folder in self._being_cancelled
+        state = observer.state()
+        with self._choice_lock:
+            if observer is self._observer:
+                self._show(state, is_cancelling)
 
-    def _as_known(self, run: StoredRun) -> StoredRun:
-        """Only a driver records how a job has ended, so the folder may not say so yet."""
-        known = self._unrecorded.get(run.task_folder)
-        return replace(run, outcome=run.outcome | known) if known and not run.is_finished else run
+    def _show(self, state: State, is_cancelling: bool) -> None:
+        before, self._state = self._state, state
+        heading = "Cancelling" if is_cancelling else state.phase.value
+        if state.runs:
+            heading += f". {outcomes.tally(state.runs)}"
+        error = html(Text(state.error, "pre"), kind="problem") if state.error else ""
+        details = [] if is_cancelling else state.details
+        self.state.value = html(Text(heading, "h4"), *details) + error
+        ended = sum(run["status"] not in ("pending", "running", "cancelled") for run in state.runs)
+        self.progress.max = max(len(state.runs), 1)
+        self.progress.value = ended
+        self.progress.layout.display = None if state.phase.is_active and state.runs else "none"
+        self.tabs.layout.display = None
+        self.cancel_button.disabled = is_cancelling or not state.phase.is_active
+        self.resume_button.disabled = is_cancelling or not state.can_resume
+        self.edit_button.disabled = False
+        self._choose_pane(before, state)
+        if before is None or before.phase != state.phase:
+            self._pane_refresher.ask()
 
-    def _filtered(self, runs: list[StoredRun]) -> list[StoredRun]:
-        """Offer these runs' values in the menus, and return the runs that the menus let through."""
-        rows = [_row(run) for run in runs]
-        for key, menu in self.filters.items():
-            names = ["all", *sorted({str(row[key]) for row in rows})]
-            _offer(menu, [(name, name) for name in names])
-        return [
-            run
-            for run, row in zip(runs, rows, strict=True)
-            if all(menu.value in ("all", row[key]) for key, menu in self.filters.items())
-        ]
+    def _choose_pane(self, before: State | None, state: State) -> None:
+        """The runs are shown until there is an answer. Any other pane was the user's choice."""
+        has_results = any(run["status"] in records.FINISHED for run in state.runs)
+        has_answer = state.phase is Phase.FINISHED and has_results
+        if before is None:
+            self.tabs.selected_index = _ANSWER if has_answer else _RUNS
+        elif has_answer and before.phase.is_active and self.tabs.selected_index == _RUNS:
+            self.tabs.selected_index = _ANSWER
 
-    def _show_table(self, runs: list[StoredRun]) -> None:
-        table = Table([_row(run) for run in runs[:MOST_RUNS_SHOWN]])
-        if len(runs) > MOST_RUNS_SHOWN:
-            self.table.value = html(f"The first {MOST_RUNS_SHOWN} of {len(runs):,}.", table)
-        else:
-            self.table.value = html(table)
+    def _show_state_error(self, error: Exception) -> None:
+        self._show_no_study(problem(error))
+        # A study whose records cannot be read may still have jobs to stop.
+        if self._observer:
+            self.cancel_button.disabled = not driving.may_be_running(self._observer.folder)
 
-    def _show_log(self, runs: list[StoredRun]) -> None:
-        started = [run for run in runs if run.status != "pending"]
-        started.sort(key=lambda run: run.status == "ok")  # Runs with a problem come first.
-        options = [(f"{run.task.id} ({run.status})", run.task.id) for run in started]
-        _offer(self.run, [("", ""), *options[:MOST_RUNS_SHOWN]])
-        chosen = next((run for run in started if run.task.id == self.run.value), None)
-        self.log.value = html(*_logs(chosen)) if chosen else html()
+    def _show_no_study(self, text: str) -> None:
+        self._state = None
+        self.state.value = text
+        self.pane_error.value = ""
+        self.progress.layout.display = self.tabs.layout.display = "none"
+        for control in (self.cancel_button, self.resume_button, self.edit_button):
+            control.disabled = True
 
-    def _draw(self, runs: list[StoredRun]) -> None:
-        """Draw only when there is news, because it undoes what the reader picked on the charts."""
-        progress = [(run.curve_file, run.status, _size(run.curve_file)) for run in runs]
-        if progress != self._drawn:
-            self._drawn = progress
-            self.charts.outputs = tuple(
-                {"output_type": "display_data", "data": {CHART: chart.to_dict()}, "metadata": {}}
-                for chart in live_figures(runs)
-            )
+    def _show_pane(self) -> None:
+        state = self._state
+        folder = state.folder if state else None
+        if folder != self._drawn_folder:
+            self._drawn_folder = folder
+            for pane in self.panes.values():
+                pane.clear()
+        if state:
+            list(self.panes.values())[self.tabs.selected_index].show(state)
+            self.pane_error.value = ""
 
-
-def _nearby_studies() -> list[str]:
-    """The latest comes first. A notebook runs in its own folder, so the parent is searched too."""
-    plans = {
-        plan
-        for top in (Path.cwd(), Path.cwd().parent)
-        for pattern in ("*/plan.json", "results/*/plan.json")
-        for plan in top.glob(pattern)
-    }
-    return [str(plan.parent) for plan in sorted(plans, key=lambda plan: -plan.stat().st_mtime)]
-
-
-def _offer(menu: widgets.Dropdown, options: list[tuple[str, str]]) -> None:
-    """Give a menu these labels and values. Its choice is kept if it is among them."""
-    if list(menu.options) != options:
-        chosen = menu.value
-        values = [value for _, value in options]
-        menu.options = options
-        menu.value = chosen if chosen in values else values[0]
-
-
-def _row(run: StoredRun) -> dict[str, str | int | None]:
-    rate = run.outcome.get("samples_per_second")
-    accuracy = run.outcome.get("accuracy")
-    return {
-        "implementation": run.config.implementation,
-        "workers": run.config.workers,
-        "model": run.model,
-        "dataset": run.dataset,
-        "repeat": run.task.repeat,
-        "status": run.status,
-        "samples/s": figure(rate) if rate else None,
-        "accuracy": None if accuracy is None else f"{accuracy:.1%}",
-        "reason": run.reason,
-    }
-
-
-def _logs(run: StoredRun) -> list[Text]:
-    """The ends of the logs of a run's last attempt, and of any job log that its reason names."""
-    attempt = run.task_folder / "logs" / f"attempt{records.attempts(run.task_folder)}"
-    files = sorted(attempt.glob("*.log"))[:MOST_LOGS_SHOWN]
-    files += [log for log in run.study_folder.glob("jobs/*.log") if log.name in (run.reason or "")]
-    parts = []
-    for file in files:
-        if text := _tail(file):
-            parts += [Text(file.name, "h5"), Text(text, "pre")]
-    return parts or [Text(run.reason or "Its logs are empty.")]
-
-
-def _size(file: Path) -> int:
-    return file.stat().st_size if file.exists() else 0
-
-
-def _tail(file: Path) -> str:
-    if not file.exists():
-        return ""
-    with file.open("rb") as stream:
-        stream.seek(max(_size(file) - LOG_BYTES_SHOWN, 0))
-        return stream.read().decode(errors="replace")
+    def _show_pane_error(self, error: Exception) -> None:
+        self.pane_error.value = problem(error)
