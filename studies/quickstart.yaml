@@ -5,6 +5,7 @@ datasets: mnist-5k
 models: lenet-wide
 workers: 2  # pytorch always has one.
 device: cpu
+microbatches: 4  # for gpipe
 epochs: 3
 target: 0.93
 repeats: auto
