@@ -20,9 +20,14 @@ TARGET_BYTES = 400e6
 HELD_SECONDS = 20
 #: Changes to the quickstart. Its jobs are held, unless they name another site.
 STUDIES = {
-    "three short runs, until they end": ["site=slurm", "implementations=pytorch", "steps=5"],
+    "three short runs, until they end": [
+        "site=slurm",
+        "implementations=pytorch",
+        "steps=5",
+        "repeats=3",
+    ],
     "the quickstart": [],
-    "the same with 9,000 runs": ["repeats=1000", "pack=true"],
+    "the same with 9,000 runs": ["repeats=1800", "pack=true"],
     "the same with resnet50 and vit_b_16 on synthetic ImageNet": [
         "models=resnet50,vit_b_16",
         "datasets=imagenet",

@@ -53,11 +53,12 @@ def _recommendation(answer: Answer, best: EstimateRow) -> str:
     if len(answer.contenders) == 1:
         opening = f"Only {name} can be ranked."
     rate = f"{figure(answer.workload.row(best.configuration, RATE).value)} samples/s"
-    speed = f"It runs at {rate}"
+    speed, afterword = f"It runs at {rate}", ""
     if answer.measure == TIME_TO_TARGET:
-        speed = f"It reaches {goal_of(answer)} in {figure(best.value)} s, at {rate}"
+        speed = f"It reaches {goal_of(answer)} in {figure(best.value)} s"
+        afterword = f" Its throughput is {rate}."
     if not (nearest := answer.nearest_rival):
-        return f"{opening} {speed}."
+        return f"{opening} {speed}.{afterword}"
 
     rival, lead = nearest
     text = f"{opening} {speed}, which is {with_interval(lead.ratio)} times as fast as "
@@ -67,7 +68,7 @@ def _recommendation(answer: Answer, best: EstimateRow) -> str:
     if speed_up.estimate and best.reference not in (best.configuration, rival.configuration):
         baseline = answer.workload.row(best.reference or 0, RATE).label.name
         text += f", and {with_interval(speed_up.estimate)} times as fast as {baseline}"
-    return f"{text}."
+    return f"{text}.{afterword}"
 
 
 def _certainty(answer: Answer) -> str:

@@ -137,7 +137,7 @@ def draw(
         layers.insert(0, ideal.mark_line(color="#999999", strokeDash=[4, 4], strokeWidth=1))
         remarks.append("The dashed line is ideal scaling.")
     if any(row.get("note") for row in rows):
-        remarks.append("Points that no line joins get no scaling verdict.")
+        remarks.append("Some points are not ranked; their tooltips say why.")
     subtitle = joined(subtitle, joined(*remarks, separator=" "), separator="\n")
     # Panels that stand side by side are there to be compared, so they share their y axis.
     shared_axis: Literal["y"] | None = "y" if columns > 1 else None

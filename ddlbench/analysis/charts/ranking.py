@@ -79,14 +79,17 @@ def _draw(rows: list[ChartRow]) -> Figure:
     band = leader.transform_calculate(
         least="100 / (1 + datum.margin)", most="100 * (1 + datum.margin)"
     )
-    intervals = base.transform_filter("isValid(datum.low)")
-    intervals = intervals.transform_calculate(end=f"min(datum.high, {_AXIS_LIMIT})")
+    # The first layer that has names decides their order, so it must have the leader's too.
+    intervals = base.transform_calculate(
+        start="isValid(datum.low) ? datum.low : datum.value",
+        end=f"isValid(datum.high) ? min(datum.high, {_AXIS_LIMIT}) : datum.value",
+    )
     tooltip = [*estimate_tooltip(_X), "measured:N", "verdict:N"]
     layers = [
         band.mark_rect(color="#e8e8e8").encode(x=alt.X("least:Q", title=_X), x2="most:Q"),
         leader.mark_rule(color="#999999").encode(x=alt.X("value:Q", title=_X)),
         intervals.mark_rule(strokeWidth=2).encode(
-            x=alt.X("low:Q", title=_X), x2="end:Q", color=colour
+            x=alt.X("start:Q", title=_X), x2="end:Q", color=colour
         ),
         # The dots lie on top, or else their intervals would hide them from the pointer.
         base.mark_point(filled=True, size=80, opacity=1).encode(
