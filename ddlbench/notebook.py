@@ -14,7 +14,7 @@ from ddlbench.analysis.tables import Table, Text
 from ddlbench.app import kernel, model_summary, overview, workflow
 from ddlbench.app.kernel import SHARED_KERNEL
 from ddlbench.app.notebooks import places, selection
-from ddlbench.app.notebooks.parameters import Namespace, from_values, read
+from ddlbench.app.notebooks.parameters import Namespace, from_values, read, with_headings
 from ddlbench.app.notebooks.selection import Selection
 from ddlbench.app.workflow import profile
 from ddlbench.app.workflow import verify as check
@@ -58,6 +58,7 @@ def choose_study(namespace: Namespace) -> Selection:
     implementations, datasets or models are a whole study. Other parameters modify the study stored
     in `out`. If there is none, they modify the quickstart.
     """
+    namespace = with_headings(namespace)
     return _shown(selection.first(namespace), namespace)
 
 

@@ -70,7 +70,7 @@ def test_a_winner_with_its_lead_its_certainty_its_learning_and_the_left_out(add,
     for words in (
         "Use ddp on 2 workers. It reaches 90% accuracy in 142 s",
         "times as fast as horovod on 2 workers, and 1.80 (",
-        "faster than each of the 2 others in the ranking, with 95% confidence, from 9 launches",
+        "faster than each of its 2 rivals, with 95% confidence, from 9 launches",
         "It learns as well: its final accuracy is 95.8%, against 96.0% for pytorch on 1 worker",
         "fsdp on 2 workers (out of memory: why)",
     ):
@@ -114,6 +114,33 @@ def test_repeats_that_are_lost_stay_in_the_denominator(add, answers, tmp_path, s
     assert "ddp" not in [row.implementation for row in analysis.tables.rows(TIME_TO_TARGET)]
     shown = repr(analysis.figures() + analysis.findings())
     assert "1 of 3 reached" in shown and "2.62" not in shown
+
+
+def test_a_failed_repeat_keeps_the_answer_open_if_the_others_reach_the_target_first(add, answers):
+    add("pytorch", 1, 100)
+    add("horovod", 2, 600)
+    add("ddp", 2, 550, each(seconds_to_target=3) | {2: ended("failed")})
+    (answer,) = answers()
+    assert gist(answer) == ("undecided", "horovod", 2) and "ddp on 2 workers may" in answer["text"]
+
+
+def test_without_pytorch_the_best_score_is_the_reference_and_proves_nothing(add, answers):
+    add("ddp", 2, 200, each(score=0.3), target=None)
+    add("pipedream", 2, 100, each(score=0.94, **TWO_STAGES), target=None)
+    (answer,) = answers()
+    assert (answer["implementation"], answer["learning"]["verdict"]) == (
+        "pipedream",
+        "not measured",
+    )
+    assert "learns worse than pipedream" in answer["text"] and "stale weights" in answer["text"]
+
+
+def test_reaching_the_target_and_then_diverging_gives_no_time_and_no_praise(add, tmp_path):
+    add("pytorch", 1, 100)
+    add("ddp", 2, 200, {1: {"status": "diverged"}})
+    analysis = Analysis(tmp_path)
+    shown = repr(analysis.figures() + analysis.findings())
+    assert "2 of 3 reached" in shown and "pays off" not in shown
 
 
 def test_what_misses_the_target_once_is_left_out_however_fast(add, answers):

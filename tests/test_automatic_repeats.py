@@ -88,7 +88,8 @@ def test_the_budget_is_kept_and_raising_it_goes_on(keys, tmp_path):
     plan = pretend_to_go_on(keys | {"budget": 1799}, tmp_path)
     assert launches(tmp_path) == {"ddp": 3, "allreduce": 3, "pytorch": 2}
     assert rounds.spent_seconds(plan, tmp_path) == 1400
-    assert "undecided" in words(tmp_path) and "budget does not allow" in words(tmp_path)
+    assert "undecided" in words(tmp_path)
+    assert "23.3 min of its 30 min of device time are spent" in words(tmp_path)
     pretend_to_go_on(keys | {"budget": "10h"}, tmp_path)
     assert "Use ddp" in words(tmp_path) and "budget" not in words(tmp_path)
 
@@ -129,7 +130,7 @@ def test_it_stops_if_new_runs_would_not_be_pooled_with_the_old(keys, tmp_path):
         ({"repeats": 0}, "repeats"),
         ({"margin": 5}, "write it as 5% or 0.05"),
         ({"margin": 0}, "between 0 and 1"),
-        ({"budget": "plenty"}, "budget"),
+        ({"budget": "1h30m"}, "write a time such as 20h"),
     ],
 )
 def test_bad_keys_are_refused(changes, message):

@@ -235,6 +235,12 @@ def test_reaching_the_target_much_later_is_a_regression(old, new):
     assert verdicts(old, new) == {"time to target": "regression"}
 
 
+def test_reaching_the_target_later_in_every_repeat_cannot_pass(old, new):
+    add(old, [{"seconds_to_target": 0.71}] * 3)
+    add(new, [{"seconds_to_target": seconds} for seconds in (1.0, 1.3, 0.9)])
+    assert verdicts(old, new) == {"time to target": "inconclusive"}
+
+
 @pytest.mark.parametrize(
     ("before", "after", "verdict"),
     [

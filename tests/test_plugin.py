@@ -140,7 +140,7 @@ def test_implementations_may_share_an_option_but_not_only_its_name(add):
 def test_advice_has_a_row_for_each_value_and_follows_the_cost_model(installed, tmp_path):
     invented_study(tmp_path, "chunked", [{"chunks": 1}, {"chunks": 9}])
     done = ddlbench("advise", tmp_path, env=installed)
-    rows = re.findall(r"^\d +(\w+(?: \(.*?\))?) .*? ~(\S+) +~(\S+)", done.stdout, re.MULTILINE)
+    rows = re.findall(r"^\d +(\w+(?: \(.*?\))?) .*? ~(\S+) .*? ~(\S+)", done.stdout, re.MULTILINE)
     # A step has 0.6 s of passes, 0.4 s on the wire, 0.12 s of copying, and 0.05 s per chunk.
     # That makes 1.17 s and 1.57 s for 64 samples. The baseline holds 40 MiB each of weights,
     # momentum and gradients, and 10 MiB for the layer at work. The flat copy is 40 MiB more.

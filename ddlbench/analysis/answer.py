@@ -6,8 +6,9 @@ answer_text.py puts it into words, and answer_file.py into answer.json.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from statistics import geometric_mean
 
-from ddlbench.analysis import labels, learning
+from ddlbench.analysis import labels, learning, phrases
 from ddlbench.analysis.contrasts import Sample
 from ddlbench.analysis.decision import EQUIVALENT, UNDECIDED, Decision, Lead
 from ddlbench.analysis.estimates import RATE, SCORE, TIME_TO_TARGET, EstimateRow, rows_in
@@ -26,7 +27,7 @@ class LeftOut:
     name: str
     run: StoredRun
     reason: str
-    #: Whether it is ahead of the ranked ones in the repeats that it has.
+    #: Whether its finished repeats have a higher throughput than any ranked configuration.
     is_ahead: bool = False
     #: Whether running the study again could yet make it the answer.
     may_yet_win: bool = False
@@ -129,6 +130,7 @@ def _answer(workload: ResultTables, repeating: Repeating) -> Answer:
     for row in workload.configurations:
         if reason := reasons.get(row.configuration):
             is_ahead = row.value > best_rate
+            is_promising = _is_promising(workload, row, contenders, repeating.margin)
             left_out.append(
                 LeftOut(
                     name=row.label.name,
@@ -136,7 +138,7 @@ def _answer(workload: ResultTables, repeating: Repeating) -> Answer:
                     reason=reason,
                     is_ahead=is_ahead and bool(contenders),
                     # A time-out speaks against a configuration. A crash may have been bad luck.
-                    may_yet_win=is_ahead and set(row.lost) == {"failed"},
+                    may_yet_win=is_promising and set(row.lost) == {"failed"},
                 )
             )
     return Answer(
@@ -149,6 +151,18 @@ def _answer(workload: ResultTables, repeating: Repeating) -> Answer:
         workload=workload,
         left_out=left_out,
     )
+
+
+def _is_promising(
+    workload: ResultTables, rate: EstimateRow, contenders: list[EstimateRow], margin: float
+) -> bool:
+    """Whether its finished repeats are ahead of the contenders, or within the margin of them."""
+    times = workload.row(rate.configuration, TIME_TO_TARGET).observations
+    if contenders and contenders[0].measure == TIME_TO_TARGET:
+        shortest = min(row.value for row in contenders)
+        return bool(times) and geometric_mean(times) < shortest * (1 + margin)
+    highest = max((row.value for row in contenders), default=0)
+    return bool(times) or rate.value * (1 + margin) > highest
 
 
 def _speeds(row: EstimateRow) -> Sample:
@@ -213,7 +227,8 @@ def _missing(configurations: list[list[StoredRun]], others: list[EstimateRow]) -
         settings = labels.describe(config, differing[config.implementation, config.workers])
         series = labels.bracketed(config.implementation, settings)
         is_unfinished = run.status in UNFINISHED
-        reason = labels.joined(run.status.replace("_", " "), run.reason, separator=": ")
+        detail = None if run.reason == phrases.LEFT_OUT else run.reason
+        reason = labels.joined(run.status.replace("_", " "), detail, separator=": ")
         entries.append(
             LeftOut(
                 name=f"{series} on {labels.counted(config.workers, 'worker')}",

@@ -1,5 +1,6 @@
 """The answer in words, for the top of the report and the end of the terminal's output."""
 
+import math
 from collections.abc import Sequence
 
 from ddlbench.analysis import learning
@@ -15,6 +16,8 @@ from ddlbench.core.options import TRAINING
 MOST_IN_WORDS = 4
 _MOST_REASONS_LISTED = 6
 _LONGEST_REASON = 160
+#: Two scores that differ by less than this share are the same.
+_ROUNDING = 1e-4
 
 
 def section(answers: Sequence[Answer]) -> list[Text | Table]:
@@ -51,7 +54,7 @@ def _recommendation(answer: Answer, best: EstimateRow) -> str:
     name = best.label.name
     opening = f"The best so far is {name}." if answer.verdict == UNDECIDED else f"Use {name}."
     if len(answer.contenders) == 1:
-        opening = f"Only {name} can be ranked."
+        opening = f"Only {name} can be recommended."
     rate = f"{figure(answer.workload.row(best.configuration, RATE).value)} samples/s"
     speed, afterword = f"It runs at {rate}", ""
     if answer.measure == TIME_TO_TARGET:
@@ -75,7 +78,11 @@ def _certainty(answer: Answer) -> str:
     decision = answer.decision
     assert decision
     if len(answer.contenders) == 1:
-        return "Verdict: undecided, because there is nothing to compare it with."
+        text = "Verdict: undecided, because nothing else can be ranked against it."
+        has_failure = any(
+            entry.may_yet_win or entry.run.status == "failed" for entry in answer.left_out
+        )
+        return f"{text} Running the study again tries the others again." if has_failure else text
     margin = f"{100 * decision.margin:g}%"
     launches = sum(decision.contrasts.counts)
     evidence = f"with 95% confidence, from {launches:,} launches"
@@ -83,16 +90,23 @@ def _certainty(answer: Answer) -> str:
         return f"Verdict: undecided, because {listed(waiting)} may yet win. Run the study again."
     if decision.verdict == FASTER:
         rivals = len(answer.contenders) - 1
-        others = "the other" if rivals == 1 else f"each of the {rivals:,} others"
-        return f"Verdict: faster than {others} in the ranking, {evidence}."
+        others = "its one rival" if rivals == 1 else f"each of its {rivals:,} rivals"
+        return f"Verdict: faster than {others}, {evidence}."
     if decision.verdict == EQUIVALENT:
-        equals = [decision.leader, *decision.rivals(EQUIVALENT)]
-        names = listed([answer.contenders[index].label.name for index in equals])
-        text = f"Verdict: equivalent. {names} are within {margin} of the fastest, {evidence}."
-        if len({answer.contenders[index].workers for index in equals}) > 1:
-            return f"{text} So take the fewest workers."
-        return f"{text} So take whichever suits you."
-    return _why_undecided(answer, margin)
+        return f"Verdict: equivalent, {evidence}. {_equivalence(answer, margin)}"
+    equivalence = _equivalence(answer, margin) if decision.rivals(EQUIVALENT) else None
+    return joined(_why_undecided(answer, margin), equivalence, separator=" ")
+
+
+def _equivalence(answer: Answer, margin: str) -> str:
+    assert answer.decision
+    leader = answer.contenders[answer.decision.leader]
+    equals = [answer.contenders[index] for index in answer.decision.rivals(EQUIVALENT)]
+    names = listed([row.label.name for row in equals])
+    text = f"The fastest, {leader.label.name}, is within {margin} of {names}"
+    if any(row.workers != leader.workers for row in equals):
+        return f"{text}, so take the fewest workers."
+    return f"{text}, so take whichever suits you."
 
 
 def _why_undecided(answer: Answer, margin: str) -> str:
@@ -113,7 +127,7 @@ def _why_undecided(answer: Answer, margin: str) -> str:
     else:
         text += " Over 1,000 repeats would be needed; a wider margin needs fewer."
     if not answer.repeating.is_automatic:
-        return f"{text} With repeats: auto, only these are repeated."
+        return f"{text} Run the study again with repeats: auto to repeat only these."
     return joined(text, answer.repeating.why_stopped, separator=" ")
 
 
@@ -153,10 +167,12 @@ def _learning(answer: Answer, best: EstimateRow) -> str | None:
     metric = answer.run.metric
     own = _score(compared.score.value, metric)
     if compared.score.configuration == compared.reference.configuration:
-        return f"Learning: its final {metric} is {own}, and the others are judged against that."
+        return f"Learning: it is the serial program itself, and its final {metric} is {own}."
     theirs = _score(compared.reference.value, metric)
     text = f"its final {metric} is {own}, against {theirs} for {compared.reference.label.name}"
-    if compared.difference:
+    if compared.difference and _is_rounding(compared):
+        text += ". With equal seeds, their scores are the same"
+    elif compared.difference:
         is_accuracy = metric == "accuracy"
         scaled = compared.difference.times(100 if is_accuracy else 1)
         value, low, high = [f"{x:+.1f}" if is_accuracy else f"{x:+.3g}" for x in scaled]
@@ -171,16 +187,27 @@ def _learning(answer: Answer, best: EstimateRow) -> str | None:
     return f"{verdict}: {text}."
 
 
+def _is_rounding(compared: Learning) -> bool:
+    assert compared.difference
+    sizes = [abs(number) for number in compared.difference if not math.isnan(number)]
+    return max(sizes) <= _ROUNDING * abs(compared.reference.value)
+
+
 def _score(value: float, metric: str | None) -> str:
     return f"{value:.1%}" if metric == "accuracy" else figure(value)
 
 
 def _unmeasured_learning(answer: Answer, best: EstimateRow, compared: Learning) -> str:
     run = best.first_run
-    if answer.measure == TIME_TO_TARGET:
-        return "Learning: every repeat reached the target. The final scores are not compared."
+    if answer.measure == TIME_TO_TARGET and run.config.stop_at_target:
+        return "Learning: every repeat reached the target, and stopped there."
     text = "Learning was not measured; for that, set epochs or a target, on real data."
-    if run.metric:
+    if compared.score.estimate and not run.config.stop_at_target:
+        text = (
+            f"Learning: its final {run.metric} is {_score(compared.score.value, run.metric)}, and "
+            "no ranked configuration does better. There is no ranked pytorch run to compare with."
+        )
+    elif run.metric:
         text = "The final scores cannot be compared."
     if learning.is_stale(run):
         return f"{text} It computes gradients with stale weights, so it may need more steps."

@@ -149,6 +149,9 @@ def _observations(finished: pd.DataFrame) -> dict[str, dict[int, Sample]]:
     # A timed run on the CPU keeps the memory that it has freed. Only a memory run shows its need.
     is_on_gpu = finished["device"] == "cuda"
     peaks = finished["peak_memory_bytes"].where(is_on_gpu, finished["memory_run_bytes"])
+    # Reaching the target on the way to diverging is not reaching it.
+    for measure in (TIME_TO_TARGET, ENERGY_TO_TARGET):
+        columns[measure] = columns[measure].where(finished["status"] == "ok")
     columns[PEAK_MEMORY] = peaks.astype(float)
     return {measure: _samples(column, finished) for measure, column in columns.items()}
 

@@ -80,7 +80,7 @@ class Evidence:
         if (row := self.measured(favourite, RATE)) is None:
             return f"{measured} {prediction}, which has not been measured. Run it to find out."
         if row.configuration == best.configuration:
-            return f"{measured} The prediction agrees."
+            return f"{measured} The prediction favours it too."
         return f"{measured} {prediction}, but that measured {self._speed(row)}."
 
     def notes(self) -> list[str]:

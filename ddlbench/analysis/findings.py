@@ -1,5 +1,6 @@
 """What the results say about one workload beside its answer, in sentences and in one table."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,9 +23,10 @@ from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 PAYING_SHARE = 0.25
 
 
-def sentences(workload: ResultTables) -> list[str]:
+def sentences(workload: ResultTables, contenders: Sequence[EstimateRow]) -> list[str]:
+    """`contenders` are the configurations that the answer ranks."""
     candidates = [
-        _scaling(workload),
+        _scaling(workload, contenders),
         *_disturbances(workload),
         _software_differences(workload),
         _read_ahead_warning(workload),
@@ -139,11 +141,11 @@ def _growths(workload: ResultTables, series: str) -> list[_Growth]:
     ]
 
 
-def _scaling(workload: ResultTables) -> str:
+def _scaling(workload: ResultTables, contenders: Sequence[EstimateRow]) -> str:
     stopping = []
     paying = []
     unclear = []
-    for series in dict.fromkeys(row.series for row in workload.ranked):
+    for series in dict.fromkeys(row.series for row in contenders):
         growths = _growths(workload, series)
         # Workers have stopped paying off only if no larger size is shown to pay off again.
         paid = [index for index, step in enumerate(growths) if step.gain.low > step.needed_gain]
@@ -165,6 +167,11 @@ def _scaling(workload: ResultTables) -> str:
     if unclear:
         names = listed(unclear, "or")
         verdicts.append(f"The repeats cannot tell whether more workers pay off for {names}.")
+    if verdicts:
+        verdicts.append(
+            "This is about throughput alone: workers pay off if they bring a quarter of the ideal "
+            "gain."
+        )
     return " ".join(verdicts)
 
 

@@ -37,13 +37,18 @@ def is_stale(run: StoredRun) -> bool:
 
 
 def reference_of(workload: ResultTables) -> EstimateRow:
-    """The score of the ranked configuration that is most like the serial program."""
+    """The score of the serial program. If that is not ranked, the best score stands in for it."""
+    scores = [workload.row(row.configuration, SCORE) for row in workload.ranked]
+    baseline = workload.row(scores[0].reference or 0, SCORE)
+    measured = [score for score in scores if score.estimate]
+    if not measured or (baseline.implementation == BASELINE and baseline.estimate):
+        return baseline
+    return min(measured, key=lambda score: _sign_of_a_loss(score.first_run) * score.value)
 
-    def distance(row: EstimateRow) -> tuple[bool, bool, int, bool]:
-        is_other = row.implementation != BASELINE
-        return row.estimate is None, is_stale(row.first_run), row.workers, is_other
 
-    return min((workload.row(row.configuration, SCORE) for row in workload.ranked), key=distance)
+def _sign_of_a_loss(run: StoredRun) -> int:
+    assert isinstance(run.task, RunTask)
+    return -1 if run.task.data.higher_is_better else 1
 
 
 def compared(score: EstimateRow, reference: EstimateRow) -> Learning:
@@ -52,15 +57,14 @@ def compared(score: EstimateRow, reference: EstimateRow) -> Learning:
     if not (score.estimate and reference.estimate) or run.config.stop_at_target:
         return Learning(verdict=NOT_MEASURED, score=score, reference=reference)
     if score.configuration == reference.configuration:
-        return Learning(verdict=AS_WELL, score=score, reference=reference)
+        verdict = AS_WELL if score.implementation == BASELINE else NOT_MEASURED
+        return Learning(verdict=verdict, score=score, reference=reference)
     ours, theirs = _by_repeat(score), _by_repeat(reference)
     differences = [ours[repeat] - theirs[repeat] for repeat in ours if repeat in theirs]
     if not differences:
         return Learning(verdict=UNDECIDED, score=score, reference=reference)
 
-    assert isinstance(run.task, RunTask)
-    sign = -1 if run.task.data.higher_is_better else 1
-    losses = [sign * difference for difference in differences]
+    losses = [_sign_of_a_loss(run) * difference for difference in differences]
     loss = statistics.mean(losses)
     tolerance = RELATIVE_TOLERANCE * abs(reference.value)
     if run.metric == "accuracy":

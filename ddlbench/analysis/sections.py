@@ -84,7 +84,7 @@ class Analysis:
         for answer in self.answers:
             sentences = answer_text.sentences(answer) if is_spelt_out else []
             if answer.workload:
-                sentences += findings.sentences(answer.workload)
+                sentences += findings.sentences(answer.workload, answer.contenders)
             if sentences:
                 parts += [Text(answer.title, "h3"), *map(Text, sentences)]
         for workload in self.tables.collectives if with_answer else []:

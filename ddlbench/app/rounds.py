@@ -15,6 +15,7 @@ from ddlbench.analysis.sections import Analysis
 from ddlbench.core import folder as folders
 from ddlbench.core import records, replacement, snapshot
 from ddlbench.core.outcomes import Outcome
+from ddlbench.core.spelling import as_duration
 from ddlbench.core.tasks import RunTask, Task, VerifyTask, load_task
 from ddlbench.launch.jobs import Job
 from ddlbench.study import planners
@@ -22,7 +23,6 @@ from ddlbench.study.parameters import MAX_RUNS, MOST_AUTOMATIC_REPEATS, Study
 from ddlbench.study.plan import Plan
 from ddlbench.study.sites import Site
 
-_BUDGET_SPENT = "The budget does not allow another round; raise it, and run the study again."
 _TOO_OFTEN = (
     f"Without a budget, repeating stops at {MOST_AUTOMATIC_REPEATS} launches; set one to go on."
 )
@@ -135,7 +135,14 @@ class _RoundPlanner:
             return _TOO_MANY_RUNS
         if self._seconds_left is None:
             return _TOO_OFTEN if launches_so_far >= MOST_AUTOMATIC_REPEATS else None
-        return _BUDGET_SPENT if self._cost(tasks) > self._seconds_left else None
+        if (cost := self._cost(tasks)) <= self._seconds_left:
+            return None
+        budget = self._plan.study.budget
+        return (
+            f"The budget does not allow another round: {as_duration(budget - self._seconds_left)} "
+            f"of its {as_duration(budget)} of device time are spent, and one more repeat takes "
+            f"about {as_duration(cost)}. Raise it, and run the study again."
+        )
 
     def _take(self, tasks: list[Task]) -> None:
         self.round.tasks += tasks

@@ -153,13 +153,12 @@ def benchmark(plan: Plan, out: str | Path, detach: bool = False) -> None:
         for note in plan.notes:
             if note.startswith("WARNING"):
                 print(note)
+        if plan.study.is_open_ended and not plan.to_do(folder):
+            _add_round(plan, folder)
         if detach:
             progress = Progress(plan, folder)
             progress.announce()
-            count = execution.detach(plan, folder, progress.say)
-            if not count and (added := _add_round(plan, folder)):
-                count = execution.detach(added, folder)
-            progress.say(f"{count} jobs are in the queue.")
+            progress.say(f"{execution.detach(plan, folder, progress.say)} jobs are in the queue.")
         else:
             first_checks = {task.path for task in plan.missing_checks(folder)}
             _execute(plan, folder)

@@ -136,6 +136,13 @@ def _margin(value: Any) -> float:
     return share
 
 
+def _budget(value: Any) -> float:
+    try:
+        return spelling.bounded(spelling.seconds, above=0)(value)
+    except ValueError as error:
+        raise ValueError(f"{error}; write a time such as 20h, 90min or 1:30:00") from None
+
+
 _SMALL_COUNT = whole_number(at_least=1, at_most=2**16)
 _LARGE_COUNT = whole_number(at_least=1, at_most=10**9)
 _WITH_A_MODEL = (TRAINING, INFERENCE)
@@ -524,7 +531,7 @@ MARGIN = _declare(
 )
 BUDGET = _declare(
     "budget",
-    spelling.bounded(spelling.seconds, above=0),
+    _budget,
     "The device time, as in `20h`, within which `repeats: auto` may add repeats. A bare number "
     "is seconds.",
     role=Role.STUDY,

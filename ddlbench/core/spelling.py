@@ -136,6 +136,13 @@ def seconds(value: Any) -> float:
     return number(value, _SECONDS_PER_UNIT)
 
 
+def as_duration(count: float) -> str:
+    """Seconds in a form that `seconds` reads, as in "90 s", "12.5 min" or "20 h"."""
+    if count < 120:
+        return f"{count:.3g} s"
+    return f"{count / 60:.3g} min" if count < 7200 else f"{round(count / 3600, 1):g} h"
+
+
 def size(value: Any) -> int:
     """Bytes. 1G and 1GiB are binary, as in Slurm, and 1GB is decimal."""
     return round(number(value, _BYTES_PER_UNIT))

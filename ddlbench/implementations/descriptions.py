@@ -347,7 +347,15 @@ def all_options() -> dict[str, Option[Any]]:
 #: A study key is also a parameter of the notebooks and an attribute of `Study`, which have these
 #: names for other things. pydantic reserves every name that begins with "model_".
 _NOTEBOOK_PARAMETERS = ("out", "detach", "public", "study_file", "more_folders")
-_STUDY_METHODS = ("load", "given", "to_yaml", "by_key", "from_values")
+_STUDY_METHODS = (
+    "load",
+    "given",
+    "to_yaml",
+    "by_key",
+    "from_values",
+    "is_open_ended",
+    "first_repeats",
+)
 _PYDANTIC_METHODS = (
     "construct",
     "copy",

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import product
 from typing import TypeVar
 
-from ddlbench.core import records, verdicts
+from ddlbench.core import records, spelling, verdicts
 from ddlbench.core.config import Config
 from ddlbench.core.errors import InputError
 from ddlbench.core.options import TRAINING
@@ -95,7 +95,7 @@ def notes_on_repeats(study: Study) -> list[str]:
         return [warning] if study.budget else []
     limit = f"a configuration has had {MOST_AUTOMATIC_REPEATS} launches; set a budget to limit that"
     if study.budget:
-        limit = f"the study would pass {study.budget / 3600:.3g} device-hours"
+        limit = f"the study would pass {spelling.as_duration(study.budget)} of device time"
     return [
         "These are the first two launches of each configuration. Those that can still change the "
         f"answer are then repeated, until it is decided or {limit}."

@@ -70,9 +70,20 @@ def _of_model(old: list[StoredRun], new: list[StoredRun], threshold: float) -> l
         times("median latency, ms", "latency_p50_seconds"),
     ]
     details = [times(f"p{n} latency, ms", f"latency_p{n}_seconds") for n in (95, 99)]
-    details.append(_time_to_target(old, new))
     judged = [_judge(measure, threshold) for measure in main if measure.old]
+    if (time := _time_to_target(old, new)).old:
+        judged.append(_judge_time_to_target(time, threshold))
     return judged + _slower_details(details, threshold)
+
+
+def _judge_time_to_target(time: Measure, threshold: float) -> Judgement:
+    """It moves in whole evaluations, so it need not rule out a slowdown. But it must show none."""
+    if slower := _slower_details([time], threshold):
+        return slower[0]
+    old, new = time.speeds()
+    if len(new) > 1 and max(new) < (1 - threshold) * min(old):
+        return _shown(time).inconclusive("every repeat takes longer; run more repeats")
+    return _shown(time)
 
 
 def _figures(runs: Sequence[StoredRun], field: str, factor: float = 1) -> list[float]:

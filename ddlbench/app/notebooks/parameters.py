@@ -23,6 +23,7 @@ _OWN_NAMES = ("out", "study_file", "more_folders", "detach", "public")
 _ALL_NAMES = (*KEYS, *_OWN_NAMES)
 #: A parameter cell starts with these words, and so does the cell that papermill adds.
 _HEADING = "# Parameters"
+_RESTORED_HEADING = f"{_HEADING}, whose heading was deleted\n"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +91,18 @@ def last_parameter_cell(namespace: Namespace) -> str | None:
     """The source of the notebook's own parameter cell, as it last ran."""
     cells = namespace.get("In", [])
     own = [number for number in _parameter_cells(cells) if not _is_injected(cells, number)]
-    return cells[own[-1]] if own else None
+    return cells[own[-1]].removeprefix(_RESTORED_HEADING) if own else None
+
+
+def with_headings(namespace: Namespace) -> Namespace:
+    """For the first notebook, whose parameter cell may have been typed over, heading and all."""
+    cells = [
+        _RESTORED_HEADING + cell
+        if "out" in _assignments(cell) and not cell.startswith(_HEADING)
+        else cell
+        for cell in namespace.get("In", [])
+    ]
+    return namespace | {"In": cells}
 
 
 def _parameter_cells(cells: list[str]) -> list[int]:
