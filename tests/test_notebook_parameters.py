@@ -296,6 +296,7 @@ def test_nothing_that_is_saved_in_the_shipped_notebooks_changes_a_run(here, monk
 def test_a_parameter_cell_that_was_typed_over_is_read_as_it_stands():
     namespace = execute(f"{MINE}\nlr = 0.5")
     assert notebook.choose_study(namespace).study.lr == [0.5]
+    namespace["In"].append("chosen = notebook.choose_study(globals())")
     execute(f"{MINE}\n# lr = 0.5", namespace=namespace)
     assert notebook.choose_study(namespace).study.lr is None
     with pytest.raises(InputError, match='did you mean "margin"'):

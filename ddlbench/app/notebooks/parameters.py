@@ -95,13 +95,19 @@ def last_parameter_cell(namespace: Namespace) -> str | None:
 
 
 def with_headings(namespace: Namespace) -> Namespace:
-    """For the first notebook, whose parameter cell may have been typed over, heading and all."""
-    cells = [
-        _RESTORED_HEADING + cell
-        if "out" in _assignments(cell) and not cell.startswith(_HEADING)
-        else cell
-        for cell in namespace.get("In", [])
-    ]
+    """For the first notebook, whose parameter cell may have been typed over, heading and all.
+
+    In each pass through the notebook, that is the first cell that sets `out`.
+    """
+    cells = []
+    has_parameter_cell = False
+    for cell in namespace.get("In", []):
+        if not (has_parameter_cell or cell.startswith(_HEADING)) and "out" in _assignments(cell):
+            cell = _RESTORED_HEADING + cell
+        has_parameter_cell |= cell.startswith(_HEADING)
+        if "choose_study(" in cell:
+            has_parameter_cell = False
+        cells.append(cell)
     return namespace | {"In": cells}
 
 
