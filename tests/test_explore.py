@@ -173,7 +173,7 @@ def test_design_start_cancel_restart_resume_and_read_the_answer(user):
     expect(user.heading).to_contain_text("The plan: 15 runs")
     user.fill(repeats="auto", margin="10%", budget="5min")
     expect(user.heading).to_contain_text("The plan: 10 runs")
-    user.sees("0.0833 device-hours")
+    user.sees("5 min of device time")
     user.screenshot("design-auto")
     user.fill(workers="two", margin="", budget="")
     user.sees('workers: "two" is not a number')

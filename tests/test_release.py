@@ -64,9 +64,9 @@ def test_the_wheel_runs_the_quickstart_from_an_empty_folder(wheel, tmp_path):
 def contents(report):
     """Its words and tables, and the figures of its charts."""
     page = report.read_text(encoding="utf-8")
-    charts = re.findall(r'"chart"><script type="application/json">(.*?)</script>', page, re.DOTALL)
+    charts = re.findall(r'"application/json">({"laptop".*?)</script>', page, re.DOTALL)
     words = re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", page, flags=re.DOTALL).split()
-    return " ".join(words), [json.loads(chart)["datasets"] for chart in charts]
+    return " ".join(words), [json.loads(chart)["laptop"]["datasets"] for chart in charts]
 
 
 @pytest.mark.slow

@@ -84,8 +84,8 @@ def _settings(workloads: list[ResultTables]) -> list[Text | Table]:
     }
     words = "; ".join(f"{name} {value}" for name, value in shared.items() if value is not None)
     parts: list[Text | Table] = [Text(f"Settings: {words}.")]
-    others = [{name: row[name] for name in row if name not in shared} for row in rows]
-    if any(len(row) > 1 for row in others):
+    if len(rows) > 1:
+        others = [{name: row[name] for name in row if name not in shared} for row in rows]
         parts.append(Table(others, "settings"))
     return parts
 

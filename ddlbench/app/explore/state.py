@@ -193,7 +193,8 @@ def _work_of_driver(folder: Path, tasks: list[str]) -> tuple[Phase, list[str]]:
 
 def _ending(folder: Path, runs: list[outcomes.RunBrief], output: str) -> tuple[Phase, list[str]]:
     statuses = {run["status"] for run in runs}
-    is_interrupted = bool(re.search("^ddlbench: interrupted", output, re.MULTILINE))
+    # A driver that ignores SIGINT says that it was terminated, even when it was cancelled.
+    is_interrupted = "ddlbench: interrupted" in output or lock.CANCELLED in output
     if runs and not statuses.intersection(_TO_DO_AGAIN):
         has_failures = statuses & {"failed", "timeout"}
         return Phase.FINISHED, ["Resume tries the failed runs again."] if has_failures else []
