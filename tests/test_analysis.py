@@ -176,6 +176,12 @@ def test_findings_name_the_soonest_and_where_workers_stop_paying(add):
     assert "pay off for horovod beyond 1" in text
 
 
+def test_a_certain_gain_of_uncertain_size_is_not_called_unclear(add):
+    add("pytorch", 1, [100, 104, 96])
+    text = words(add("ddp", 2, [125, 120, 130]))
+    assert "Adding workers speeds up ddp (up to 2)" in text and "more workers pay off" not in text
+
+
 def test_one_run_draws_only_what_it_can(add):
     drawn = charts(add("ddp", 2, [100], epochs=None, evals_per_epoch=None, target=None, steps=5))
     assert set(drawn) == {

@@ -144,6 +144,7 @@ def _growths(workload: ResultTables, series: str) -> list[_Growth]:
 def _scaling(workload: ResultTables, contenders: Sequence[EstimateRow]) -> str:
     stopping = []
     paying = []
+    helping = []
     unclear = []
     for series in dict.fromkeys(row.series for row in contenders):
         growths = _growths(workload, series)
@@ -154,6 +155,8 @@ def _scaling(workload: ResultTables, contenders: Sequence[EstimateRow]) -> str:
         if short:
             gain = f"{short.more} give {with_interval(short.gain)} times the rate"
             stopping.append(f"beyond {short.fewer} for {series}, where {gain}")
+        elif later and all(step.gain.low > 1 for step in later):
+            helping.append(f"{series} (up to {later[-1].more})")
         elif later:
             unclear.append(f"{series} beyond {later[0].fewer}")
         elif growths:
@@ -164,6 +167,8 @@ def _scaling(workload: ResultTables, contenders: Sequence[EstimateRow]) -> str:
         verdicts.append(f"Adding workers stops paying off {'; '.join(stopping)}.")
     if paying:
         verdicts.append(f"Adding workers still pays off for {listed(paying)}.")
+    if helping:
+        verdicts.append(f"Adding workers speeds up {listed(helping)}, though perhaps not by much.")
     if unclear:
         names = listed(unclear, "or")
         verdicts.append(f"The repeats cannot tell whether more workers pay off for {names}.")
