@@ -10,8 +10,8 @@ from helpers import ddlbench
 from scipy import stats
 
 from ddlbench.analysis.compare import compare, speed, text
-from ddlbench.analysis.compare.difference import welch_difference
 from ddlbench.analysis.compare.judgement import worst
+from ddlbench.analysis.statistics import welch_difference
 from ddlbench.core import folder as folders
 from ddlbench.core import records
 from ddlbench.core.options import OPERATIONS

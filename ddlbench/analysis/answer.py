@@ -124,7 +124,7 @@ def _answer(workload: ResultTables, repeating: Repeating) -> Answer:
 
     contenders = [workload.row(number, measure) for number in eligible if number not in reasons]
     samples = [_speeds(row) for row in contenders]
-    decision = Decision(samples, repeating.margin, repeating.is_automatic) if samples else None
+    decision = Decision(samples, repeating.margin, repeating.has_auto_repeats) if samples else None
     best_rate = max((workload.row(row.configuration, RATE).value for row in contenders), default=0)
     left_out = []
     for row in workload.configurations:

@@ -69,7 +69,7 @@ def _recommendation(answer: Answer, best: EstimateRow) -> str:
     measure = TARGET_SPEED_UP if answer.measure == TIME_TO_TARGET else SPEED_UP
     speed_up = answer.workload.row(best.configuration, measure)
     if speed_up.estimate and best.reference not in (best.configuration, rival.configuration):
-        baseline = answer.workload.row(best.reference or 0, RATE).label.name
+        baseline = answer.workload.baseline_name
         text += f", and {with_interval(speed_up.estimate)} times as fast as {baseline}"
     return f"{text}.{afterword}"
 
@@ -126,7 +126,7 @@ def _why_undecided(answer: Answer, margin: str) -> str:
         text += f" About {needed:,} repeats of each would decide it."
     else:
         text += " Over 1,000 repeats would be needed; a wider margin needs fewer."
-    if not answer.repeating.is_automatic:
+    if not answer.repeating.has_auto_repeats:
         return f"{text} Run the study again with repeats: auto to repeat only these."
     return joined(text, answer.repeating.why_stopped, separator=" ")
 

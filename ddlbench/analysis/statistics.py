@@ -49,12 +49,19 @@ def geometric_mean(values: Sequence[float]) -> Estimate:
 
 def ratio(values: Sequence[float], baseline: Sequence[float]) -> Estimate:
     """The ratio of the geometric means, with Welch's interval."""
-    return around(*_welch(values, baseline)).exp()
+    return around(*_welch(np.log(values), np.log(baseline))).exp()
+
+
+def welch_difference(
+    values: Sequence[float], baseline: Sequence[float], level: float = LEVEL
+) -> Estimate:
+    """The difference of the means. It has no interval if either sample has only one value."""
+    return around(*_welch(np.array(values), np.array(baseline)), level=level)
 
 
 def p_value(values: Sequence[float], others: Sequence[float]) -> float:
     """Welch's two-sided test on the logs. It gives 1 if there are too few repeats to tell."""
-    difference, error, freedom = _welch(values, others)
+    difference, error, freedom = _welch(np.log(values), np.log(others))
     return two_sided(difference / error, freedom) if error > 0 else 1.0
 
 
@@ -78,7 +85,7 @@ def repeats_to_settle(values: Sequence[float], others: Sequence[float], bound: f
 
     This assumes that the ratio and the variation stay as they are. None means over a thousand.
     """
-    difference, _, _ = _welch(values, others)
+    difference, _, _ = _welch(np.log(values), np.log(others))
     gap = abs(difference - math.log(bound))
     variance = sum(float(np.log(sample).var(ddof=1)) for sample in (values, others))
     counts = np.arange(min(len(values), len(others)) + 1, 1001)
@@ -92,16 +99,14 @@ def around(centre: float, error: float, freedom: float, level: float = LEVEL) ->
     return Estimate(centre, centre - half_width, centre + half_width)
 
 
-def _welch(values: Sequence[float], others: Sequence[float]) -> tuple[float, float, float]:
-    """The difference of the mean logs, its standard error, and the degrees of freedom."""
-    logs = np.log(values)
-    other_logs = np.log(others)
-    difference = float(logs.mean() - other_logs.mean())
-    if min(len(logs), len(other_logs)) < 2:
+def _welch(values: np.ndarray, others: np.ndarray) -> tuple[float, float, float]:
+    """The difference of the means, its standard error, and the degrees of freedom."""
+    difference = float(values.mean() - others.mean())
+    if min(len(values), len(others)) < 2:
         return difference, math.nan, math.nan
     # These are the variances of the two means. The Welch-Satterthwaite equation combines them.
-    first = float(logs.var(ddof=1)) / len(logs)
-    second = float(other_logs.var(ddof=1)) / len(other_logs)
-    spread = first**2 / (len(logs) - 1) + second**2 / (len(other_logs) - 1)
+    first = float(values.var(ddof=1)) / len(values)
+    second = float(others.var(ddof=1)) / len(others)
+    spread = first**2 / (len(values) - 1) + second**2 / (len(others) - 1)
     freedom = (first + second) ** 2 / spread if spread else 1.0
     return difference, math.sqrt(first + second), freedom

@@ -80,9 +80,8 @@ def plan(arguments: Namespace) -> int:
     jobs = execution.jobs_of(plan, tasks, folder)
     _print_section(overview.datasets(plan))
     _print_section(overview.runs(plan))
-    _print_section(
-        [*overview.jobs(jobs, study), *overview.forecast(jobs, Forecast(tasks, folder).steps)]
-    )
+    forecast = overview.forecast(jobs, Forecast(tasks, folder).steps)
+    _print_section([*overview.jobs(jobs, study), *forecast])
     for job in jobs if arguments.all_scripts else overview.typical_jobs(jobs):
         _print_section([f"--- DIR/jobs/{job.name}.sbatch", launchers.job_script(job, Path("DIR"))])
     unsupported = sum(task.config.id in plan.unsupported for task in plan.runs)

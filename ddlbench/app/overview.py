@@ -159,7 +159,7 @@ def cost_bound(planned: Sequence[Job], study: Study | None = None) -> Text:
         return Text(
             f"At most {bound} for these jobs. With save_every, more jobs follow until the runs end."
         )
-    if study and study.is_open_ended:
+    if study and study.has_auto_repeats:
         return Text(f"At most {bound} for these jobs. With repeats: auto, more jobs may follow.")
     return Text(f"At most {bound}.")
 

@@ -69,7 +69,7 @@ def add(added: Round, plan: Plan, folder: Path) -> None:
     records.write(folder / "plan.json", record)
 
 
-def stored_plan(study: Study, site: Site, folder: Path) -> Plan:
+def plan_from_records(study: Study, site: Site, folder: Path) -> Plan:
     """The folder's plan, for a job that has no driver. It needs neither torch nor the data."""
     tasks = [load_task(folder / path) for path in folders.plan(folder)["tasks"]]
     # A finished run's record is never rewritten, so it may predate these keys.

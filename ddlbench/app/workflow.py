@@ -153,7 +153,7 @@ def benchmark(plan: Plan, out: str | Path, detach: bool = False) -> None:
         for note in plan.notes:
             if note.startswith("WARNING"):
                 print(note)
-        if plan.study.is_open_ended and not plan.to_do(folder):
+        if plan.study.has_auto_repeats and not plan.to_do(folder):
             _add_round(plan, folder)
         if detach:
             progress = Progress(plan, folder)
@@ -169,7 +169,7 @@ def benchmark(plan: Plan, out: str | Path, detach: bool = False) -> None:
 
 def _add_round(plan: Plan, folder: Path) -> Plan | None:
     """Under `repeats: auto`, add the next runs to the plan, and return a plan of those alone."""
-    if not plan.study.is_open_ended:
+    if not plan.study.has_auto_repeats:
         return None
     from ddlbench.app import rounds  # This imports pandas.
 
@@ -191,12 +191,12 @@ def finish(folder: Path) -> Path | None:
 
 def _detach_next_round(folder: Path) -> bool:
     """Whether `repeats: auto` has queued more runs, and another last job after them."""
-    if not folders.planned_repeating(folder).is_automatic:
+    if not folders.planned_repeating(folder).has_auto_repeats:
         return False
     from ddlbench.app import rounds
 
     study = Study(**files.parse(stored.planned_text(folder) or ""))
-    added = _add_round(rounds.stored_plan(study, _site_of(study), folder), folder)
+    added = _add_round(rounds.plan_from_records(study, _site_of(study), folder), folder)
     return added is not None and execution.detach(added, folder) > 0
 
 
@@ -253,9 +253,8 @@ def _verdict_of(check: VerifyTask, folder: Path) -> Verdict:
     outcome = folders.outcome(folder / check.path)
     if outcome["status"] in ("unsupported", "unavailable"):
         return verdicts.blank(check, outcome) | {"reason": outcome["reason"]}
-    return verdicts.read(folder, check, outcome) or verdicts.incomplete(
-        check, outcome, outcome.get("reason")
-    )
+    verdict = verdicts.read(folder, check, outcome)
+    return verdict or verdicts.incomplete(check, outcome, outcome.get("reason"))
 
 
 def examine_site(plan: Plan, out: str | Path) -> list[doctor.Check]:
@@ -297,7 +296,7 @@ def _is_up_to_date(study: Study, folder: Path) -> bool:
     plan = apart(lambda: reuse.stored_plan(study, _site_of(study), folder))
     if plan is None or plan.to_do(folder):
         return False
-    if study.is_open_ended:
+    if study.has_auto_repeats:
         from ddlbench.app import rounds
 
         if rounds.next_round(plan, folder).tasks:

@@ -130,7 +130,7 @@ class Repeating:
     """How a study is repeated and judged. The analysis needs no more of the study than this."""
 
     margin: float
-    is_automatic: bool
+    has_auto_repeats: bool
     why_stopped: str | None
 
 
@@ -138,7 +138,7 @@ def planned_repeating(folder: Path) -> Repeating:
     record = plan(folder)
     return Repeating(
         margin=record.get("margin", options.DEFAULT_MARGIN),
-        is_automatic=record.get("is_open_ended", False),
+        has_auto_repeats=record.get("has_auto_repeats", False),
         why_stopped=record.get("why_stopped"),
     )
 

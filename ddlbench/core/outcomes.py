@@ -227,6 +227,6 @@ class PlanRecord(TypedDict, total=False):
     inputs: str
     margin: float
     #: Whether `repeats: auto` may add tasks.
-    is_open_ended: bool
+    has_auto_repeats: bool
     #: Why it has added no more although an answer is undecided, as a sentence.
     why_stopped: str | None

@@ -37,7 +37,7 @@ class AddedRepeats:
     def _added_earlier(self) -> set[str]:
         assert self._folder
         plan = folders.plan(self._folder)
-        return set(plan["tasks"]) if plan.get("is_open_ended") else set()
+        return set(plan["tasks"]) if plan.get("has_auto_repeats") else set()
 
     @cached_property
     def _numbers(self) -> dict[tuple[str, int], set[int]]:

@@ -146,13 +146,13 @@ class Study(_Keys):
         return cls(**study.given() | changes)
 
     @property
-    def is_open_ended(self) -> bool:
+    def has_auto_repeats(self) -> bool:
         return bool(self.repeats == options.AUTO)
 
     @property
     def first_repeats(self) -> int:
         """How many times every configuration is run, whatever `repeats: auto` adds later."""
-        return FIRST_AUTOMATIC_REPEATS if self.is_open_ended else int(self.repeats)
+        return FIRST_AUTOMATIC_REPEATS if self.has_auto_repeats else int(self.repeats)
 
     def given(self) -> dict[str, Any]:
         """The keys that were set, in a form that reads back as the same study from anywhere."""

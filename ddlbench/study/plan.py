@@ -137,7 +137,7 @@ class Plan:
             tasks=[task.path for task in self.tasks],
             inputs=self.inputs,
             margin=self.study.margin,
-            is_open_ended=self.study.is_open_ended,
+            has_auto_repeats=self.study.has_auto_repeats,
         )
         records.write(folder / "plan.json", record)
 
@@ -286,7 +286,7 @@ def _benchmark_tasks(
         if run := runs_by_id.get(config.id):
             template = planners.as_asked(run, study)
         tasks += planners.repeats(template, study, nodes, range(study.first_repeats))
-        if study.is_open_ended:
+        if study.has_auto_repeats:
             tasks += added.of(template, study, nodes)
         if run and config.id not in plan.unsupported:
             tasks += planners.untimed_runs(run, study)

@@ -90,7 +90,7 @@ def notes_on_saving(study: Study) -> list[str]:
 
 
 def notes_on_repeats(study: Study) -> list[str]:
-    if not study.is_open_ended:
+    if not study.has_auto_repeats:
         warning = "WARNING: budget limits only `repeats: auto`, so it is ignored."
         return [warning] if study.budget else []
     limit = f"a configuration has had {MOST_AUTOMATIC_REPEATS} launches; set a budget to limit that"

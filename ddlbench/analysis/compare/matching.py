@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddlbench.analysis.labels import bracketed, counted, describe, differing
-from ddlbench.analysis.results import StoredRun
+from ddlbench.analysis.results import UNFINISHED, StoredRun
 from ddlbench.core.options import COLLECTIVES, INFERENCE, Role
 from ddlbench.core.tasks import RunTask
 
-_NOT_TRIED = ("pending", "running", "cancelled")
 #: With the time at which it ended, these tell one launch from another.
 _FIGURES = ("status", "samples_per_second", "score", "seconds_to_target", "measurements")
 
@@ -54,7 +53,7 @@ def latest_ok(runs: Sequence[StoredRun]) -> list[StoredRun]:
 
 
 def tried(runs: Sequence[StoredRun]) -> list[StoredRun]:
-    return [run for run in runs if run.status not in _NOT_TRIED]
+    return [run for run in runs if run.status not in UNFINISHED]
 
 
 def pairs(old: Sequence[StoredRun], new: Sequence[StoredRun]) -> list[tuple[StoredRun, StoredRun]]:

@@ -8,11 +8,10 @@ import math
 from statistics import fmean
 
 from ddlbench.analysis import statistics
-from ddlbench.analysis.compare.difference import welch_difference
 from ddlbench.analysis.compare.judgement import Judgement
 from ddlbench.analysis.compare.matching import Match, ok, pairs, tried, unpaired
 from ddlbench.analysis.results import StoredRun
-from ddlbench.analysis.statistics import Estimate
+from ddlbench.analysis.statistics import Estimate, welch_difference
 from ddlbench.analysis.tables import figure
 from ddlbench.core.tasks import RunTask
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from ddlbench.analysis import statistics
 from ddlbench.analysis.compare import soundness
-from ddlbench.analysis.compare.difference import welch_difference
 from ddlbench.analysis.compare.judgement import REGRESSION, Judgement
 from ddlbench.analysis.compare.matching import Match, latest_ok, pairs
 from ddlbench.analysis.results import StoredRun
+from ddlbench.analysis.statistics import welch_difference
 from ddlbench.analysis.tables import figure, with_interval
 
 #: Up to this size, the time of a collective is mostly latency.

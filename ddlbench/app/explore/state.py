@@ -9,6 +9,7 @@ from enum import Enum
 from pathlib import Path
 
 from ddlbench.analysis import outcomes
+from ddlbench.analysis.results import UNFINISHED
 from ddlbench.app.explore import driving
 from ddlbench.app.explore.planner import stamp
 from ddlbench.app.status import unrecorded_outcomes
@@ -24,7 +25,6 @@ LOG_BYTES_SHOWN = 8000
 _SCHEDULER_SECONDS = 30
 _SOONEST_SCHEDULER_SECONDS = 10
 _MOST_TASKS_NAMED = 3
-_TO_DO_AGAIN = ("pending", "running", "cancelled")
 _TASK_FILES = ("started.json", "result.json", "metrics.jsonl")
 
 
@@ -195,7 +195,7 @@ def _ending(folder: Path, runs: list[outcomes.RunBrief], output: str) -> tuple[P
     statuses = {run["status"] for run in runs}
     # A driver that ignores SIGINT says that it was terminated, even when it was cancelled.
     is_interrupted = "ddlbench: interrupted" in output or lock.CANCELLED in output
-    if runs and not statuses.intersection(_TO_DO_AGAIN):
+    if runs and not statuses.intersection(UNFINISHED):
         has_failures = statuses & {"failed", "timeout"}
         return Phase.FINISHED, ["Resume tries the failed runs again."] if has_failures else []
     phase = Phase.CANCELLED if "cancelled" in statuses or is_interrupted else Phase.STOPPED

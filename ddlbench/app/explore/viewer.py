@@ -9,6 +9,7 @@ from pathlib import Path
 import ipywidgets as widgets
 
 from ddlbench.analysis import outcomes
+from ddlbench.analysis.results import UNFINISHED
 from ddlbench.analysis.tables import Text
 from ddlbench.app import cancelling
 from ddlbench.app.explore import driving, panes
@@ -174,7 +175,7 @@ class Viewer:
         error = html(Text(state.error, "pre"), kind="problem") if state.error else ""
         details = [] if is_cancelling else state.details
         self.state.value = html(Text(heading, "h4"), *details) + error
-        ended = sum(run["status"] not in ("pending", "running", "cancelled") for run in state.runs)
+        ended = sum(run["status"] not in UNFINISHED for run in state.runs)
         self.progress.max = max(len(state.runs), 1)
         self.progress.value = ended
         self.progress.layout.display = None if state.phase.is_active and state.runs else "none"
