@@ -1,5 +1,6 @@
 """The front end's form, planner and drivers without a browser, and cancelling a study."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
+from threading import Event
 
 import made_up
 import psutil
@@ -340,8 +342,25 @@ def test_cancel_does_not_claim_to_have_stopped_a_driver_that_does_not_answer(hom
         cancelling.cancel(folder, "cancelled")
     # Once its lease has run out, the request is not taken for one to the next driver.
     os.utime(folder / ".driver.lock", (0, 0))
+    monkeypatch.setattr(lock, "_REQUEST_SECONDS", 0.01)
+    monkeypatch.setattr(lock, "_interrupt_main_thread", (was_interrupted := Event()).set)
     with lock.locked(folder):
-        assert not lock.driver(folder).is_asked_to_stop
+        assert not was_interrupted.wait(0.2)
+        lock.ask_driver_to_stop(folder)
+        assert was_interrupted.wait(120)
+
+
+def test_a_request_that_meets_a_driver_as_it_lets_go_does_not_hide_its_last_words(home):
+    folder = folders.claim(home / "out")
+    log = folder / driving.LOG
+    # The driver has emptied its lock, and has not yet closed it.
+    with (folder / ".run.lock").open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        log.write_text(f"{driving.LOG_HEADING}\n{lock.CANCELLED}\n")
+        for file in (log, folder / ".run.lock"):
+            os.utime(file, (1, 1))
+        lock.ask_driver_to_stop(folder)
+    assert Observer(folder).state().phase is Phase.CANCELLED
 
 
 # Watching.

@@ -3,8 +3,9 @@
 `ddlbench run` holds the lock `run` from its start to its end. Whatever plans or submits holds
 `driver`. The front end holds `start` on behalf of a command that it is starting.
 
-The file of a lock also carries requests to stop. Its holder reads them and interrupts itself, so
-that works from any host, and no signal can reach a process that merely has a driver's id.
+A request to stop is a file beside the lock. The holder sees it and interrupts itself, so that works
+from any host, and no signal can reach a process that merely has a driver's id. The request is not
+written into the lock's own file, because that file's time says when a driver was last at work.
 """
 
 import errno
@@ -31,7 +32,6 @@ LEASE_SECONDS = 120
 _WAIT_SECONDS = 3
 #: The holder of a lock looks for a request to stop this often.
 _REQUEST_SECONDS = 1
-_STOP = "stop"
 #: What it then prints.
 CANCELLED = "The study has been cancelled."
 #: The outer lock comes first. Its holder ends the kernel that holds the other.
@@ -45,14 +45,11 @@ class Holder:
     host: str
     #: When the lock was taken, by the file system's clock. Version 0.1.0 did not note that.
     since: float | None
-    is_asked_to_stop: bool
 
     @classmethod
     def of(cls, text: str) -> "Holder":
-        host, _, rest = text.partition("\n")
-        notes = rest.split()
-        since = int(notes[0]) / 1e9 if notes and notes[0].isdecimal() else None
-        return cls(host, since, _STOP in notes)
+        host, _, nanoseconds = text.partition("\n")
+        return cls(host, int(nanoseconds) / 1e9 if nanoseconds.isdecimal() else None)
 
 
 @contextmanager
@@ -68,6 +65,7 @@ def locked(folder: Path, name: str = "driver") -> Iterator[None]:
             raise InputError(f"another ddlbench is running the study in {folder}")
         if holder := _other_host_with_lease(file):
             raise InputError(f"another ddlbench is running the study in {folder}, on {holder}")
+        _request(path).unlink(missing_ok=True)  # This one was meant for an earlier holder.
         file.truncate(0)
         now = os.fstat(file.fileno()).st_mtime_ns
         os.write(file.fileno(), f"{socket.gethostname()}\n{now}".encode())
@@ -80,6 +78,7 @@ def locked(folder: Path, name: str = "driver") -> Iterator[None]:
             if name == "run":
                 give_up_lease(folder)  # The command has killed its kernel, wherever that was.
             file.truncate(0)
+            _request(path).unlink(missing_ok=True)
 
 
 def _attend(path: Path, is_released: threading.Event, can_stop: bool) -> None:
@@ -90,7 +89,7 @@ def _attend(path: Path, is_released: threading.Event, can_stop: bool) -> None:
             if time.monotonic() - renewed_at > LEASE_SECONDS / 4:
                 path.touch()
                 renewed_at = time.monotonic()
-            if can_stop and _holder_in(path).is_asked_to_stop and not is_released.is_set():
+            if can_stop and _request(path).exists() and not is_released.is_set():
                 can_stop = False  # A second signal would cut the tidying up short.
                 _interrupt_main_thread()
 
@@ -144,10 +143,8 @@ def driver(folder: Path) -> Holder | None:
 
 def ask_driver_to_stop(folder: Path) -> None:
     """This returns at once. Asking again does no harm, and the next driver is not affected."""
-    path = _outermost_held(folder)
-    if path and not _holder_in(path).is_asked_to_stop:
-        with path.open("a") as file:
-            file.write(f"\n{_STOP}")
+    if path := _outermost_held(folder):
+        _request(path).touch()
 
 
 def last_driven_at(folder: Path) -> float:
@@ -163,6 +160,10 @@ def was_driver_killed(folder: Path) -> bool:
 
 def _path(folder: Path, name: str) -> Path:
     return folder / f".{name}.lock"
+
+
+def _request(lock: Path) -> Path:
+    return lock.with_suffix(".stop")
 
 
 def _existing(folder: Path) -> list[Path]:
