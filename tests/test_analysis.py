@@ -1,4 +1,4 @@
-"""The tables, findings, charts and comparisons, on records that are made up here."""
+"""The tables, findings and charts, on records that are made up here."""
 
 import json
 import math

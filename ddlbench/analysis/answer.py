@@ -161,8 +161,10 @@ def _is_promising(
     if contenders and contenders[0].measure == TIME_TO_TARGET:
         shortest = min(row.value for row in contenders)
         return bool(times) and geometric_mean(times) < shortest * (1 + margin)
+    if times:
+        return True  # It has reached the target, and the contenders are ranked only by throughput.
     highest = max((row.value for row in contenders), default=0)
-    return bool(times) or rate.value * (1 + margin) > highest
+    return rate.value * (1 + margin) > highest
 
 
 def _speeds(row: EstimateRow) -> Sample:

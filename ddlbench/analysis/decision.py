@@ -98,12 +98,12 @@ class Decision:
         undecided = self.rivals(UNDECIDED)
         if not undecided:
             return [], 0
-        undecided.sort(key=self._standard_lead)
+        undecided.sort(key=self._t_statistic)
         members = [self.leader, *undecided[: math.ceil(len(undecided) / 4)]]
         # Rounds grow, because each is another look and another wait in the queue.
         return members, max(1, min(self.contrasts.counts[index] for index in members) // 3)
 
-    def _standard_lead(self, rival: int) -> float:
+    def _t_statistic(self, rival: int) -> float:
         """The lead in standard errors. A rival that has no interval yet counts as the closest."""
         contrast = self.contrasts.between(self.leader, rival)
         return -1 if math.isnan(contrast.error) else contrast.difference / contrast.error

@@ -20,6 +20,7 @@ from ddlbench.core.tasks import RunTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 #: More workers pay off if they bring at least this share of the gain that ideal scaling would.
+#: The last sentence of `_scaling` says it in words.
 PAYING_SHARE = 0.25
 
 

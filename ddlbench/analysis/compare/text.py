@@ -22,7 +22,7 @@ def lines(comparison: Comparison) -> Iterator[str]:
         "A change is new / old, or for a score new - old, with its 95% interval. "
         f"A loss of {100 * comparison.threshold:g}% in speed, and of "
         f"{100 * comparison.quality_threshold:g}% of a score, is tolerated.",
-        hanging=0,
+        hanging_indent=0,
     )
     if comparison.changes:
         yield "Changed:"
@@ -76,11 +76,12 @@ def _without_unit(judgement: Judgement) -> str:
     return judgement.measure.partition(", ")[0]
 
 
-def _wrapped(text: str, indent: int = 0, hanging: int = 4) -> list[str]:
+def _wrapped(text: str, indent: int = 0, hanging_indent: int = 4) -> list[str]:
+    """Lines after the first are indented by `hanging_indent` more."""
     return textwrap.wrap(
         text,
         WIDTH,
         initial_indent=" " * indent,
-        subsequent_indent=" " * (indent + hanging),
+        subsequent_indent=" " * (indent + hanging_indent),
         break_on_hyphens=False,
     )
