@@ -133,6 +133,8 @@ class Outcome(TypedDict, total=False):
     software_id: str
     hosts: list[str]
     interface: str | None
+    #: What NCCL says that it used between the ranks, such as "P2P, NET/IB". "NET/Socket" is TCP.
+    transport: str | None
     variables: dict[str, str]
     data_fingerprint: str
     oversubscribed: bool
@@ -150,6 +152,8 @@ class Outcome(TypedDict, total=False):
     tokens_per_second: float | None
     step_seconds: float
     data_wait_seconds: float
+    #: How many cores read or decoded the inputs, over all ranks. It is None without loaders.
+    loader_cores: int | None
     updates: int
     training_seconds: float
     setup_seconds: float
