@@ -5,6 +5,7 @@ from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
+import cuda_stand_in
 import pytest
 from helpers import lab_cluster, write_workload
 from hypothesis import settings
@@ -18,6 +19,7 @@ PRESENT = {
     "slurm": all(shutil.which(name, path=SBIN) for name in ("slurmctld", "slurmd", "munged")),
     "chromium": shutil.which("chromium") or shutil.which("chromium-browser"),
     **{name: find_spec(name) for name in ("horovod", "deepspeed", "lightning")},
+    "cuda_stand_in": shutil.which("cc") and cuda_stand_in.headers(),
     "lmod": Path("/usr/share/lmod/lmod/init/bash").exists(),
     "accounting": all(shutil.which(name, path=SBIN) for name in ("slurmdbd", "mariadbd")),
     "namespaces": shutil.which("tc", path=SBIN)
@@ -50,6 +52,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def chromium():
     return PRESENT["chromium"]
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """The folder of the built stand-in for CUDA. Pass it to `cuda_stand_in.environment`."""
+    folder = tmp_path_factory.mktemp("cuda")
+    cuda_stand_in.build(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Gives each of torch's CUDA operators its CPU kernel, and the rules that only CUDA has."""
 
+import threading
 import warnings
 
 import torch
@@ -43,6 +44,10 @@ _READ_THE_DEVICE = {
     "unique_dim",
 }
 _FUSED_STEPS = {"_fused_sgd_", "_fused_adam_", "_fused_adamw_"}
+_CONVOLUTIONS = {"convolution", "convolution_backward"}
+
+#: The convolutions for which cuDNN would have searched an algorithm. Each thread has its own cache.
+searched_convolutions = set()
 
 _libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "c10d")}
 
@@ -82,6 +87,9 @@ def _compute(name, operator, args, kwargs):
         raise RuntimeError(f"{name} expected all tensors on the same device, not {call.devices}")
     if name in _FUSED_STEPS:
         _check_same_layouts(*args[:3])
+    if name in _CONVOLUTIONS:
+        forms = [(it.shape, it.dtype) for it in args if isinstance(it, torch.Tensor)]
+        searched_convolutions.add((threading.get_native_id(), name, *forms))
     if _makes_the_host_wait(name, args, kwargs):
         # That is how CUDA's kernels wait, and what `torch.cuda.set_sync_debug_mode` reports.
         torch.cuda.current_stream(call.device).synchronize()
