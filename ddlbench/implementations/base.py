@@ -13,7 +13,7 @@ from ddlbench.core.config import Config
 from ddlbench.core.data import Data
 from ddlbench.core.errors import Unavailable, one_line
 from ddlbench.core.mesh import Mesh, Position, Share
-from ddlbench.implementations import tuning
+from ddlbench.implementations import recurrent, tuning
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS, Description
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.snapshots import Snapshot
@@ -215,6 +215,8 @@ def optimizer(
 
 def autocast(config: Config) -> torch.autocast:
     """The context of a forward pass. It does nothing in fp32."""
+    if config.device == "cuda" and config.precision == "bf16":
+        recurrent.keep_in_bf16()
     return torch.autocast(
         config.device,
         dtype=torch.float16 if config.precision == "fp16" else torch.bfloat16,

@@ -144,17 +144,17 @@ class Description:
 
     def _impossible_split(self, config: Config) -> str | None:
         batch, passes = config.global_batch, config.passes
-        has_auto_repeats = config.replicas is None
+        has_auto_layout = config.replicas is None
         mesh = self.mesh(config)
         if mesh.size != config.workers:
             layout = config.layout or mesh.name
             return f"layout {layout} adds up to {mesh.size} workers, not {config.workers}"
-        parts = passes if has_auto_repeats else passes * max(mesh.replicas)
+        parts = passes if has_auto_layout else passes * max(mesh.replicas)
         if batch < parts:
             return f"a batch of {batch} cannot be split into {parts} parts"
         if not self._can_split(batch, passes):
             return f"{self.name} cannot split a batch of {batch} into {passes} equal micro-batches"
-        if has_auto_repeats:
+        if has_auto_layout:
             return "cuts need a fixed layout, not auto" if config.cuts else None
         if self.equal_replicas and len(set(mesh.replicas)) > 1:
             return f"{self.name} needs equal replicas in every stage, not {config.layout}"

@@ -28,6 +28,7 @@ class Distributed(PyTorch):
         setup.world.start_torch_distributed()
         if setup.mesh.tensor > 1:
             self.replica_group = setup.world.group(setup.mesh.replica_groups())
+        setup.world.connect(self.replica_group)
         super().__init__(setup)
 
     def sum_over_replicas(self, vector: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ class FSDP(Distributed):
             # A plug-in that uses this trainer without naming a mesh still expects it to shard.
             mesh = fsdp_mesh(self.setup.config)
         device_mesh = _device_mesh(mesh, self.setup.config.device)
+        for group in device_mesh.get_all_groups():
+            self.setup.world.connect(group)
         blocks.keep_weights_in_place(self.module)
         traits = self.setup.workload.model.traits
         if traits.hides_outputs:

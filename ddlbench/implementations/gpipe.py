@@ -8,7 +8,7 @@ import torchgpipe
 from torch import Tensor, nn
 
 from ddlbench.core.mesh import Share
-from ddlbench.implementations import snapshots
+from ddlbench.implementations import gpipe_threads, snapshots
 from ddlbench.implementations.base import OnUpdate, Setup, State, Trainer, autocast, step
 from ddlbench.implementations.meter import Mark, mark
 from ddlbench.implementations.snapshots import Snapshot
@@ -24,6 +24,7 @@ class GPipe(Trainer):
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.share = Share()
+        gpipe_threads.keep_alive()
         layers = Layers(setup.model, setup.workload)
         self.stages = [_TimedStage(setup, layers, index) for index in range(setup.mesh.stages)]
         self.module = torchgpipe.GPipe(

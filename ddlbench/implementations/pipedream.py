@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from itertools import chain
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddlbench.core.mesh import split
@@ -130,13 +131,15 @@ class _Stretch:
         #: The gradient that the latest backward pass left for the previous stage.
         self.input_gradients: deque[Tensor] = deque()
         self.losses: list[Tensor] = []
-        #: The weight of each batch that awaits its update, if the normaliser is needed.
+        #: The weight of the batch that is next to be updated, if the normaliser is needed. The last
+        #: stage finds it, and it follows the batch's last gradient back through the others.
         self.total_weights: deque[PendingTensor] = deque()
 
         self.incoming_activations: deque[PendingTensor] = deque()
         self.incoming_gradients: deque[PendingTensor] = deque()
         self.outgoing_activations: deque[PendingTensor] = deque()
         self.outgoing_gradients: deque[PendingTensor] = deque()
+        self.outgoing_weights: deque[PendingTensor] = deque()
 
     def run(self, on_update: OnUpdate) -> bool:
         """Follow the schedule until the pipeline is empty. Returns whether training goes on."""
@@ -146,18 +149,26 @@ class _Stretch:
         goes_on = True
         for op, index in one_f_one_b(stage, stages, self.batch_count, self.per_batch, is_strict):
             size = trainer.microbatch_sizes[index % self.per_batch]
+            carries_weight = trainer.normaliser.is_needed and (index + 1) % self.per_batch == 0
             if op is Op.RECEIVE_ACTIVATION:
                 self.incoming_activations.append(trainer.receive(stage - 1, size))
             elif op is Op.FORWARD:
                 self._forward(index)
+                if carries_weight and trainer.is_last:
+                    self._sum_weights()
             elif op is Op.SEND_ACTIVATION:
                 self._send(self.outgoing_activations, self.in_flight[-1][1], stage + 1, size)
             elif op is Op.RECEIVE_GRADIENT:
                 self.incoming_gradients.append(trainer.receive(stage + 1, size))
+                if carries_weight:
+                    self.total_weights.append(trainer.receive_weight(size))
             elif op is Op.BACKWARD:
                 self._backward(index)
             elif op is Op.SEND_GRADIENT:
                 self._send(self.outgoing_gradients, self.input_gradients.pop(), stage - 1, size)
+                if carries_weight:
+                    transfer = trainer.send_weight(self.total_weights[0].wait(), size)
+                    self._keep_until_received(self.outgoing_weights, transfer)
             else:
                 self._update(index)
                 goes_on = on_update(torch.stack(self.losses).sum() if self.losses else None)
@@ -180,8 +191,13 @@ class _Stretch:
                 output = trainer.normaliser.part(output, microbatch.labels, microbatch.weight)
                 self.losses.append(output.detach())
         self.in_flight.append((x, output))
-        if trainer.normaliser.is_needed and not self.microbatches:
-            self.total_weights.append(trainer.start_summing_weights())
+
+    def _sum_weights(self) -> None:
+        trainer = self.trainer
+        weight = trainer.normaliser.take_weight()
+        if trainer.share.replicas > 1:
+            dist.all_reduce(weight, group=trainer.replica_group)
+        self.total_weights.append(PendingTensor(weight, []))
 
     def _backward(self, index: int) -> None:
         x, output = self.in_flight.popleft()
@@ -197,21 +213,25 @@ class _Stretch:
         trainer.stash.take_gradients(self._version(index))
         trainer.sum_gradients()
         if trainer.normaliser.is_needed:
-            trainer.correct(self.total_weights.popleft(), self.losses)
+            trainer.correct(self.total_weights.popleft().wait(), self.losses)
         with self._timed("update", index):
             trainer.stash.advance()
             step(trainer.optimizer, self.learning_rates.popleft())
         if index // self.per_batch == self.batch_count - 1:
             trainer.drained_version = trainer.stash.newest
-            for transfer in chain(self.outgoing_gradients, self.outgoing_activations):
+            outgoing = (self.outgoing_gradients, self.outgoing_weights, self.outgoing_activations)
+            for transfer in chain(*outgoing):
                 transfer.wait()
 
     def _send(self, outgoing: deque[PendingTensor], tensor: Tensor, stage: int, size: int) -> None:
-        """Start a send, and let go of one so old that, by the schedule, it has been received."""
         trainer = self.trainer
-        outgoing.append(trainer.send(tensor, stage, size))
+        self._keep_until_received(outgoing, trainer.send(tensor, stage, size))
         trainer.setup.meter.sent_bytes[trainer.stage] += tensor.nbytes
-        if len(outgoing) > trainer.depth + 1:
+
+    def _keep_until_received(self, outgoing: deque[PendingTensor], transfer: PendingTensor) -> None:
+        """Keep a new send, and let go of one so old that, by the schedule, it has been received."""
+        outgoing.append(transfer)
+        if len(outgoing) > self.trainer.depth + 1:
             outgoing.popleft().wait()
 
     def _version(self, index: int) -> int:

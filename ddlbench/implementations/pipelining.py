@@ -35,9 +35,6 @@ class Pipelining(Staged):
         if not self.is_last:
             self.sent_bytes_per_pass += example_output.nbytes
 
-        # The first rank of every stage makes one pipeline, the second ranks another, and so on.
-        ranks_by_stage = [mesh.ranks(stage) for stage in range(mesh.stages)]
-        pipelines = [list(ranks) for ranks in zip(*ranks_by_stage, strict=True)]
         stage = _MeteredStage(
             _StageModule(self),
             self.stage,
@@ -45,7 +42,7 @@ class Pipelining(Staged):
             self.device,
             example_input,
             example_output,
-            group=setup.world.group(pipelines),
+            group=self.pipeline_group,
         )
         stage.trainer = self
         schedule_class = ScheduleGPipe if setup.description.rule is Rule.GPIPE else Schedule1F1B
@@ -53,6 +50,27 @@ class Pipelining(Staged):
         self.schedule = schedule_class(
             stage, self.share.microbatches, loss_fn=_as_computed, scale_grads=False
         )
+
+    def connect_routes(self) -> None:
+        """The library has a group of its own. It uses single transfers and batches of them, for
+        which NCCL has separate communicators."""
+        mesh, world = self.setup.mesh, self.setup.world
+        # The first rank of every stage makes one pipeline, the second ranks another, and so on.
+        ranks_by_stage = [mesh.ranks(stage) for stage in range(mesh.stages)]
+        pipelines = [list(ranks) for ranks in zip(*ranks_by_stage, strict=True)]
+        group = self.pipeline_group = world.group(pipelines)
+        peers = [pipelines[self.share.replica][stage] for stage in self.neighbouring_stages()]
+        for peer in peers:
+            self.greet(peer, group, group)
+        if both_ways := [
+            dist.P2POp(transfer, torch.zeros(1, device=self.device), peer, group)
+            for peer in peers
+            for transfer in (dist.isend, dist.irecv)
+        ]:
+            for request in dist.batch_isend_irecv(both_ways):
+                request.wait()
+        if self.setup.config.clip or self.normaliser.is_needed:
+            world.connect()
 
     def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
         setup, microbatches = self.setup, self.share.microbatches
@@ -67,7 +85,9 @@ class Pipelining(Staged):
             setup.meter.sent_bytes[self.stage] += self.sent_bytes_per_pass * microbatches
             self.sum_gradients()
             if self.normaliser.is_needed:
-                self.correct(self.start_summing_weights(), losses)
+                total_weight = self.normaliser.take_weight()  # Only the last stage's is not zero.
+                dist.all_reduce(total_weight)
+                self.correct(total_weight, losses)
             if setup.config.clip:
                 self._clip(setup.config.clip)
             with self.timed("update", microbatches - 1):

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ddlbench.core.mesh import split
 from ddlbench.implementations import snapshots
 from ddlbench.implementations.base import Setup, State, Trainer, autocast
 from ddlbench.implementations.normaliser import Normaliser, scale_gradients
@@ -67,22 +68,39 @@ class Staged(Trainer):
         # NCCL has no tags. With a group for each direction, messages match by their order alone.
         self.downstream = world.group([list(range(world.size))])
         self.upstream = world.group([list(range(world.size))])
-        if self.normaliser.is_needed:
-            # A waiting NCCL kernel could hold up the transfers that the last stage is waiting for.
-            backend = "gloo" if world.backend == "nccl" else None
-            self.weight_group = world.group([list(range(world.size))], backend)
+        if self.share.replicas > 1:
+            world.connect(self.replica_group)
+        self.connect_routes()
 
-    def start_summing_weights(self) -> PendingTensor:
-        """Every rank calls this once for each batch. The last stage has to have its losses."""
-        weight = self.normaliser.take_weight().cpu() if self.is_last else torch.zeros(1)
-        weight = weight.to(self.setup.dtype)
-        return PendingTensor(
-            weight, [dist.all_reduce(weight, group=self.weight_group, async_op=True)]
-        )
+    def connect_routes(self) -> None:
+        """Use each route of training once, as NCCL connects two ranks only at their first use."""
+        mesh, rank = self.setup.mesh, self.setup.world.rank
+        microbatches = split(range(self.setup.config.global_batch), self.share.microbatches)
+        sizes = {len(microbatch) for microbatch in microbatches}
+        for stage in self.neighbouring_stages():
+            peers = {peer for size in sizes for peer, _ in mesh.routes(rank, stage, size)}
+            for peer in sorted(peers):
+                self.greet(peer, self.downstream, self.upstream)
 
-    def correct(self, total_weight: PendingTensor, losses: list[Tensor]) -> None:
+    def neighbouring_stages(self) -> list[int]:
+        """In this order, stages 0 and 1 meet while 2 and 3 do, and then 1 and 2 meet."""
+        direction = 1 if self.stage % 2 == 0 else -1
+        stages = (self.stage + direction, self.stage - direction)
+        return [stage for stage in stages if 0 <= stage < self.setup.mesh.stages]
+
+    def greet(self, peer: int, downstream: dist.ProcessGroup, upstream: dist.ProcessGroup) -> None:
+        """A message goes from the earlier of the two ranks to the later one, and back."""
+        message = torch.zeros(1, device=self.device)
+        if self.setup.world.rank < peer:
+            dist.send(message, peer, downstream)
+            dist.recv(message, peer, upstream)
+        else:
+            dist.recv(message, peer, downstream)
+            dist.send(message, peer, upstream)
+
+    def correct(self, total_weight: Tensor, losses: list[Tensor]) -> None:
         """Apply the normaliser's correction to the gradients, and in place to the losses."""
-        correction = self.normaliser.correction(total_weight.wait()).to(self.device)
+        correction = self.normaliser.correction(total_weight)
         scale_gradients(self.parameters.values(), correction)
         losses[:] = [loss * correction for loss in losses]
 
@@ -118,6 +136,23 @@ class Staged(Trainer):
         return PendingTensor(
             tensor, [dist.irecv(tensor[part], peer, group) for peer, part in routes]
         )
+
+    def send_weight(self, total_weight: Tensor, microbatch_size: int) -> PendingTensor:
+        """Start sending a batch's weight back along the routes of one of its gradients."""
+        routes = self.setup.mesh.routes(self.setup.world.rank, self.stage - 1, microbatch_size)
+        return PendingTensor(
+            total_weight, [dist.isend(total_weight, peer, self.upstream) for peer, _ in routes]
+        )
+
+    def receive_weight(self, microbatch_size: int) -> PendingTensor:
+        """Start receiving what `send_weight` sends. Every route brings the same value."""
+        routes = self.setup.mesh.routes(self.setup.world.rank, self.stage + 1, microbatch_size)
+        copies = torch.empty(len(routes), 1, dtype=self.setup.dtype, device=self.device)
+        requests = [
+            dist.irecv(copy, peer, self.upstream)
+            for copy, (peer, _) in zip(copies, routes, strict=True)
+        ]
+        return PendingTensor(copies[0], requests)
 
     def sum_gradients(self) -> None:
         """Each replica's loss is its part of the batch's mean, so their gradients add up."""

@@ -14,6 +14,8 @@ from ddlbench.core.errors import Unavailable
 PATIENCE = timedelta(days=1)
 #: torch's store refuses a value of more than 8 MiB.
 _BLOCK_BYTES = 2**22
+#: NCCL chooses its algorithm by the size of a message, and connects each algorithm at first use.
+_NCCL_FIRST_ELEMENTS = (1, 2**22)
 
 
 @dataclass
@@ -90,6 +92,7 @@ class World:
             return
         if not dist.is_backend_available(self.backend):
             raise Unavailable(f"this torch was built without {self.backend}")
+        # Passing `device_id` would make NCCL run all transfers of a group one after the other.
         if self.backend == "mpi":
             dist.init_process_group("mpi")  # MPI finds its peers by itself.
         else:
@@ -110,6 +113,23 @@ class World:
         if self.backend == "mpi":
             message += "; add --mpi=pmix to the site's srun_options"
         raise RuntimeError(message)
+
+    def first_messages(self) -> list[torch.Tensor]:
+        """What to all-reduce before the clock starts, so that the backend connects its ranks."""
+        sizes = _NCCL_FIRST_ELEMENTS if self.backend == "nccl" else (1,)
+        return [torch.zeros(size, device=self.device) for size in sizes]
+
+    def connect(self, group: dist.ProcessGroup | None = None) -> None:
+        """Use a group's collectives once. All of its ranks must call this together.
+
+        NCCL creates a communicator at its first use, which takes up to seconds. DDP's constructor
+        does that before the clock starts, so the other trainers have to do it too.
+        """
+        messages = self.first_messages()
+        for message in messages:
+            dist.all_reduce(message, group=group)
+        # A broadcast always takes the ring, as all-gather and reduce-scatter usually do.
+        dist.broadcast(messages[0], group=group, group_src=0)
 
     def round_trip(self, message: torch.Tensor, buffer: torch.Tensor, peer: int) -> None:
         """Send a message from rank 0 to `peer` and back, into `buffer`. Other ranks do nothing."""

@@ -46,8 +46,8 @@ _READ_THE_DEVICE = {
 _FUSED_STEPS = {"_fused_sgd_", "_fused_adam_", "_fused_adamw_"}
 _CONVOLUTIONS = {"convolution", "convolution_backward"}
 
-#: The convolutions for which cuDNN would have searched an algorithm. Each thread has its own cache.
-searched_convolutions = set()
+#: As in cuDNN, each thread has its own memory of the convolutions that it has met.
+_known_convolutions = set()
 
 _libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "c10d")}
 
@@ -60,10 +60,15 @@ def install():
             if has_kernel or full_name in _CHOOSE_A_KERNEL:
                 _replace_kernel(full_name)
         _libraries["aten"].impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")
+        _libraries["aten"].impl("lstm.input", _lstm, "AutogradCUDA")
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def on_search():
+    """This is called wherever cuDNN would search for an algorithm. A watch replaces it."""
 
 
 def _replace_kernel(full_name):
@@ -88,12 +93,19 @@ def _compute(name, operator, args, kwargs):
     if name in _FUSED_STEPS:
         _check_same_layouts(*args[:3])
     if name in _CONVOLUTIONS:
-        forms = [(it.shape, it.dtype) for it in args if isinstance(it, torch.Tensor)]
-        searched_convolutions.add((threading.get_native_id(), name, *forms))
+        _look_up_convolution(name, args)
     if _makes_the_host_wait(name, args, kwargs):
         # That is how CUDA's kernels wait, and what `torch.cuda.set_sync_debug_mode` reports.
         torch.cuda.current_stream(call.device).synchronize()
     return call.run(operator)
+
+
+def _look_up_convolution(name, args):
+    forms = [(it.shape, it.dtype) for it in args if isinstance(it, torch.Tensor)]
+    convolution = (threading.get_native_id(), name, *forms)
+    if convolution not in _known_convolutions:
+        _known_convolutions.add(convolution)
+        on_search()
 
 
 def _makes_the_host_wait(name, args, kwargs):
@@ -124,6 +136,14 @@ def _check_same_layouts(*lists):
     for tensors in zip(*filter(None, lists), strict=True):
         if len(set(map(layout, tensors))) > 1:
             raise RuntimeError("params, grads and state must have the same dtype and layout")
+
+
+def _lstm(x, state, weights, *settings):
+    """Under any autocast, torch gives cuDNN fp16. See its aten/src/ATen/cudnn/AutocastRNN.cpp."""
+    if torch.is_autocast_enabled("cuda"):
+        x, state, weights = x.half(), [it.half() for it in state], [it.half() for it in weights]
+    with torch.autocast("cuda", enabled=False):
+        return torch.ops.aten.lstm.input.decompose(x, state, weights, *settings)
 
 
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):

@@ -13,9 +13,6 @@ from torch.distributed import distributed_c10d
 
 from cuda_stand_in.memory import CPU, HostCall
 
-#: Each communicator that this rank has created, and each route that it has connected, in words.
-first_uses = []
-
 _groups = {}
 #: The transfers that may still be going on, with the tensors that have to live until then.
 _transfers = []
@@ -35,7 +32,7 @@ class _Group:
         if what in self.connected:
             return
         self.connected.add(what)
-        first_uses.append(f"{what} in group {self.name}")
+        on_first_use(f"{what} in group {self.name}")
         if ranks > 1:
             if self.store.add(f"arrived at {what}", 1) == ranks:
                 self.store.set(what, "")
@@ -57,6 +54,10 @@ def install():
             _is_in_batch = False
 
     dist.batch_isend_irecv = distributed_c10d.batch_isend_irecv = as_batch
+
+
+def on_first_use(what):
+    """This is called for each new communicator and route. A watch replaces it."""
 
 
 def communicate(name, operator, args, kwargs):
