@@ -5,17 +5,18 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import cuda_stand_in
+import torch
 from helpers import write_study
 
 from ddlbench import Study
 from ddlbench.app import workflow
 from ddlbench.core import records, verdicts
-from ddlbench.core.tasks import Task
+from ddlbench.core.tasks import ProfileTask, Task
 
 DEVICES = 4
 
@@ -24,7 +25,6 @@ DEVICES = 4
 class Case:
     """One attempt at a task. `patch` names a function of cuda_patches.py."""
 
-    name: str
     study: Path
     task: Task
     patch: str | None = None
@@ -54,6 +54,11 @@ class Case:
         return verdict
 
     @property
+    def weights(self):
+        assert self.result
+        return torch.load(self.folder / "weights.pt")
+
+    @property
     def findings(self):
         """What the watch has seen on each rank."""
         by_rank = [records.read(file) for file in self.logs.glob("watch*.json")]
@@ -67,31 +72,36 @@ class Case:
 
 
 def plan(folder, **keys):
-    """The tasks of a study on one machine that has four GPUs."""
-    folder.parent.mkdir(exist_ok=True)
+    """The tasks of a study on one machine that has four GPUs, in an order in which they can run."""
     site = write_study(folder.with_suffix(".yaml"), scheduler="local", gpus_per_node=DEVICES)
     common = {"site": str(site), "device": "cuda", "threads": 1, "repeats": 1, "breakdown": False}
     planned = workflow.prepare(Study(**common | keys), folder)
-    return [task for task in planned.tasks if task.config.id not in planned.unsupported]
+    tasks = [task for task in planned.tasks if task.config.id not in planned.unsupported]
+    return sorted(tasks, key=lambda task: not isinstance(task, ProfileTask))
 
 
-def run(cases, home, stand_in):
-    listed = [
-        {"name": it.name, "folder": str(it.folder), "logs": str(it.logs), "patch": it.patch}
-        for it in cases
-    ]
-    cases_file = home / "cases.json"
-    cases_file.write_text(json.dumps(listed))
+@contextmanager
+def runner(stand_in):
+    """Gives a function that runs a case to its end, and returns it."""
     # With this, torch counts the devices without starting CUDA, which would spoil it for the ranks.
     forkable = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "OMP_NUM_THREADS": "1"}
-    parent = subprocess.Popen(
-        [sys.executable, Path(__file__).with_name("cuda_ranks.py"), cases_file],
+    with subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("cuda_ranks.py")],
         env=cuda_stand_in.environment(stand_in, DEVICES) | forkable,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
         start_new_session=True,
-    )
-    try:
-        assert parent.wait() == 0
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(parent.pid, signal.SIGKILL)
-        parent.wait()
+    ) as parent:
+
+        def run(case):
+            order = {"folder": str(case.folder), "logs": str(case.logs), "patch": case.patch}
+            print(json.dumps(order), file=parent.stdin, flush=True)
+            assert parent.stdout.readline() == "ended\n"
+            return case
+
+        try:
+            yield run
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(parent.pid, signal.SIGKILL)

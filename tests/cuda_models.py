@@ -6,13 +6,10 @@ from torch.utils.data import TensorDataset
 
 
 def convolutional(shape, classes):
-    """Cuts at 3, 5 and 8 give four stages that all have weights."""
+    """Cuts at 3, 5 and 8 give four stages that all have weights. It has two blocks."""
     return nn.Sequential(
-        nn.Conv2d(shape[0], 4, 4, stride=4),
-        nn.BatchNorm2d(4),
-        nn.Tanh(),
-        nn.Conv2d(4, 4, 2, stride=2),
-        nn.Tanh(),
+        nn.Sequential(nn.Conv2d(shape[0], 4, 4, stride=4), nn.BatchNorm2d(4), nn.Tanh()),
+        nn.Sequential(nn.Conv2d(4, 4, 2, stride=2), nn.Tanh()),
         nn.Conv2d(4, 4, 2, stride=2),
         nn.Dropout(0.1),
         nn.Flatten(),
@@ -21,19 +18,24 @@ def convolutional(shape, classes):
 
 
 class Recurrent(nn.Module):
-    """It stops if its recurrent layer computes in a type that the study did not ask for."""
-
     def __init__(self, classes):
         super().__init__()
         self.embedding = nn.Embedding(20, 8)
-        self.lstm = nn.LSTM(8, 8, batch_first=True)
+        self.lstm = CheckedLSTM(8, 8, batch_first=True)
         self.head = nn.Linear(8, classes)
 
     def forward(self, x):
-        x, _ = self.lstm(self.embedding(x))
+        return self.head(self.lstm(self.embedding(x)))
+
+
+class CheckedLSTM(nn.LSTM):
+    """It stops if it has computed in a type that the study did not ask for."""
+
+    def forward(self, x):
+        x, _ = super().forward(x)
         if x.is_cuda and torch.is_autocast_enabled():
             assert x.dtype == torch.get_autocast_dtype("cuda"), f"the LSTM ran in {x.dtype}"
-        return self.head(x)
+        return x
 
 
 def recurrent(shape, classes):

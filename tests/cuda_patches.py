@@ -57,6 +57,11 @@ def gradient_is_read():
     return mock.patch.object(Setup, "loss", hooked_loss)
 
 
+def ddp_logs_its_times():
+    """This wait is in torch's C++ code."""
+    return mock.patch("ddlbench.implementations.ddp.stop_logging_times", lambda _: None)
+
+
 def groups_are_not_connected():
     return mock.patch.object(World, "connect", lambda *_: None)
 

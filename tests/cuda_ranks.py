@@ -1,6 +1,6 @@
-"""Runs planned tasks on the stand-in for CUDA, under its watch. cuda_cases.py starts it as:
+"""Runs planned tasks on the stand-in for CUDA, under its watch. cuda_cases.py starts this program.
 
-    python cuda_ranks.py CASES.json
+It reads one case from each line of its input, and answers with a line when that case has ended.
 
 As in a study, each task gets new ranks, which call the task's own runner. They are forked, so that
 torch and the frameworks are imported only once. Each leaves its findings in the case's log folder.
@@ -8,12 +8,13 @@ torch and the frameworks are imported only once. Each leaves its findings in the
 
 import faulthandler
 import gc
+import importlib
 import json
 import multiprocessing
 import os
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -22,8 +23,10 @@ import torch
 from cuda_stand_in.watch import Watch
 
 from ddlbench.core import records
+from ddlbench.core.errors import Unavailable
 from ddlbench.core.tasks import load_task
 from ddlbench.implementations.base import trainer_class
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.worker import position, ranklogs
 from ddlbench.worker.session import Session
 
@@ -72,18 +75,28 @@ def run_case(folder, logs, patch):
                 process.kill()
 
 
-def main(cases_file):
-    cases = json.loads(Path(cases_file).read_text())
-    torch.set_num_threads(1)
-    for case in cases:
-        trainer_class(load_task(Path(case["folder"])).config.implementation)
+def import_everything():
+    for name in IMPLEMENTATIONS.keys() - {"horovod"}:
+        with suppress(Unavailable):
+            trainer_class(name)
+    importlib.import_module("ddlbench.worker.resumable")
+    importlib.import_module("ddlbench.worker.runs")
     torch.optim.SGD([torch.zeros(1)])  # The first optimiser imports much more of torch.
+    if "deepspeed" in sys.modules:
+        importlib.import_module("torch._inductor.compile_fx")  # Its engine does, as it starts.
     gc.freeze()
-    for case in cases:
-        began = time.time()
+
+
+def main():
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever a library prints must not be taken for an answer.
+    torch.set_num_threads(1)
+    import_everything()
+    for line in sys.stdin:
+        case = json.loads(line)
         run_case(Path(case["folder"]), Path(case["logs"]), case["patch"])
-        print(f"{time.time() - began:.1f} s  {case['name']}", flush=True)
+        answers.write("ended\n")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

@@ -27,6 +27,26 @@ def options(setup: Setup) -> dict[str, Any]:
     }
 
 
+def stop_logging_times(parallel: DistributedDataParallel) -> None:
+    """DDP waits for a GPU in its first ten steps, and in every hundredth, to log how long they took.
+
+    torch has no switch for that.
+    """
+    logger: Any = _LoggerWithoutTimes(parallel.logger)
+    parallel.logger = logger
+
+
+class _LoggerWithoutTimes:
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._logger, name)
+
+    def set_runtime_stats_and_log(self) -> None:
+        """This is the call that waits."""
+
+
 class DDP(Distributed):
     def wrap(self) -> nn.Module:
         device = self.setup.world.device
@@ -38,6 +58,7 @@ class DDP(Distributed):
             process_group=self.replica_group,
             **options(self.setup),
         )
+        stop_logging_times(self.parallel)
         return self.parallel
 
     def accumulating(self) -> AbstractContextManager:

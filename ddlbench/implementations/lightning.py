@@ -73,6 +73,9 @@ class _TrainingModule(lightning.LightningModule):
     def configure_optimizers(self) -> Any:
         return self.owner.optimizer
 
+    def on_train_start(self) -> None:
+        ddp.stop_logging_times(self.trainer.strategy.model)
+
     def training_step(self, microbatch: _Pass, index: int) -> Tensor:
         owner = self.owner
         set_lr(owner.optimizer, microbatch.lr)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 CPU = torch.device("cpu")
-_runtime = ctypes.CDLL("libcuda.so.1")
+runtime = ctypes.CDLL("libcuda.so.1")
 
 
 class Memory(IntEnum):
@@ -17,7 +17,7 @@ class Memory(IntEnum):
 
 
 def memory_of(tensor):
-    return Memory(_runtime.memory_type(ctypes.c_void_p(tensor.data_ptr())))
+    return Memory(runtime.memory_type(ctypes.c_void_p(tensor.data_ptr())))
 
 
 def on_host(tensor):

@@ -24,6 +24,15 @@ static cudaError_t use_context(void) {
     return context_owner == getpid() ? cudaSuccess : fail(cudaErrorInitializationError);
 }
 
+/* A watch sets this. It is called whenever the host would have to wait for a device. */
+void (*on_wait)(void);
+
+static cudaError_t wait_for_device(void) {
+    if (on_wait) on_wait();
+    return use_context();
+}
+
+#define WAITS(function) cudaError_t function() { return wait_for_device(); }
 #define DOES_NOTHING(function) cudaError_t function() { return use_context(); }
 #define IS_REFUSED(function) cudaError_t function() { return fail(cudaErrorNotSupported); }
 
@@ -176,10 +185,10 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *lowest, int *highest) {
 cudaError_t cudaStreamIsCapturing(void *stream, int *status) { return answer(status, 0); }
 cudaError_t cudaStreamGetCaptureInfo(void *stream, int *status) { return answer(status, 0); }
 
+WAITS(cudaStreamSynchronize)
+WAITS(cudaDeviceSynchronize)
 DOES_NOTHING(cudaStreamQuery)
-DOES_NOTHING(cudaStreamSynchronize)
 DOES_NOTHING(cudaStreamWaitEvent)
-DOES_NOTHING(cudaDeviceSynchronize)
 DOES_NOTHING(cudaThreadExchangeStreamCaptureMode)
 
 /* Events. Each holds the time at which the host recorded it. */
@@ -217,7 +226,7 @@ cudaError_t cudaEventDestroy(struct event *event) {
 }
 
 DOES_NOTHING(cudaEventQuery)
-DOES_NOTHING(cudaEventSynchronize)
+WAITS(cudaEventSynchronize)
 
 /* An operator that still has its CUDA kernel fails, rather than leave its result unwritten. */
 
