@@ -21,21 +21,23 @@ class Recurrent(nn.Module):
     def __init__(self, classes):
         super().__init__()
         self.embedding = nn.Embedding(20, 8)
-        self.lstm = CheckedLSTM(8, 8, batch_first=True)
+        self.lstm = nn.LSTM(8, 8, batch_first=True)
+        self.gru = nn.GRU(8, 8, batch_first=True)
         self.head = nn.Linear(8, classes)
+        self.lstm.register_forward_hook(_check_type)
+        self.gru.register_forward_hook(_check_type)
 
     def forward(self, x):
-        return self.head(self.lstm(self.embedding(x)))
+        x, _ = self.lstm(self.embedding(x))
+        x, _ = self.gru(x)
+        return self.head(x)
 
 
-class CheckedLSTM(nn.LSTM):
-    """It stops if it has computed in a type that the study did not ask for."""
-
-    def forward(self, x):
-        x, _ = super().forward(x)
-        if x.is_cuda and torch.is_autocast_enabled():
-            assert x.dtype == torch.get_autocast_dtype("cuda"), f"the LSTM ran in {x.dtype}"
-        return x
+def _check_type(layer, inputs, outputs):
+    """Stop if the layer has computed in a type that the study did not ask for."""
+    if torch.is_autocast_enabled("cuda"):
+        dtype = outputs[0].dtype
+        assert dtype == torch.get_autocast_dtype("cuda"), f"the {layer.mode} ran in {dtype}"
 
 
 def recurrent(shape, classes):

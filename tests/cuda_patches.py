@@ -71,9 +71,7 @@ def routes_are_not_connected():
 
 
 def new_threads_for_each_batch():
-    from torchgpipe.worker import spawn_workers
-
-    return mock.patch("torchgpipe.pipeline.spawn_workers", spawn_workers)
+    return mock.patch("ddlbench.implementations.gpipe_threads.keep_alive", lambda: None)
 
 
 def autocast_as_torch_has_it():

@@ -19,7 +19,6 @@ from helpers import ddlbench, write_study
 
 from ddlbench.advisor import measurements
 from ddlbench.analysis.results import rows
-from ddlbench.core import records
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("cuda_stand_in")]
@@ -227,7 +226,7 @@ def test_the_profile_and_the_runs_that_need_it(home, run, tmp_path):
     assert all(stage["busy_seconds"] > 0 for stage in cases["runs"].result["stages"])
     timeline = cases["traces"].result["timeline"]
     assert {span["kind"] for span in timeline} == {"forward", "backward", "update"}
-    assert records.read(cases["profiler"].folder / "rank1.trace.json")["traceEvents"]
+    assert "aten::conv2d" in (cases["profiler"].folder / "rank0.trace.json").read_text()
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def options(setup: Setup) -> dict[str, Any]:
 
 
 def stop_logging_times(parallel: DistributedDataParallel) -> None:
-    """DDP waits for a GPU in its first ten steps, and in every hundredth, to log how long they took.
+    """DDP waits for a GPU in its first ten steps and in every hundredth, merely to log their times.
 
     torch has no switch for that.
     """

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from cuda_stand_in import nccl
+from cuda_stand_in import nccl, recurrent
 from cuda_stand_in.memory import HostCall, Memory, memory_of
 
 #: These launch no kernel, so torch's own code for CUDA runs.
@@ -59,8 +59,9 @@ def install():
             has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CUDA")
             if has_kernel or full_name in _CHOOSE_A_KERNEL:
                 _replace_kernel(full_name)
-        _libraries["aten"].impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")
-        _libraries["aten"].impl("lstm.input", _lstm, "AutogradCUDA")
+        for name, kernel in recurrent.KERNELS.items():
+            _libraries["aten"].impl(name, kernel, "AutogradCUDA")
+            _libraries["aten"].impl(name, kernel, "CUDA", allow_override=True)  # for inference
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
@@ -74,7 +75,7 @@ def on_search():
 def _replace_kernel(full_name):
     namespace, _, name_and_overload = full_name.partition("::")
     name, _, overload = name_and_overload.partition(".")
-    if namespace not in _libraries or name in _NATIVE:
+    if namespace not in _libraries or name in _NATIVE or name_and_overload in recurrent.KERNELS:
         return
     run = nccl.communicate if namespace == "c10d" else _compute
 
@@ -136,21 +137,3 @@ def _check_same_layouts(*lists):
     for tensors in zip(*filter(None, lists), strict=True):
         if len(set(map(layout, tensors))) > 1:
             raise RuntimeError("params, grads and state must have the same dtype and layout")
-
-
-def _lstm(x, state, weights, *settings):
-    """Under any autocast, torch gives cuDNN fp16. See its aten/src/ATen/cudnn/AutocastRNN.cpp."""
-    if torch.is_autocast_enabled("cuda"):
-        x, state, weights = x.half(), [it.half() for it in state], [it.half() for it in weights]
-    with torch.autocast("cuda", enabled=False):
-        return torch.ops.aten.lstm.input.decompose(x, state, weights, *settings)
-
-
-def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
-    """Without cuDNN, an LSTM on CUDA uses this operator, which the CPU does not have."""
-    gates = input_gates + hidden_gates
-    if input_bias is not None:
-        gates = gates + input_bias + hidden_bias
-    admit, forget, candidate, emit = gates.chunk(4, dim=1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
