@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from ddlbench.core.errors import InputError
-from ddlbench.launch.launcher import Allocation
+from ddlbench.launch.jobs import Allocation
 from ddlbench.launch.slurm_commands import NOT_FOUND, call, parse_limit, show
 from ddlbench.study.sites import Partition, SiteFile
 
@@ -166,7 +166,8 @@ def enclosing_allocation() -> Allocation | None:
         job_id=job_id,
         nodes=node_count,
         cores_per_node=min(map(int, core_counts), default=int(job["NumCPUs"]) // node_count),
-        gpus_per_node=_gpus_per_node(job, node_count),
+        gpus_per_node=_gpus_per_node(job_id, job, node_count),
+        other_resources=tuple(it for it in _requests_per_node(job) if it.split(":")[0] != "gpu"),
     )
 
 
@@ -176,14 +177,27 @@ def _matches_our_variables(job: dict[str, str]) -> bool:
     return is_ours and os.environ.get("SLURM_JOB_NODELIST") in (None, job["NodeList"])
 
 
-def _gpus_per_node(job: dict[str, str], node_count: int) -> int:
+def _gpus_per_node(job_id: str, job: dict[str, str], node_count: int) -> int:
+    """Those of the node that has fewest. With --gpus, Slurm may divide them unevenly."""
+    details = call("scontrol", "--all", "--oneliner", "--details", "show", "job", job_id).stdout
+    # Each group of like nodes has an entry such as CPU_IDs=0-3 Mem=0 GRES=gpu:4(IDX:0-3).
+    by_group = [
+        count_gpus(gres) for gres in re.findall(r" CPU_IDs=\S* Mem=\S* GRES=(\S*)", details)
+    ]
+    if any(by_group):
+        return min(by_group)
     totals = job.get("AllocTRES") or job.get("TRES", "")
     if gpus := re.search(r"gres/gpu=(\d+)", totals):
         return int(gpus[1]) // node_count
-    # Without accounting, the totals leave GPUs out. Depending on Slurm's release, the request has
-    # the form gres:gpu:4, gres/gpu:4 or gres/gpu=4.
+    # Without accounting, the totals leave GPUs out.
+    return count_gpus(",".join(_requests_per_node(job)))
+
+
+def _requests_per_node(job: dict[str, str]) -> list[str]:
+    """The generic resources that the job asked for on each node, as --gres spells them."""
+    # Depending on Slurm's release, each has the form gres:gpu:4, gres/gpu:4 or gres/gpu=4.
     request = re.sub(r"gres[:/]", "", job.get("TresPerNode", ""))
-    return count_gpus(request.replace("=", ":"))
+    return [entry for entry in request.replace("=", ":").split(",") if entry not in ("", "none")]
 
 
 def is_still_running(job_id: str, since: float) -> bool:

@@ -12,7 +12,7 @@ from ddlbench.core import records, replacement
 from ddlbench.core.errors import InputError, Trouble
 from ddlbench.core.tasks import ProfileTask, RunTask, Task
 from ddlbench.launch import continuation, launchers, pacing, takeover
-from ddlbench.launch.jobs import REPORT_JOB, Job, group
+from ddlbench.launch.jobs import REPORT_JOB, Allocation, Job, group
 from ddlbench.launch.launcher import Busy, Launcher
 from ddlbench.launch.queue import Queue
 from ddlbench.study.plan import Plan
@@ -55,9 +55,10 @@ def execute(plan: Plan, folder: Path, watch: Watch | None = None, say: Say = pri
     try:
         jobs = _jobs_to_submit(plan, queue, say)
         _reset_tasks(jobs, folder)
-        if _runs_in_enclosing_allocation(plan, jobs, say):
+        if allocation := _allocation_to_run_in(plan, jobs, say):
             # The scripts stay those of the site's launcher, so that they start their ranks on the
             # allocation's nodes. But instead of being queued, they are run here, one at a time.
+            jobs = [replace(job, allocation=allocation) for job in jobs]
             _follow(jobs, queue, launchers.LOCAL, max_open_jobs=1, watch=watch)
         else:
             launcher = launchers.for_site(plan.site)
@@ -70,21 +71,21 @@ def execute(plan: Plan, folder: Path, watch: Watch | None = None, say: Say = pri
     records.free_reserve(folder)
 
 
-def _runs_in_enclosing_allocation(plan: Plan, jobs: list[Job], say: Say) -> bool:
-    """Whether this process is inside an allocation that can hold every job.
+def _allocation_to_run_in(plan: Plan, jobs: list[Job], say: Say) -> Allocation | None:
+    """The allocation that this process is inside, if it can hold every job.
 
     From a smaller one, such as one that only holds JupyterLab, jobs are submitted as usual.
     """
     if plan.study.pack is False or not jobs:
-        return False
+        return None
     allocation = launchers.for_site(plan.site).enclosing_allocation()
     if allocation is None:
-        return False
+        return None
     if all(allocation.holds(job.resources) and not job.node for job in jobs):
         say(f"Running inside this allocation, job {allocation.job_id}.")
-        return True
+        return allocation
     say(f"This allocation, job {allocation.job_id}, cannot hold every run. Submitting jobs.")
-    return False
+    return None
 
 
 def _follow(

@@ -22,6 +22,26 @@ PREDICTION_FACTOR = 3
 PREDICTION_MARGIN_SECONDS = 600
 
 
+@dataclass(frozen=True, kw_only=True)
+class Allocation:
+    """The resources of a scheduler's job that this process is running inside."""
+
+    job_id: str
+    nodes: int
+    #: Those of its smallest node.
+    cores_per_node: int
+    gpus_per_node: int
+    #: What else it has on each node, in the scheduler's words, such as "nvme:200".
+    other_resources: tuple[str, ...] = ()
+
+    def holds(self, resources: Resources) -> bool:
+        return (
+            resources.nodes <= self.nodes
+            and resources.processes_per_node * resources.cores_per_process <= self.cores_per_node
+            and resources.gpus_per_node <= self.gpus_per_node
+        )
+
+
 @dataclass(frozen=True)
 class Job:
     """Tasks that need the same allocation, and run in it one after another."""
@@ -32,6 +52,8 @@ class Job:
     seconds: float | None = None
     #: Whether one of its tasks has been tried before.
     is_retry: bool = False
+    #: The allocation that it runs inside, if it gets none of its own.
+    allocation: Allocation | None = None
 
     @cached_property
     def name(self) -> str:

@@ -9,8 +9,8 @@ from typing import ClassVar, Self
 
 from ddlbench.core import records
 from ddlbench.core.errors import Trouble
-from ddlbench.core.tasks import Resources, Task
-from ddlbench.launch.jobs import Job
+from ddlbench.core.tasks import Task
+from ddlbench.launch.jobs import Allocation, Job
 from ddlbench.study.sites import Site, SiteFile
 
 #: A job's script prints this line as it exits.
@@ -144,24 +144,6 @@ class JobState:
     is_cut_off: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class Allocation:
-    """The resources of a scheduler's job that this process is running inside."""
-
-    job_id: str
-    nodes: int
-    #: Those of its smallest node.
-    cores_per_node: int
-    gpus_per_node: int
-
-    def holds(self, resources: Resources) -> bool:
-        return (
-            resources.nodes <= self.nodes
-            and resources.processes_per_node * resources.cores_per_process <= self.cores_per_node
-            and resources.gpus_per_node <= self.gpus_per_node
-        )
-
-
 class Launcher(ABC):
     """One way of running jobs. The methods that have a body are optional."""
 
@@ -202,6 +184,10 @@ class Launcher(ABC):
 
     def report_header(self, site: Site, folder: Path) -> list[str]:
         """The same for the job that writes a detached study's report."""
+        return []
+
+    def job_preamble(self, job: Job) -> list[str]:
+        """The lines of the script that come after the site's set-up, and before any task."""
         return []
 
     def rank_starter(self, job: Job, task: Task) -> list[str]:

@@ -51,6 +51,7 @@ def job_script(job: Job, folder: Path, launcher: Launcher) -> str:
         header=launcher.job_header(job, folder),
         folder=str(folder),
         setup=_interface_lines(site) + _setup_lines(site, site.module_path),
+        preamble=launcher.job_preamble(job),
         supervisor=shlex.join(supervisor),
         function_names=function_names,
         calls=calls,

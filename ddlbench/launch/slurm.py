@@ -5,6 +5,7 @@ cluster.py has the questions about the cluster itself.
 """
 
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,9 +14,8 @@ from typing import Any
 from ddlbench.core.errors import InputError
 from ddlbench.core.tasks import Task
 from ddlbench.launch import cluster, slurm_commands, slurm_jobs, slurm_limits
-from ddlbench.launch.jobs import REPORT_JOB, Job
+from ddlbench.launch.jobs import REPORT_JOB, Allocation, Job
 from ddlbench.launch.launcher import (
-    Allocation,
     JobState,
     Launcher,
     OpenJob,
@@ -24,6 +24,14 @@ from ddlbench.launch.launcher import (
 from ddlbench.study.sites import Site, SiteFile
 
 REPORT_MINUTES = 15
+#: salloc, sbatch and srun leave their own requests in these variables, and srun takes them as
+#: options. An enclosing allocation's would clash with what our steps ask for.
+_INHERITED_REQUESTS = (
+    "SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_SOCKET SLURM_GPUS_PER_TASK",
+    "SLURM_GRES SLURM_STEP_GRES SLURM_TRES_PER_TASK SLURM_GPU_BIND SLURM_TRES_BIND",
+    "SLURM_CPUS_PER_GPU SLURM_MEM_PER_GPU SLURM_NTASKS_PER_GPU SLURM_NTASKS_PER_TRES",
+    "SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_CPU_BIND SLURM_DISTRIBUTION",
+)
 
 
 class Slurm(Launcher):
@@ -90,6 +98,9 @@ class Slurm(Launcher):
         options = _sbatch_options(site, REPORT_JOB, folder, request, gpus)
         return _header([*options, *site.sbatch_options])
 
+    def job_preamble(self, job: Job) -> list[str]:
+        return [f"unset {names}" for names in _INHERITED_REQUESTS] if job.allocation else []
+
     def rank_starter(self, job: Job, task: Task) -> list[str]:
         """srun is told every number, because what it inherits depends on Slurm's release."""
         resources = task.resources
@@ -101,15 +112,16 @@ class Slurm(Launcher):
             if isinstance(job.site.core_binding, str):
                 command.append(f"--cpu-bind={job.site.core_binding}")
         command.append(f"--distribution=plane={resources.processes_per_node}")
-        command += ["--export=ALL", "--kill-on-bad-exit", "--label"]
-        for option in job.site.srun_options:
-            command += shlex.split(option)
-        return command
+        site_options = [word for option in job.site.srun_options for word in shlex.split(option)]
+        command += _share_of_allocation(job, resources.gpus_per_node, site_options)
+        return [*command, "--export=ALL", "--kill-on-bad-exit", "--label", *site_options]
 
     def node_starter(self, job: Job) -> list[str]:
-        nodes = job.resources.nodes
+        # In a larger allocation, Slurm may have put the job's steps on any of the nodes.
+        nodes = job.allocation.nodes if job.allocation else job.resources.nodes
         one_per_node = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
-        return ["srun", *one_per_node, "--export=ALL", "--overlap"]
+        share = _share_of_allocation(job, gpus=0, site_options=[])
+        return ["srun", *one_per_node, *share, "--export=ALL", "--overlap"]
 
     def chosen_clusters(self) -> str:
         return slurm_commands.chosen_clusters()
@@ -138,6 +150,26 @@ class Slurm(Launcher):
             # Its driver has seen it end.
             return False
         return cluster.is_still_running(job.allocation, since=started_at)
+
+
+def _share_of_allocation(job: Job, gpus: int, site_options: list[str]) -> list[str]:
+    """The options by which a step takes its GPUs and memory from an enclosing allocation.
+
+    A step that names neither gets its job's request. That suits the jobs that we submit. But inside
+    `salloc --gpus=8`, even a step on one node would need all eight GPUs.
+    """
+    if job.allocation is None:
+        return []
+    options = []
+    if not any(re.match(r"--gres(=|$)|--gpus|-G", option) for option in site_options):
+        # A step gets only what it names, and the network's adapters may be among the others.
+        resources = [f"gpu:{gpus}"] if gpus else []
+        resources += job.allocation.other_resources
+        options.append(f"--gres={','.join(resources) or 'none'}")
+    if not any(re.match(r"--mem(=|$|-per-)", option) for option in site_options):
+        # This shares all of the job's memory, even if the step of the user's shell holds it.
+        options.append("--mem=0")
+    return options
 
 
 def _with_users_defaults(site: SiteFile) -> SiteFile:
