@@ -86,7 +86,11 @@ class NodeFindings(TypedDict):
     torch: str
     torchvision: str | None
     built_for_gpus: bool
+    #: The version of ROCm that torch was built for, if any.
+    rocm: str | None
     gpus: list[str]
+    #: The network adapters that NCCL could use without TCP, such as mlx5_0 or cxi0.
+    rdma_adapters: list[str]
     #: The reason, by the name of each implementation or package that cannot be imported.
     missing: dict[str, str]
     data: bool
@@ -134,6 +138,7 @@ class Outcome(TypedDict, total=False):
     hosts: list[str]
     interface: str | None
     #: What NCCL says that it used between the ranks, such as "P2P, NET/IB". "NET/Socket" is TCP.
+    #: It is None if NCCL was not used, or did not say. See core/transports.py.
     transport: str | None
     variables: dict[str, str]
     data_fingerprint: str

@@ -42,11 +42,19 @@ def _examine_node(task: DoctorTask) -> NodeFindings:
         torch=torch.__version__,
         torchvision=torchvision_version,
         built_for_gpus=bool(torch.version.cuda or torch.version.hip),
+        rocm=torch.version.hip,
         gpus=[torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        rdma_adapters=rdma_adapters(),
         missing=missing,
         data=os.access(task.data_dir, os.R_OK | os.X_OK),
         scratch=_is_writable(task.scratch) if task.scratch else None,
     )
+
+
+def rdma_adapters() -> list[str]:
+    """Those with an active InfiniBand, RoCE or EFA port, and Slingshot's, which have no ports."""
+    slingshot = [adapter.name for adapter in bandwidth.SYSTEM_DEVICES.glob("cxi/cxi*")]
+    return sorted([*bandwidth.nominal_rates(interfaces=[]), *slingshot])
 
 
 def _missing_implementations(task: DoctorTask) -> dict[str, str]:

@@ -12,11 +12,11 @@ import torch
 
 from ddlbench.core.outcomes import Environment, Outcome
 from ddlbench.core.records import digest
-from ddlbench.core.tasks import ModelTask, Task
+from ddlbench.core.tasks import DoctorTask, ModelTask, Task
 from ddlbench.core.version import __version__
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
-from ddlbench.worker import position
+from ddlbench.worker import nccl_versions, position
 from ddlbench.worker.machine import cpu_model, field, installed_version, lasting
 
 #: These may differ between the nodes of one cluster, and do not change what a run computes.
@@ -78,7 +78,17 @@ def _software(task: Task, world: World) -> Environment:
         software[package] = installed_version(package)
     if world.device.type == "cuda":
         software.update(_gpu_software())
+        # Only rank 0 looks, because that can mean reading a large library.
+        software["nccl"] = world.gather(_nccl_version(task) if world.rank == 0 else None)[0]
     return software
+
+
+def _nccl_version(task: Task) -> str | None:
+    """That of the NCCL which carries this task's data. The doctor's all-reduce is torch's."""
+    description = IMPLEMENTATIONS.get(task.config.implementation)
+    if description and description.package == "horovod" and not isinstance(task, DoctorTask):
+        return nccl_versions.of_horovod()
+    return nccl_versions.of_torch()
 
 
 def _gpu_software() -> Environment:
@@ -89,5 +99,4 @@ def _gpu_software() -> Environment:
         "driver": nvidia_driver or amd_driver,
         toolkit: torch.version.hip or torch.version.cuda,
         "cudnn": torch.backends.cudnn.version(),
-        "nccl": ".".join(map(str, torch.cuda.nccl.version())),
     }

@@ -10,11 +10,13 @@ import time
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
-from ddlbench.core import records
+import torch
+
+from ddlbench.core import records, transports
 from ddlbench.core.outcomes import Outcome
-from ddlbench.core.tasks import Task
+from ddlbench.core.tasks import DoctorTask, Task
 from ddlbench.implementations.world import World
-from ddlbench.worker import heartbeat, machine, placement, provenance
+from ddlbench.worker import heartbeat, machine, nccl_log, placement, provenance
 
 SomeTask = TypeVar("SomeTask", bound=Task, covariant=True)
 
@@ -34,11 +36,20 @@ class Session(Generic[SomeTask]):
         self.rank = rank
         # They are read now, before placement and the frameworks set variables of their own.
         self._variables = machine.variables(os.environ)
+        self._nccl_log: Path | None = None
 
     def join(self) -> World:
         """Meet the other ranks, take devices and cores, and record where the task is running."""
         world = self.world = placement.join(self.task, self.logs)
         heartbeat.beat()
+        # The backend does not matter, because Horovod uses NCCL on GPUs with any of them.
+        if world.device.type == "cuda" and world.size > 1:
+            self._nccl_log = nccl_log.start(
+                self.logs,
+                self.rank,
+                is_rccl=bool(torch.version.hip),
+                keep_whole=isinstance(self.task, DoctorTask),
+            )
         # Only rank 0 looks. On a network file system, other nodes may not see these files yet.
         self.folder = Path(world.gather(str(records.working_folder(self._task_folder)))[0])
         started = records.read(self.folder / "started.json") if world.rank == 0 else None
@@ -52,9 +63,11 @@ class Session(Generic[SomeTask]):
 
     def finish(self, figures: Outcome) -> None:
         """Wait for every rank, and write the result. Its status is ok unless `figures` has one."""
-        self.world.gather(None)
+        by_rank = self.world.gather(nccl_log.transports(self._nccl_log) if self._nccl_log else [])
         if self.world.rank == 0:
+            transport = transports.joined(name for names in by_rank for name in names)
             result = {**self.start, "status": "ok", "reason": None, **figures}
+            result["transport"] = transport
             records.write_result(self.folder, result | {"ended_at": time.time()})
 
 

@@ -22,7 +22,7 @@ from ddlbench.core import folder as folders
 from ddlbench.core import records, replacement, verdicts
 from ddlbench.core.outcomes import CutOff, Outcome
 from ddlbench.core.tasks import RunTask, Task, load_task
-from ddlbench.worker import diagnosis, heartbeat, ranklogs
+from ddlbench.worker import diagnosis, heartbeat, nccl_log, ranklogs
 from ddlbench.worker.diagnosis import OUT_OF_MEMORY, Failure
 from ddlbench.worker.pauses import SHORTEST_PAUSE_SECONDS
 from ddlbench.worker.processes import RankProcesses
@@ -148,6 +148,10 @@ def _attempt(ranks: RankProcesses, start: Outcome, interrupted: threading.Event)
         return Failure("unavailable" if is_program_missing else "failed", str(error))
     finally:
         ranks.stop()
+        # If the disk is full, NCCL's own files stay.
+        with contextlib.suppress(OSError):
+            if not ranks.has_study_moved():
+                nccl_log.move_to_rank_logs(ranks.logs)
 
 
 def _watch(ranks: RankProcesses, interrupted: threading.Event) -> Failure | None:
