@@ -2,7 +2,8 @@
 
 When one rank dies, its peers soon fail too, with nothing to report but a lost connection. The
 cause is therefore sought in the rank that died first. The evidence is in the attempt's log folder:
-what the ranks and srun printed, and in error.json the first exception that any rank raised.
+what the ranks and srun printed, NCCL's warnings, and in error.json the first exception that any
+rank raised.
 """
 
 import re
@@ -12,14 +13,19 @@ from pathlib import Path
 
 from ddlbench.core import records
 from ddlbench.core.errors import Unavailable, Unsupported, one_line
-from ddlbench.worker import ranklogs
+from ddlbench.worker import allocation_failures, nccl_log, ranklogs
 
 #: How Slurm says that it killed a process for using too much memory.
-OUT_OF_MEMORY = re.compile(r"oom[-_]kill|Out Of Memory|exceeded (job )?memory limit", re.IGNORECASE)
-#: How Python, torch and CUDA say that an allocation failed.
-_ALLOCATION_FAILED = re.compile(
-    r"MemoryError|out of memory|(can't|cannot) allocate memory", re.IGNORECASE
-)
+#: The capitals tell it from a rank's own "CUDA out of memory", which can be in the same log.
+OUT_OF_MEMORY = re.compile(r"Out Of Memory|(?i:oom[-_]kill|exceeded (job )?memory limit)")
+#: NCCL's errors name only the kind of call that failed, on this rank or another. Its warnings
+#: have the cause.
+_NCCL_FAILED = re.compile(r"unhandled (cuda|system) error|remote process exited")
+#: If Horovod's own thread fails on one rank, it logs the cause there, and all ranks get this error.
+_HOROVOD_SHUT_DOWN = "Horovod has been shut down"
+_HOROVOD_THREAD_FAILED = re.compile(r"Horovod background loop uncaught exception: (.*)")
+#: How the last words of a process begin, if C++ or ROCm's runtime aborts it.
+_ABORTING = re.compile(r"terminate called|Aborting with error")
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|Horovod.*(Internal|shut down)")
 _SRUN_RANK_ENDED = re.compile(r"srun: error: .*: tasks? (?P<rank>\d+)[-,\d]*: (?P<how>.+)")
 _STEP_CANCELLED = re.compile(r"\*\*\* STEP \S+ ON \S+ CANCELLED AT")
@@ -42,7 +48,9 @@ class Failure:
 
 def report_error(error: BaseException, rank: int, logs: Path) -> None:
     """A rank calls this when its task raises an exception. Only the first report is kept."""
-    report = {"status": _status_of(error), "reason": one_line(error), "rank": rank}
+    failure = _failure_of(error)
+    report = {"status": failure.status, "reason": failure.reason, "rank": rank}
+    report["message"] = "\n".join(_message_lines(error))
     # If the study folder has been moved, writing would create it again in its old place.
     if logs.is_dir():
         records.write(logs / _ERROR_REPORT, report, replace=False)
@@ -85,15 +93,21 @@ def cause_of_death(exit_statuses: list[int | None], logs: Path, was_memory_short
     report = records.read(logs / _ERROR_REPORT)
     # If this rank died with no exception, another rank's report is only about the lost connection.
     if report and (report["rank"] == rank or "Traceback" in output):
-        return Failure(report["status"], report["reason"])
+        failure = Failure(report["status"], report["reason"])
+        return _with_logged_cause(failure, report.get("message", ""), logs)
 
     if refusal := _SRUN_CANNOT_EXECUTE.search(launcher_output):
         return Failure("unavailable", refusal["problem"])
 
     reason = f"rank {rank} {how_it_ended}"
-    if error_line := _first_error_line(output):
-        reason += f"; {error_line}"
-    return Failure("failed", reason[:_LONGEST_REASON])
+    # What it printed earlier does not count, because torch recovers from some failed allocations.
+    aborting = _ABORTING.search(output)
+    last_words = output[aborting.start() :] if aborting else ""
+    if cause := allocation_failures.in_lines(last_words.splitlines()):
+        failure = Failure("out_of_memory", _with_cause(reason, cause))
+    else:
+        failure = Failure("failed", _with_cause(reason, _first_error_line(output)))
+    return _with_logged_cause(failure, last_words, logs)
 
 
 def _was_stopped_by_slurm(launcher_output: str) -> bool:
@@ -120,11 +134,56 @@ def _first_error_line(output: str) -> str | None:
     return None
 
 
-def _status_of(error: BaseException) -> str:
+def _failure_of(error: BaseException) -> Failure:
+    """What the exception itself says. The logs may know more."""
+    reason = one_line(error)
     if isinstance(error, Unavailable):
-        return "unavailable"
+        return Failure("unavailable", reason)
     if isinstance(error, Unsupported):
-        return "unsupported"
-    if _ALLOCATION_FAILED.search(one_line(error)):
-        return "out_of_memory"
-    return "failed"
+        return Failure("unsupported", reason)
+    cause = allocation_failures.in_first_line(reason)
+    cause = cause or allocation_failures.in_lines(_message_lines(error))
+    return Failure("out_of_memory" if cause else "failed", _with_cause(reason, cause))
+
+
+def _message_lines(error: BaseException) -> list[str]:
+    """The whole text of the error and of its causes, with the innermost first."""
+    inner = _message_lines(error.__cause__) if error.__cause__ else []
+    return [*inner, *str(error).splitlines()]
+
+
+def _with_logged_cause(failure: Failure, message: str, logs: Path) -> Failure:
+    """NCCL and Horovod only log why they failed. `message` is the text of the rank's error."""
+    if failure.status == "failed" and _HOROVOD_SHUT_DOWN in message:
+        return _with_horovods_cause(failure, logs)
+    if _NCCL_FAILED.search(message) and not allocation_failures.names_cuda_failure(message):
+        return _with_nccls_cause(failure, logs)
+    return failure
+
+
+def _with_horovods_cause(failure: Failure, logs: Path) -> Failure:
+    for log in sorted(logs.glob("*.log")):
+        for cause in _HOROVOD_THREAD_FAILED.findall(log.read_text(errors="replace")):
+            if allocation_failures.in_first_line(cause):
+                return Failure("out_of_memory", _with_cause("Horovod's thread failed", cause))
+    return failure
+
+
+def _with_nccls_cause(failure: Failure, logs: Path) -> Failure:
+    by_rank = nccl_log.warnings(logs)
+    for rank, warnings in by_rank.items():
+        if cause := allocation_failures.in_lines(warnings):
+            return Failure("out_of_memory", _with_cause(failure.reason, f"rank {rank}: {cause}"))
+    for rank, warnings in by_rank.items():
+        # This overrules an error whose last line says only that NCCL got no buffer.
+        if cause := next(filter(allocation_failures.names_cuda_failure, warnings), None):
+            return Failure("failed", _with_cause(failure.reason, f"rank {rank}: {cause}"))
+    return failure
+
+
+def _with_cause(reason: str, cause: str | None) -> str:
+    """If they are too long together, it is the reason that is cut."""
+    if not cause or cause in reason:
+        return reason
+    ending = f"; {cause}"[: _LONGEST_REASON * 3 // 4]
+    return reason[: _LONGEST_REASON - len(ending)] + ending
