@@ -11,6 +11,7 @@ import hashlib
 import importlib.metadata
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,23 @@ def torch_version() -> str:
         return importlib.metadata.version("torch")
     except importlib.metadata.PackageNotFoundError:
         raise BuildError(f"torch is not installed for {sys.executable}") from None
+
+
+def check_not_rocm() -> None:
+    """ROCm 6 removed three things that Horovod's build needs. torch 2.9 has ROCm 6 or later.
+
+    They are the header rccl.h at the top of the include folder, the macro __HIP_PLATFORM_HCC__, and
+    the folder hip/cmake, from which the build takes hip_add_library.
+    """
+    # A centre's own build of torch need not have "rocm" in its version.
+    query = [sys.executable, "-c", "import torch; print('ROCm', torch.version.hip)"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    if rocm := re.search(r"(?m)^ROCm (\d+\.\d+)", answer):
+        raise BuildError(
+            f"this torch is for ROCm {rocm[1]}, and Horovod {VERSION}, the last release, cannot be "
+            "built for GPUs with ROCm 6 or later. Leave horovod out of the study, or give it a "
+            "Python that has a patched Horovod, under `environments` in the site file."
+        )
 
 
 def cache_folder(nccl: bool, mpi: bool) -> Path:
@@ -93,8 +111,6 @@ def build_environment(tools: Path, nccl: bool, mpi: bool) -> dict[str, str]:
     env["HOROVOD_WITH_MPI" if mpi else "HOROVOD_WITHOUT_MPI"] = "1"
     if nccl:
         env["HOROVOD_GPU_OPERATIONS"] = "NCCL"
-        if "rocm" in torch_version():
-            env["HOROVOD_GPU"] = "ROCM"
     return env
 
 
@@ -137,6 +153,8 @@ def build_wheel(cache: Path, nccl: bool, mpi: bool) -> None:
 
 
 def install(nccl: bool, mpi: bool) -> None:
+    if nccl:
+        check_not_rocm()
     cache = cache_folder(nccl, mpi)
     cache.mkdir(parents=True, exist_ok=True)
     if not any(cache.glob("horovod-*.whl")):

@@ -86,6 +86,24 @@ def test_set_up_says_why_horovod_cannot_be_built_and_goes_on(tmp_path):
     assert "no-such-compiler is not on PATH" in done.stderr and "unavailable" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("options", "hip", "reason"),
+    [
+        (["--nccl"], "6.4.43482-0f2d60242", "this torch is for ROCm 6.4, and Horovod 0.28.1"),
+        (["--nccl"], None, "no-such-compiler is not on PATH"),
+        ([], "6.4.43482-0f2d60242", "no-such-compiler is not on PATH"),
+    ],
+)
+def test_only_a_gpu_build_of_horovod_for_rocm_is_refused_before_it_begins(
+    tmp_path, options, hip, reason
+):
+    (tmp_path / "torch.py").write_text(f"class version: hip = {hip!r}")
+    script = [sys.executable, ROOT / "environments" / "build_horovod.py", *options]
+    env = {"CXX": "no-such-compiler", "XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(script, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 1 and reason in done.stderr
+
+
 @pytest.mark.needs("slurm")
 def test_the_lab_leaves_a_folder_that_is_not_its_own_alone(tmp_path):
     (tmp_path / "state").write_text("mine")

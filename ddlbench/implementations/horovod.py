@@ -4,15 +4,25 @@ import os
 import threading
 from typing import Any
 
-import horovod.torch as hvd
 import torch
-from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 from torch import Tensor, nn
 
 from ddlbench.core.errors import Unavailable
 from ddlbench.implementations.distributed import Collectives
 from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import PATIENCE, World
+
+#: A build that someone has patched for ROCm is used like any other.
+_NOT_FOR_ROCM = "its last release, 0.28.1, cannot be built for GPUs with ROCm 6 or later"
+
+try:
+    import horovod.torch as hvd
+    from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+except ModuleNotFoundError as error:
+    # Every torch that ddlbench supports has ROCm 6 or later, if it has ROCm at all.
+    if torch.version.hip and error.name == "horovod":
+        raise Unavailable(f"horovod is not installed there, and {_NOT_FOR_ROCM}") from None
+    raise
 
 
 class Horovod(PyTorch):
@@ -81,8 +91,11 @@ class InMemoryOrder(hvd.Compression.none):
 
 
 def require_nccl() -> None:
-    if not hvd.nccl_built():
-        raise Unavailable("this Horovod has no NCCL; build it with build_horovod.py --nccl")
+    if hvd.nccl_built():
+        return
+    if torch.version.hip:
+        raise Unavailable(f"this Horovod has no RCCL, and {_NOT_FOR_ROCM}")
+    raise Unavailable("this Horovod has no NCCL; build it with build_horovod.py --nccl")
 
 
 def _start(world: World) -> None:

@@ -12,7 +12,7 @@ from ddlbench.core.outcomes import LinkFindings, NodeFindings
 from ddlbench.core.resources import SHIPPED
 from ddlbench.core.tasks import DoctorTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.launch import endings, launchers
+from ddlbench.launch import endings, launchers, transport_advice
 from ddlbench.study.configurations import data_dir_of
 from ddlbench.study.defaults import default_threads
 from ddlbench.study.parameters import Study
@@ -25,7 +25,7 @@ TIMEOUT_SECONDS = 180
 OLDEST_TORCH = (2, 9)
 #: An unused interface is pointed out if it is this many times faster than the one in use.
 FASTER_INTERFACE = 2
-#: NCCL does not say which interface it uses. On the fastest, it would get at least this share.
+#: If NCCL used the fastest interface, it would get at least this share of its rate.
 LEAST_SHARE_OF_LINK = 0.25
 
 _FIX_PYTHON = (
@@ -144,6 +144,8 @@ class _Examination:
         # At this point, `unavailable` means that a GPU is missing, which has just been reported.
         if not is_unavailable:
             yield self._all_reduce()
+        if has_succeeded and self.task.config.device == "cuda" and self.task.processes > 1:
+            yield self._transport(all_findings)
         if link := self.outcome.get("link"):
             yield link_check(link, self.for_whom)
 
@@ -173,12 +175,11 @@ class _Examination:
         )
         for name in self.task.implementations:
             if package := IMPLEMENTATIONS[name].package:
-                command = _install_command(package, findings)
                 yield Check(
                     subject=name,
                     is_ok=name not in missing,
                     finding=missing.get(name, "installed"),
-                    fix=f"run {command}, or give {name} a Python under `environments`",
+                    fix=_fix_for_missing(name, package, findings),
                     is_optional=True,
                 )
 
@@ -227,6 +228,22 @@ class _Examination:
             fix="set `interface` in the site file to one that joins the nodes; see `ip addr`",
         )
 
+    def _transport(self, all_findings: list[NodeFindings]) -> Check:
+        adapters = {adapter for findings in all_findings for adapter in findings["rdma_adapters"]}
+        advice = transport_advice.judge(
+            self.outcome.get("transport"),
+            nodes=self.task.config.nodes,
+            adapters=sorted(adapters),
+            variables=self.outcome["variables"],
+        )
+        return Check(
+            subject=f"transport{self.for_whom}",
+            is_ok=not advice.fix,
+            finding=advice.finding,
+            fix=advice.fix,
+            is_optional=not advice.is_fault,
+        )
+
 
 def link_check(link: LinkFindings, for_whom: str = "") -> Check:
     """The bandwidth between two nodes. It gives a warning if a faster interface is going unused."""
@@ -270,6 +287,16 @@ def _fix_for_nccl(link: LinkFindings) -> str:
 def _gigabits(bytes_per_second: float) -> str:
     gigabits = bytes_per_second * 8 / 1e9
     return f"{gigabits:.3g} Gbit/s" if gigabits < 100 else f"{gigabits:,.0f} Gbit/s"
+
+
+def _fix_for_missing(name: str, package: str, findings: NodeFindings) -> str:
+    if package == "horovod" and findings["rocm"] and findings["gpus"]:
+        return (
+            f"leave {name} out of your studies, "
+            "or give it a Python that has a patched Horovod under `environments`"
+        )
+    command = _install_command(package, findings)
+    return f"run {command}, or give {name} a Python under `environments`"
 
 
 def _install_command(package: str, findings: NodeFindings) -> str:
