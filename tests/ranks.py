@@ -148,6 +148,14 @@ def keep_outputs(world, implementation, layout, **settings):
     return world.gather(0 if kept[0] is None else kept[0].numel())
 
 
+def sums_before_training(world, implementation, layout):
+    """How many all-reduces Horovod has made by the time that its trainer is ready."""
+    hvd = sys.modules["horovod.torch"]
+    with mock.patch.object(hvd, "allreduce", wraps=hvd.allreduce) as allreduce:
+        trainer_class(implementation)(setup_of(world, implementation, layout, batch_size=2))
+    return world.gather(allreduce.call_count)
+
+
 def drain_often(world, implementation, layout, steps, **settings):
     """Evaluate every few steps, on one or two samples, which may be fewer than the replicas."""
     setup = standin.tiny(setup_of(world, implementation, layout, **settings))

@@ -102,6 +102,10 @@ KEEPING = [
     for name in ("gpipe-dist", "pipedream-flush")
 ]
 
+CONNECTING = [
+    case(ranks.sums_before_training, name, "2") for name in FRAMEWORKS if name == "horovod"
+]
+
 # Stages whose work takes a known time.
 TIMED = {"size": 2, "batch_size": 4, "steps": 5}
 SLEEPING = [
@@ -137,6 +141,12 @@ def test_a_generated_model_can_show_a_fault_but_verifies_nothing(results):
 @pytest.mark.parametrize("name", KEEPING)
 def test_a_pipeline_keeps_one_loss_for_each_microbatch_and_no_logits(results, name):
     assert results[name] == [0, 2]
+
+
+@pytest.mark.parametrize("name", CONNECTING)
+def test_horovod_connects_before_the_clock_starts(results, name):
+    """test_cuda_path.py checks this for the others."""
+    assert results[name] == [1, 1]
 
 
 @pytest.mark.parametrize("name", DRAINING)

@@ -31,6 +31,8 @@ class Horovod(PyTorch):
     def wrap(self) -> nn.Module:
         if not hvd.is_initialized():
             _start(self.setup.world)
+        for message in self.setup.world.first_messages():
+            self.sum_over_replicas(message)  # Horovod too creates its communicator at first use.
         network = super().wrap()
         plain_optimizer = self.optimizer
         self.optimizer = hvd.DistributedOptimizer(
