@@ -9,5 +9,4 @@ batch_size: 32
 precision: [fp32, bf16]
 zero_stage: [1, 3]
 lr: 0.001
-steps: 100
 warmup_steps: 10

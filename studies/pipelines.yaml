@@ -6,7 +6,7 @@ synthetic: true
 workers: 2
 batch_size: 32
 microbatches: 4
-steps: 10
+steps: 10  # This is for CPUs. On GPUs, add --set steps= to get the default.
 lr: 0.001
 trace: true
 memory_run: true

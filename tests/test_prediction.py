@@ -18,7 +18,14 @@ from ddlbench.core import records
 from ddlbench.core.errors import Unsupported
 from ddlbench.core.mesh import Mesh
 from ddlbench.core.schedules import Op, one_f_one_b
-from ddlbench.core.tasks import CollectivesTask, MemoryTask, ProfileTask, VerifyTask, recast
+from ddlbench.core.tasks import (
+    CollectivesTask,
+    MemoryTask,
+    ProfileTask,
+    TraceTask,
+    VerifyTask,
+    recast,
+)
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 MIB = 2**20
@@ -462,6 +469,8 @@ def test_a_task_is_forecast_to_take_its_start_and_its_steps(tmp_path):
     # A task starts in 10 s, warms up for 5 steps, and takes 3 s per step.
     assert forecast.seconds(timed) == 10 + 25 * 3
     assert forecast.seconds(recast(converging, MemoryTask)) == 10 + 15 * 3
+    # A trace takes only a few steps, however many the study times.
+    assert forecast.seconds(recast(timed, TraceTask)) == 10 + 15 * 3
     # An epoch of MNIST has 937.5 batches to train on, and 156.25 to evaluate at half the cost.
     assert forecast.seconds(converging) == pytest.approx(10 + 2 * (937.5 * 3 + 156.25 * 1.5))
     for other_kind in (VerifyTask, ProfileTask, CollectivesTask):

@@ -8,9 +8,9 @@ from ddlbench.advisor import layouts
 from ddlbench.advisor.profile import Profile
 from ddlbench.advisor.step import Prediction, predict
 from ddlbench.core.errors import Unsupported
-from ddlbench.core.tasks import RunTask, Task, TrainerTask, VerifyTask
+from ddlbench.core.tasks import RunTask, Task, TorchProfilerTask, TraceTask, TrainerTask, VerifyTask
 
-#: The steps beyond its warm-up that are assumed of an untimed task whose study gives no `steps`.
+#: The steps beyond its warm-up that are assumed of an untimed task that does not make `steps`.
 UNTIMED_STEPS = 10
 #: Evaluating a batch needs no backward pass, and is counted as this share of a training step.
 EVALUATION_SHARE = 0.5
@@ -52,4 +52,6 @@ def _step_count(task: TrainerTask) -> float:
         evaluated = task.data.held_out * (config.evals_per_epoch or 0)
         samples_per_epoch = task.data.train + evaluated * EVALUATION_SHARE
         return config.epochs * samples_per_epoch / config.global_batch
+    if isinstance(task, TraceTask | TorchProfilerTask):
+        return config.warmup_steps + UNTIMED_STEPS
     return config.warmup_steps + (config.steps or UNTIMED_STEPS)

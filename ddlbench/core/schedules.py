@@ -3,6 +3,7 @@
 A stage's `depth` is the number of stages from it to the end, so the last stage has depth 1.
 """
 
+import math
 from collections.abc import Iterator
 from enum import Enum
 
@@ -27,6 +28,17 @@ class Rule(Enum):
         if self is Rule.GPIPE:
             return microbatches
         return min(depth, microbatches) if self is Rule.FLUSH else depth
+
+    def warmup_steps(self, stages: int, microbatches: int) -> int:
+        """After this many of its own updates, any stage knows that all have made their first.
+
+        The last stage updates earliest, and the first stage latest. So the last stage has to have
+        used a micro-batch that the first stage sent after its own first update. Before that update,
+        the first stage sends one batch, and without a drain `stages - 1` micro-batches more.
+        """
+        if stages == 1:
+            return 1
+        return 1 + math.ceil(stages / microbatches) if self.is_asynchronous else 2
 
     def stretch(self, stages: int, microbatches: int) -> float:
         """The time of a step, as a multiple of its slowest stage's. The excess is the bubble."""

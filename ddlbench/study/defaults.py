@@ -7,12 +7,13 @@ from ddlbench.core.config import Config, Value, usual_backend
 from ddlbench.core.data import Data, Model
 from ddlbench.core.errors import InputError
 from ddlbench.core.mesh import even_share
+from ddlbench.study import warmup
 from ddlbench.study.expansion import Combination
 from ddlbench.study.parameters import Study
 from ddlbench.study.sites import Site
 from ddlbench.workloads.catalog import ONLY_SYNTHETIC, RECIPES, Recipe
 
-#: Inference has enough steps for a 99th percentile of the latency.
+#: Inference has enough steps for a 99th percentile of the latency. On a GPU, steps.py adds more.
 DEFAULT_STEPS = {options.TRAINING: 20, options.INFERENCE: 200}
 DEFAULT_WARMUP_STEPS = 5
 MAX_THREADS_PER_GPU = 8
@@ -131,31 +132,35 @@ def _with_pipeline(config: Config, keys: Combination) -> Config:
     layout = keys.get(options.LAYOUT, "straight") if description.is_pipeline else None
     config = replace(config, layout=layout)
     if "microbatches" in description.option_names and config.microbatches is None:
-        count = description.default_microbatches(config.global_batch, _most_stages(config))
+        count = description.default_microbatches(config.global_batch, warmup.most_stages(config))
         config = replace(config, microbatches=count)
     if config.workers == 1:
         config = replace(config, cuts=None, memory_limit=None)
     return config
 
 
-def _most_stages(config: Config) -> int:
-    """If the partitioner chooses the layout, there may be as many stages as workers."""
-    return len(config.replicas) if config.replicas else config.workers
-
-
 def _with_length(config: Config, keys: Combination, recipe: Recipe, data: Data) -> Config:
-    # Batches that the loaders read during warm-up cost no timed seconds, so they must be few
-    # compared with the timed steps.
-    read_ahead = data.read_ahead(config.threads)
-    warmup = max(DEFAULT_WARMUP_STEPS, _most_stages(config), 2 * read_ahead)
     if any(key in keys.values for key in options.CONVERGENCE_KEYS):
         config = _as_convergence_run(config, keys, recipe, data)
-        total_steps = keys.get(options.EPOCHS, recipe.epochs) * (data.train // config.global_batch)
-        warmup = min(warmup, total_steps // 2)
     else:
-        steps = max(DEFAULT_STEPS[config.phase], 10 * read_ahead)
+        # Batches that the loaders read during warm-up cost no timed seconds, so they must be few
+        # compared with the timed steps.
+        steps = max(DEFAULT_STEPS[config.phase], 10 * data.read_ahead(config.threads))
         config = replace(config, steps=keys.get(options.STEPS, steps))
-    return replace(config, warmup_steps=keys.get(options.WARMUP_STEPS, warmup))
+    warmup_steps = keys.get(options.WARMUP_STEPS, _default_warmup_steps(config, data))
+    return replace(config, warmup_steps=warmup_steps)
+
+
+def _default_warmup_steps(config: Config, data: Data) -> int:
+    stages = warmup.most_stages(config)
+    usual = max(DEFAULT_WARMUP_STEPS, stages, 2 * data.read_ahead(config.threads))
+    needed = warmup.fewest_steps(config, data, stages)
+    if config.epochs is None:
+        return max(usual, needed)
+    # A very short run gives at most half of its steps, or else what it needs if any are then left.
+    total_steps = config.epochs * (data.train // config.global_batch)
+    usual = min(usual, total_steps // 2)
+    return max(usual, needed) if needed < total_steps else usual
 
 
 def _as_convergence_run(config: Config, keys: Combination, recipe: Recipe, data: Data) -> Config:

@@ -5,7 +5,7 @@ reads other files or variables, or builds another model than it did before, the 
 that too. identities.json in the study folder records which model the plain fingerprint stands for.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +13,7 @@ from pathlib import Path
 from ddlbench.core import records
 from ddlbench.core.config import Config
 from ddlbench.core.data import Data, Model
-from ddlbench.core.errors import InputError
-from ddlbench.core.tasks import RunTask, load_task
-from ddlbench.study import files, stored
+from ddlbench.study import stored
 from ddlbench.workloads.catalog import DATASETS
 
 _FILE = "identities.json"
@@ -67,7 +65,7 @@ class Identities:
         for task_folder in self._folder.glob("runs/*") if self._folder else ():
             result = records.read(task_folder / "result.json") or {}
             if result.get("status") in records.FINISHED and "software_id" not in result:
-                for task in _stored_runs([task_folder]):
+                for task in stored.runs_in([task_folder]):
                     sizes[_plain_id(task.config)] = result.get("parameters")
         return sizes
 
@@ -75,16 +73,6 @@ class Identities:
 def _plain_id(config: Config) -> str:
     subject = [config.model, config.model_fingerprint, config.data_fingerprint]
     return records.digest([*subject, config.sequence_length])
-
-
-def _stored_runs(task_folders: Sequence[Path]) -> Iterator[RunTask]:
-    for task_folder in task_folders:
-        try:
-            task = load_task(task_folder)
-        except FileNotFoundError:
-            continue  # Planning will write it again.
-        if isinstance(task, RunTask):
-            yield task
 
 
 def short_names(entries: Sequence[str], key: str, folder: Path | None) -> dict[str, str]:
@@ -119,17 +107,10 @@ def _tails(entry: str) -> list[str]:
 
 
 def _earlier_entries(key: str, folder: Path | None) -> list[str]:
-    text = stored.planned_text(folder) if folder else None
-    try:
-        keys = files.parse(text or "")
-    except InputError:
-        return []  # Planning will write it again.
-    entries = keys.get(key, []) if isinstance(keys, dict) else []
+    entries = stored.planned_keys(folder).get(key, []) if folder else []
     return [entries] if isinstance(entries, str) else entries
 
 
 def _names_in_use(key: str, folder: Path) -> set[str]:
-    planned = (records.read(folder / "plan.json") or {}).get("tasks", [])
-    # A configuration's first repeat stands for the others.
-    runs = _stored_runs([folder / path for path in planned if "-r0-" in path])
+    runs = stored.first_planned_runs(folder)
     return {run.config.model if key == "models" else run.config.dataset for run in runs}

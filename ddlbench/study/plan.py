@@ -36,6 +36,7 @@ from ddlbench.study.parameters import Study
 from ddlbench.study.refusals import refusal
 from ddlbench.study.sites import Site
 from ddlbench.study.staleness import is_in_doubt
+from ddlbench.study.steps import DefaultSteps
 from ddlbench.workloads import usercode
 from ddlbench.workloads.faults import Fault
 
@@ -167,14 +168,17 @@ def make_plan(
     plan = Plan(study, site, purpose, inputs=digest_of_inputs(study, site, purpose, everything))
     plan.identities = Identities(earlier or folder)
     _inspect_models(plan, everything, folder)
-    templates = [_template(plan, configuration) for configuration in everything]
+    default_steps = DefaultSteps(study, earlier or folder)
+    templates = [_template(plan, configuration, default_steps) for configuration in everything]
     if purpose is Purpose.VERIFY:
         plan.tasks = _verification_tasks(plan, templates)
     else:
         plan.tasks = _benchmark_tasks(plan, templates, nodes, AddedRepeats(earlier or folder))
     if purpose is Purpose.BENCHMARK:
-        possible = [task.config for task in templates if task.config.id not in plan.unsupported]
-        plan.notes += crowding.warnings(possible, site) + planners.notes_on_repeats(study)
+        possible = [task for task in templates if task.config.id not in plan.unsupported]
+        plan.notes += crowding.warnings([task.config for task in possible], site)
+        plan.notes += planners.notes_on_warmup(possible) + default_steps.notes
+        plan.notes += planners.notes_on_repeats(study)
     return plan
 
 
@@ -196,7 +200,7 @@ def digest_of_inputs(
     )
 
 
-def _template(plan: Plan, configuration: PreparedConfig) -> Task:
+def _template(plan: Plan, configuration: PreparedConfig, default_steps: DefaultSteps) -> Task:
     """The task that a configuration's repeats are copies of. If they cannot run, note why."""
     config, data, model = configuration.config, configuration.data, configuration.model
     description = IMPLEMENTATIONS[config.implementation]
@@ -212,6 +216,7 @@ def _template(plan: Plan, configuration: PreparedConfig) -> Task:
             config = plan.identities.identified(
                 config, model, data, inspection.parameters, was_right
             )
+        config = default_steps.applied_to(config, inspection)
     if reason:
         plan.unsupported[config.id] = reason
     task = Task(

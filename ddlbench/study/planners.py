@@ -25,6 +25,7 @@ from ddlbench.core.tasks import (
     recast,
 )
 from ddlbench.implementations.descriptions import BASELINE, IMPLEMENTATIONS
+from ddlbench.study import warmup
 from ddlbench.study.defaults import node_capacity
 from ddlbench.study.parameters import MAX_RUNS, MOST_AUTOMATIC_REPEATS, Study
 from ddlbench.study.sites import Site
@@ -86,6 +87,23 @@ def notes_on_saving(study: Study) -> list[str]:
         "If one of its runs is stopped, that run has to start again from the beginning."
         for it in descriptions
         if TRAINING in it.phases and not it.can_resume
+    ]
+
+
+def notes_on_warmup(templates: Sequence[Task]) -> list[str]:
+    """One warning for all the configurations whose first passes or updates would be timed."""
+    needed: dict[str, int] = {}
+    for run in (task for task in templates if isinstance(task, RunTask)):
+        config = run.config
+        steps = warmup.fewest_steps(config, run.data, warmup.most_stages(config))
+        if config.warmup_steps < steps:
+            needed[config.implementation] = max(steps, needed.get(config.implementation, 0))
+    if not needed:
+        return []
+    return [
+        f"WARNING: the warm-up is too short for {', '.join(needed)}. The slow first step may be "
+        f"timed, which would make the rates too low. Use warmup_steps: {max(needed.values())} "
+        "or more."
     ]
 
 

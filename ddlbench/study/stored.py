@@ -4,6 +4,7 @@ It is written to study.yaml, but that file may be the user's own, with their com
 the changes of `--set`. So the record planned-study.json has the study that was really planned.
 """
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,9 @@ import yaml
 
 from ddlbench.core import records
 from ddlbench.core.documents import Document
+from ddlbench.core.errors import InputError
+from ddlbench.core.tasks import RunTask, load_task
+from ddlbench.study import files
 
 _RECORD = "planned-study.json"
 
@@ -45,6 +49,31 @@ def planned_text(folder: Path) -> str | None:
         return record["text"]
     file = folder / "study.yaml"
     return records.decode(file.read_bytes()) if file.is_file() else None
+
+
+def planned_keys(folder: Path) -> dict[str, Any]:
+    """The keys that the planned study gives, as they are written there."""
+    try:
+        keys = files.parse(planned_text(folder) or "")
+    except InputError:
+        return {}  # Planning will write it again.
+    return keys if isinstance(keys, dict) else {}
+
+
+def first_planned_runs(folder: Path) -> Iterator[RunTask]:
+    """The first repeat of each configuration in the folder's plan. It stands for the others."""
+    planned = (records.read(folder / "plan.json") or {}).get("tasks", [])
+    return runs_in(folder / path for path in planned if "-r0-" in path)
+
+
+def runs_in(task_folders: Iterable[Path]) -> Iterator[RunTask]:
+    for task_folder in task_folders:
+        try:
+            task = load_task(task_folder)
+        except FileNotFoundError:
+            continue  # Planning will write it again.
+        if isinstance(task, RunTask):
+            yield task
 
 
 def is_edited(folder: Path) -> bool:
