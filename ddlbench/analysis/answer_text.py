@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ddlbench.analysis import learning
+from ddlbench.analysis import equipment, learning, windows
 from ddlbench.analysis.answer import Answer, LeftOut
 from ddlbench.analysis.decision import EQUIVALENT, FASTER, UNDECIDED
 from ddlbench.analysis.estimates import RATE, SPEED_UP, TARGET_SPEED_UP, TIME_TO_TARGET, EstimateRow
@@ -36,6 +36,7 @@ def sentences(answer: Answer) -> list[str]:
     paragraphs = [
         _recommendation(answer, answer.recommended),
         joined(_certainty(answer), *_cautions(answer), separator=" "),
+        joined(*_reservations(answer), separator=" "),
         _learning(answer, answer.recommended),
         _left_out(answer),
     ]
@@ -158,6 +159,22 @@ def _cautions(answer: Answer) -> list[str]:
     return cautions
 
 
+def _reservations(answer: Answer) -> list[str]:
+    """How the measurements that the answer rests on fall short, although they are ranked."""
+    assert answer.workload
+    about_windows = windows.sentences(answer.workload.repeats_by_name(answer.contenders))
+    return about_windows + equipment.loader_sentences(answer.contenders)
+
+
+def _reservations_in_brief(answer: Answer) -> str:
+    if answer.workload is None:
+        return ""
+    runs = [run for row in answer.contenders for run in answer.workload.repeats(row)]
+    is_unequal = equipment.have_unequal_loaders(answer.contenders)
+    loaders = "unequal loader cores" if is_unequal else None
+    return joined(*windows.notes(runs), loaders, separator="; ")
+
+
 def _learning(answer: Answer, best: EstimateRow) -> str | None:
     compared = answer.learning
     if compared is None or answer.run.config.phase != TRAINING:
@@ -247,4 +264,5 @@ def _table_row(answer: Answer) -> dict[str, Cell]:
         "by": ("time to target" if answer.measure != RATE else "throughput") if best else None,
         "learns": compared.verdict if compared and is_judged else None,
         "left out": len(answer.left_out) or None,
+        "note": _reservations_in_brief(answer),
     }

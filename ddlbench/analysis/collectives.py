@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ddlbench.analysis import statistics
+from ddlbench.analysis import equipment, statistics
 from ddlbench.analysis.estimates import EstimateRow
 from ddlbench.analysis.labels import bracketed, counted, in_words
 from ddlbench.analysis.result_tables import ResultTables
@@ -75,6 +75,7 @@ def table(workload: ResultTables) -> Table:
                     "collective": operation,
                     "smallest message, ms": with_interval(smallest.milliseconds),
                     f"bus MB/s at {largest_size}": with_interval(largest.bus_bandwidth),
+                    "transport": equipment.transport(workload.repeats(row)),
                     "note": row.caveat,
                 }
             )

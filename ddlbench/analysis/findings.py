@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from ddlbench.analysis import equipment, windows
 from ddlbench.analysis.estimates import (
     LATENCIES,
     SCORE,
@@ -31,6 +32,8 @@ def sentences(workload: ResultTables, contenders: Sequence[EstimateRow]) -> list
         *_disturbances(workload),
         _software_differences(workload),
         _read_ahead_warning(workload),
+        *windows.sentences(workload.repeats_by_name(workload.configurations)),
+        *equipment.tf32_sentences(workload),
     ]
     return [sentence for sentence in candidates if sentence]
 
@@ -46,6 +49,29 @@ def baseline_note(workload: ResultTables) -> list[Text]:
     return [Text(f"Speed-ups are in throughput, against {workload.baseline_name}.")]
 
 
+def throughput_notes(workloads: Sequence[ResultTables]) -> list[Text]:
+    """What has to be said beside the charts of throughput, which show one workload at a time."""
+    flawed = [
+        workload.label.title
+        for workload in workloads
+        if any(windows.notes(workload.repeats(row)) for row in workload.configurations)
+    ]
+    unequal = [
+        workload.label.title
+        for workload in workloads
+        if equipment.have_unequal_loaders(workload.configurations)
+    ]
+    notes = []
+    if flawed:
+        notes.append(f"For {listed(flawed)}, some timed windows or warm-ups were too short.")
+    if unequal:
+        notes.append(
+            f"For {listed(unequal)}, the configurations had different numbers of cores to read "
+            "and decode the inputs."
+        )
+    return [Text(" ".join([*notes, "See All figures."]))] if notes else []
+
+
 def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
     def estimate(measure: str) -> Estimate | None:
         return workload.row(rate.configuration, measure).estimate
@@ -56,6 +82,7 @@ def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
         "runs": _runs(rate),
         "samples/s": with_interval(rate.estimate),
         "tokens/s": with_interval(estimate(TOKEN_RATE)),
+        "loader cores": equipment.loader_cores(rate),
     }
     for percentile, measure in LATENCIES.items():
         seconds = estimate(measure)
@@ -71,7 +98,10 @@ def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
 
     diverged = sum(run.status == "diverged" for run in workload.repeats(rate))
     row["note"] = joined(
-        _caveat(workload, rate), f"{diverged} diverged" if diverged else None, separator="; "
+        _caveat(workload, rate),
+        f"{diverged} diverged" if diverged else None,
+        *windows.notes(workload.repeats(rate)),
+        separator="; ",
     )
     return row
 

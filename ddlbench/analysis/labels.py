@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ddlbench.core.config import FIELDS, Config, Value, role_of
-from ddlbench.core.options import COLLECTIVES, INFERENCE, Role
+from ddlbench.core.options import COLLECTIVES, INFERENCE, STEPS, Role
 
 #: A setting in a form that can be hashed and shown. A list has become "3 7".
 Setting = str | int | float | bool | None
@@ -37,12 +37,17 @@ def settings_of(config: Config, names: Iterable[str]) -> dict[str, Setting]:
 
 
 def differing(configs: Sequence[Config], *roles: Role) -> list[str]:
-    """The settings with these roles that do not have one value in all the configurations."""
-    return [
-        name
-        for name in setting_names(configs, *roles)
-        if len({setting_of(config, name) for config in configs}) > 1
-    ]
+    """The settings with these roles that do not have one value in all the configurations.
+
+    On a GPU, the default `steps` follows from the others. It is left out where they say enough.
+    """
+
+    def combinations(names: Sequence[str]) -> int:
+        return len({tuple(setting_of(config, name) for name in names) for config in configs})
+
+    names = [name for name in setting_names(configs, *roles) if combinations([name]) > 1]
+    others = [name for name in names if name != STEPS.name]
+    return others if combinations(others) == combinations(names) else names
 
 
 def in_words(settings: Mapping[str, Setting], without: Iterable[str] = ()) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from ddlbench.analysis import equipment
 from ddlbench.analysis.labels import setting_names, setting_of
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
@@ -96,6 +97,7 @@ def _settings_row(workload: ResultTables) -> dict[str, Cell]:
     for name in setting_names([run.config], Role.WORKLOAD):
         if name not in _UNLISTED_SETTINGS:
             row[_SETTING_WORDS.get(name, name.replace("_", " "))] = setting_of(run.config, name)
+    row["tf32"] = equipment.tf32_in_effect(workload)
     row["parameters"] = run.outcome.get("parameters")
     return row
 

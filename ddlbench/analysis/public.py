@@ -36,6 +36,12 @@ _PLAIN_FIELDS = (
     "restarts",
 )
 _MESSAGE_FIELDS = ("disturbed", "repeated_because")
+#: A network plug-in may give itself any name, so only these parts of a transport are published.
+_PLAIN_TRANSPORT = re.compile(
+    r"(P2P|SHM|NVLS|COLLNET|NET)"
+    r"(/(Socket|IB|IBext(_v\d+)?|(AWS )?Libfabric|OFI|UCX|GDRDMA|CUMEM|IPC|MNNVL|direct|read))*"
+    r"\b"
+)
 _PLAIN_VERDICT_FIELDS = ("implementation", "layout", "checked")
 #: The parts of an environment that name hardware, or choose among a library's own keywords.
 _PLAIN_ENVIRONMENT = re.compile(
@@ -126,10 +132,17 @@ def _public_outcome(run: StoredRun) -> Outcome:
             outcome[name] = value
         elif name in _MESSAGE_FIELDS and value:
             outcome[name] = public_message(str(value), run)
+    if transport := run.outcome.get("transport"):
+        outcome["transport"] = ", ".join(map(_public_transport, transport.split(", ")))
     if run.reason:
         is_own = run.status in _STATUSES_WITH_OWN_REASONS
         outcome["reason"] = public_message(run.reason, run) if is_own else LEFT_OUT
     return cast(Outcome, outcome)
+
+
+def _public_transport(name: str) -> str:
+    plain = _PLAIN_TRANSPORT.match(name)
+    return plain[0] if plain else _HIDDEN_SETTING
 
 
 def _public_environment(environment: Environment) -> Environment:

@@ -60,6 +60,10 @@ class ResultTables:
         """The finished runs that this row pools."""
         return self._repeats[row.configuration]
 
+    def repeats_by_name(self, rows: Sequence[EstimateRow]) -> dict[str, list[StoredRun]]:
+        """For rows of one workload, where no two configurations have the same name."""
+        return {row.label.name: self.repeats(row) for row in rows}
+
     # The next six are for the tables of one workload.
 
     @property

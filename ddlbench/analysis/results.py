@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from ddlbench.analysis import windows
 from ddlbench.analysis.labels import Setting, as_setting
 from ddlbench.analysis.tables import csv_text
 from ddlbench.analysis.verdicts import NOT_ASKED_FOR, StudyVerdicts
@@ -45,7 +46,16 @@ _FLOAT_COLUMNS = """
 """
 FLOAT_COLUMNS = _FLOAT_COLUMNS.split()
 #: These come last, so that the released columns keep their places.
-_ADDED_COLUMNS = ["verified_reason", "disturbed", "repeated_because", "restarts"]
+_ADDED_COLUMNS = [
+    "verified_reason",
+    "disturbed",
+    "repeated_because",
+    "restarts",
+    "short_window",
+    "loader_cores",
+    "transport",
+    "asked_tf32",
+]
 #: The columns that every table of results has. Those of plug-ins' own options follow them.
 COLUMNS = list(dict.fromkeys([*_LEADING_COLUMNS.split(), *FLOAT_COLUMNS, *FIELDS, *_ADDED_COLUMNS]))
 
@@ -257,7 +267,7 @@ def rows_of(runs: Sequence[StoredRun]) -> list[Row]:
 
 def _row(run: StoredRun) -> Row:
     task, config, outcome = run.task, run.config, run.outcome
-    # What the run recorded, such as its layout and cuts, replaces what the study asked for.
+    # What the run recorded, such as its layout, cuts and TF32, replaces what the study asked for.
     values: dict[str, Any] = {name: getattr(config, name) for name in FIELDS}
     values.update(outcome)
     values.update(
@@ -281,6 +291,8 @@ def _row(run: StoredRun) -> Row:
         cuts=_spaced(values["cuts"]),
         asked_layout=config.layout,
         asked_cuts=_spaced(config.cuts),
+        asked_tf32=config.tf32,
+        short_window=windows.flag(run),
     )
     stages = outcome.get("stages", [])
     for key in ("busy_seconds", "idle_seconds", "peak_memory_bytes", "sent_bytes"):

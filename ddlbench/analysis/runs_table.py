@@ -25,7 +25,7 @@ import pandas as pd
 from ddlbench.analysis import results
 from ddlbench.analysis.labels import Label, setting_names, settings_of
 from ddlbench.analysis.results import StoredRun, column_of
-from ddlbench.core.options import Role
+from ddlbench.core.options import STEPS, Role
 
 NOT_SHOWN = -1
 #: Workloads that differ in these alone share a chart, but neither a baseline nor a ranking.
@@ -111,7 +111,7 @@ def _labels(firsts: pd.DataFrame) -> list[Label]:
         return []
     workload_names = _settings(firsts, Role.WORKLOAD)
     variant_names = _settings(firsts, Role.VARIANT, Role.SIZED_VARIANT)
-    of_workload = _varies(firsts, _columns(firsts, Role.WORKLOAD), within=_subject_columns(firsts))
+    of_workload = _columns_that_name_workloads(firsts)
     of_variant = _columns_that_name_variants(firsts)
     origins = firsts[_columns_that_name_origins(firsts)].to_numpy(dtype=object)
 
@@ -140,6 +140,19 @@ def _varies(table: pd.DataFrame, columns: list[str], within: list[str]) -> pd.Da
     """Whether each column has several values among the rows that agree in `within`."""
     groups = table[columns].groupby(_group_numbers(table, within))
     return groups.transform("nunique", dropna=False) > 1
+
+
+def _columns_that_name_workloads(firsts: pd.DataFrame) -> pd.DataFrame:
+    """For each configuration, whether each workload's column is part of the title of its workload.
+
+    On a GPU, the default `steps` follows from the batch size and the precision. If it were always
+    named, a chart against one of those would have a panel for each point.
+    """
+    subject = _subject_columns(firsts)
+    chosen = [column for column in _columns(firsts, Role.WORKLOAD) if column != STEPS.name]
+    varies_alone = _varies(firsts, [STEPS.name], within=[*subject, *chosen])
+    anywhere = varies_alone.groupby(_group_numbers(firsts, subject)).transform("any")
+    return _varies(firsts, chosen, within=subject).join(anywhere)
 
 
 def _columns_that_name_variants(firsts: pd.DataFrame) -> pd.DataFrame:

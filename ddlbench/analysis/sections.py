@@ -13,6 +13,7 @@ from ddlbench.analysis import (
     answer_file,
     answer_text,
     collectives,
+    equipment,
     findings,
     methods,
     nodes,
@@ -80,11 +81,15 @@ class Analysis:
         for study, rates in nodes.rates_by_study(self.tables.runs).items():
             prefix = f"{study}: " if len(self.studies) > 1 else ""
             parts.append(Text(prefix + nodes.finding(rates)))
+        parts += map(Text, equipment.tcp_sentences(self.stored_runs))
         is_spelt_out = with_answer or len(self.answers) > answer_text.MOST_IN_WORDS
         for answer in self.answers:
             sentences = answer_text.sentences(answer) if is_spelt_out else []
             if answer.workload:
-                sentences += findings.sentences(answer.workload, answer.contenders)
+                found = findings.sentences(answer.workload, answer.contenders)
+                # The answer may already have said the same of the configurations that it ranks.
+                said = " ".join(sentences)
+                sentences += [sentence for sentence in found if sentence not in said]
             if sentences:
                 parts += [Text(answer.title, "h3"), *map(Text, sentences)]
         for workload in self.tables.collectives if with_answer else []:
@@ -97,6 +102,7 @@ class Analysis:
         for workload in self.tables.workloads:
             parts += [_heading(workload), findings.table(workload)]
             parts += findings.baseline_note(workload)
+            parts += equipment.gpu_figures(workload)
         for workload in self.tables.collectives:
             parts += [_heading(workload), collectives.table(workload)]
         return parts
@@ -104,7 +110,7 @@ class Analysis:
     def scaling(self) -> Section:
         from ddlbench.analysis.charts import scaling
 
-        return scaling.figures(self.tables)
+        return [*scaling.figures(self.tables), *findings.throughput_notes(self.tables.workloads)]
 
     def learning(self) -> Section:
         from ddlbench.analysis.charts import curves, target

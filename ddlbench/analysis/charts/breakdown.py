@@ -36,9 +36,10 @@ _COLOURS = {
 }
 _SUBTITLE = (
     "The mean of the workers. Compute comes from the layer profile, scaled to fit any baseline.\n"
-    "The wait for data is timed. The remainder is communication, idling and the profile's error."
+    "The wait for data is timed on the workers that read the inputs.\n"
+    "The remainder is communication, idling and the profile's error."
 )
-_SUBTITLE_WITHOUT_PROFILE = "The mean of the workers. The wait for data is timed."
+_SUBTITLE_WITHOUT_PROFILE = "The wait for data is timed on the workers that read the inputs."
 
 
 def figures(tables: ResultTables) -> list[Figure]:

@@ -7,11 +7,11 @@ judgements of their measures, and a configuration has the worst verdict of those
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddlbench.analysis import outcomes
+from ddlbench.analysis import outcomes, windows
 from ddlbench.analysis.compare import quality, soundness, speed
 from ddlbench.analysis.compare.judgement import Judgement, worst
-from ddlbench.analysis.compare.matching import latest_ok, matches, ok
-from ddlbench.analysis.results import stored_runs
+from ddlbench.analysis.compare.matching import Match, latest_ok, matches, ok
+from ddlbench.analysis.results import StoredRun, stored_runs
 from ddlbench.core.errors import InputError
 from ddlbench.core.options import COLLECTIVES
 
@@ -20,7 +20,9 @@ from ddlbench.core.options import COLLECTIVES
 class Comparison:
     #: By the name of each configuration.
     judgements: dict[str, list[Judgement]]
-    #: The changes of software and hardware, in words.
+    #: By the same names, what makes the figures less sure without changing the verdict.
+    cautions: dict[str, list[str]]
+    #: The changes of software, hardware and the timed window, in words.
     changes: list[str]
     #: The number of configurations that only the new study ran.
     unmatched: int
@@ -41,6 +43,7 @@ def compare(old: Path, new: Path, threshold: float, quality_threshold: float = 0
     collectives = sum(match.old[0].config.phase == COLLECTIVES for match in matched)
 
     judgements: dict[str, list[Judgement]] = {}
+    cautions = {}
     changes = []
     for match in matched:
         name = match.name
@@ -51,13 +54,36 @@ def compare(old: Path, new: Path, threshold: float, quality_threshold: float = 0
             *quality.judgements(match, quality_threshold),
             *soundness.faults(match),
         ]
-        old_environment = latest_ok(match.old)[0].environment
+        cautions[name] = _cautions(match)
+        old_run = latest_ok(match.old)[0]
         for run in ok(match.new):
-            changes += outcomes.changes(old_environment, run.environment)
+            changes += outcomes.changes(old_run.environment, run.environment)
+            changes += _other_changes(old_run, run)
     return Comparison(
         judgements=judgements,
+        cautions=cautions,
         changes=list(dict.fromkeys(changes)),
         unmatched=unmatched,
         threshold=threshold,
         quality_threshold=quality_threshold,
     )
+
+
+def _cautions(match: Match) -> list[str]:
+    sides = {"the old runs": latest_ok(match.old), "the new runs": latest_ok(match.new)}
+    return windows.sentences(sides) if sides["the new runs"] else []
+
+
+def _other_changes(old: StoredRun, new: StoredRun) -> list[str]:
+    """What only one of the two has recorded is not known to have changed."""
+    before, after = _conditions(old), _conditions(new)
+    return [
+        f"{name} {before[name]} to {after[name]}"
+        for name in before
+        if None not in (before[name], after[name]) and before[name] != after[name]
+    ]
+
+
+def _conditions(run: StoredRun) -> dict[str, object]:
+    recorded = {name: run.outcome.get(name) for name in ("transport", "tf32", "loader_cores")}
+    return {"steps": run.config.steps, "warmup_steps": run.config.warmup_steps, **recorded}

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ddlbench.analysis import windows
 from ddlbench.analysis.labels import bracketed, counted, describe, differing
 from ddlbench.analysis.results import UNFINISHED, StoredRun
-from ddlbench.core.options import COLLECTIVES, INFERENCE, Role
+from ddlbench.core.options import AUTO, COLLECTIVES, INFERENCE, Role
 from ddlbench.core.tasks import RunTask
 
 #: With the time at which it ended, these tell one launch from another.
@@ -29,6 +30,7 @@ def matches(old: Sequence[StoredRun], new: Sequence[StoredRun]) -> tuple[list[Ma
     """A match for each configuration that is ok in `old`, and how many only `new` has run."""
     before = {config_id: runs for config_id, runs in _by_config_id(old).items() if ok(runs)}
     after = _with_released_ids(before, _by_config_id(new))
+    after = _with_earlier_windows(before, after)
     names = _names([runs[0] for runs in before.values()])
     matched = []
     for config_id, earlier in before.items():
@@ -101,6 +103,43 @@ def _with_released_ids(
         config_id if config_id in before else released.get(_by_text(runs), config_id): runs
         for config_id, runs in after.items()
     }
+
+
+def _with_earlier_windows(
+    before: dict[str, list[StoredRun]], after: dict[str, list[StoredRun]]
+) -> dict[str, list[StoredRun]]:
+    """An upgrade may change a GPU's default `steps`, or lengthen a warm-up that was too short.
+
+    The rates can still be compared, so an old configuration without a match gets the one new
+    configuration that differs from it only in that way.
+    """
+    strangers: dict[str, list[str]] = {}
+    for config_id, runs in after.items():
+        if config_id not in before:
+            strangers.setdefault(_without_window(runs[0]), []).append(config_id)
+    matched = dict(after)
+    for config_id, runs in before.items():
+        if config_id not in after:
+            old = latest_ok(runs)[0]
+            alike = [it for it in strangers.get(_without_window(old), []) if it in matched]
+            successors = [it for it in alike if _may_succeed(old, after[it][0])]
+            if len(successors) == 1:
+                matched[config_id] = matched.pop(successors[0])
+    return matched
+
+
+def _without_window(run: StoredRun) -> str:
+    return replace(run.config, steps=None, warmup_steps=0).id
+
+
+def _may_succeed(old: StoredRun, new: StoredRun) -> bool:
+    before, after = old.config, new.config
+    if before.steps != after.steps and before.device != "cuda":
+        return False
+    # Where the partitioner chooses the stages, the default has to be enough for any choice.
+    may_lengthen = windows.lacking_warmup(old) or before.layout == AUTO
+    is_lengthened = bool(may_lengthen) and after.warmup_steps > before.warmup_steps
+    return is_lengthened or after.warmup_steps == before.warmup_steps
 
 
 def _by_text(runs: list[StoredRun]) -> tuple[str, int | None]:

@@ -17,6 +17,8 @@ def lines(comparison: Comparison) -> Iterator[str]:
         yield from _wrapped(f"{name}: {worst(judgements)}")
         yield from _table([judgement for judgement in judgements if judgement.old])
         yield from _reasons(judgements)
+        for caution in comparison.cautions[name]:
+            yield from _wrapped(f"caution: {caution}", indent=2)
         yield ""
     yield from _wrapped(
         "A change is new / old, or for a score new - old, with its 95% interval. "
