@@ -29,7 +29,8 @@ def lacking_warmup(run: "StoredRun") -> int | None:
     """The warm-up steps that it needed with the stages that it ran in, if it had fewer."""
     if not isinstance(run.task, RunTask) or not run.outcome.get("timed_seconds"):
         return None
-    needed = warmup.fewest_steps(run.config, run.task.data, run.mesh.stages)
+    stages = len(run.config.replicas or run.mesh.replicas)
+    needed = warmup.fewest_steps(run.config, run.task.data, stages)
     return needed if run.config.warmup_steps < needed else None
 
 
