@@ -36,7 +36,7 @@ def sentences(answer: Answer) -> list[str]:
     paragraphs = [
         _recommendation(answer, answer.recommended),
         joined(_certainty(answer), *_cautions(answer), separator=" "),
-        joined(*_reservations(answer), separator=" "),
+        *_reservations(answer),
         _learning(answer, answer.recommended),
         _left_out(answer),
     ]

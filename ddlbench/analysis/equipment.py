@@ -56,7 +56,7 @@ def tcp_sentences(runs: Sequence[StoredRun]) -> list[str]:
         f"NCCL used TCP ({_TCP}) between the nodes in {len(over_tcp):,} of "
         f"{counted(len(known), 'run')} on several nodes: {listed(list(dict.fromkeys(names)))}. If "
         "the cluster has a faster network, such as InfiniBand or Slingshot, these figures do not "
-        "show what it can do. Check the site's modules and NCCL variables with `ddlbench doctor`."
+        "show what it can do. Check the site's modules and NCCL variables."
     ]
 
 

@@ -88,8 +88,7 @@ class Analysis:
             if answer.workload:
                 found = findings.sentences(answer.workload, answer.contenders)
                 # The answer may already have said the same of the configurations that it ranks.
-                said = " ".join(sentences)
-                sentences += [sentence for sentence in found if sentence not in said]
+                sentences += [sentence for sentence in found if sentence not in sentences]
             if sentences:
                 parts += [Text(answer.title, "h3"), *map(Text, sentences)]
         for workload in self.tables.collectives if with_answer else []:
