@@ -5,7 +5,7 @@ implementations: [pytorch, ddp, fsdp, pipedream]
 datasets: mnist-5k
 models: lenet
 workers: [1, 2]
-epochs: 40  # An epoch has 62 steps, and a GPU needs only about a millisecond for each.
+epochs: 30  # An epoch has 62 steps, and a GPU needs only about a millisecond for each.
 target: 0.93
 repeats: 3
 pack: true

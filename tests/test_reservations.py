@@ -116,11 +116,12 @@ def test_unequal_cores_for_decoding_are_stated_beside_the_rate_and_the_answer(tm
     assert ("different numbers of cores" in repr(analysis.scaling()[-1])) == (cores == 8)
 
 
-def test_tcp_is_a_finding_only_between_nodes(tmp_path):
-    add(tmp_path, "ddp", 4, 100, {"transport": "P2P, NET/Socket"}, workers_per_node=4)
+@pytest.mark.parametrize("tcp", ["P2P, NET/Socket", "NET/Libfabric (tcp)"])
+def test_tcp_is_a_finding_only_between_nodes(tmp_path, tcp):
+    add(tmp_path, "ddp", 4, 100, {"transport": tcp}, workers_per_node=4)
     add(tmp_path, "ddp", 8, 200, {"transport": "P2P, NET/IB"}, workers_per_node=4)
     assert "TCP" not in repr(Analysis(tmp_path).findings())
-    add(tmp_path, "fsdp", 8, 50, {"transport": "P2P, NET/Socket"}, workers_per_node=4)
+    add(tmp_path, "fsdp", 8, 50, {"transport": tcp}, workers_per_node=4)
     assert rows(tmp_path)[3]["transport"] == "P2P, NET/IB"
     for public in (False, True):
         analysis = Analysis(tmp_path, public=public)

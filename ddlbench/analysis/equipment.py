@@ -1,5 +1,6 @@
 """What the runs had to work with: cores for decoding, NCCL's transport, TF32, and busy GPUs."""
 
+import re
 from collections.abc import Sequence
 from statistics import mean
 
@@ -9,8 +10,8 @@ from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.tables import Cell, Table, Text, figure, percentage
 
-#: This is how NCCL names its transport over TCP.
-_TCP = "NET/Socket"
+#: NCCL may use TCP through its own sockets, or through those of Libfabric.
+_TCP = re.compile(r"NET/Socket\b|\((tcp|sockets)\)")
 _UTILISATION_NOTE = (
     "GPU utilisation is the share of the time in which any kernel ran. That includes NCCL's "
     "kernels while they only wait for another rank, so a high figure does not show useful work."
@@ -48,12 +49,12 @@ def transport(repeats: Sequence[StoredRun]) -> str | None:
 def tcp_sentences(runs: Sequence[StoredRun]) -> list[str]:
     """On one node, NCCL may name a network that it never has to use."""
     known = [run for run in runs if run.config.nodes > 1 and run.outcome.get("transport")]
-    over_tcp = [run for run in known if _TCP in str(run.outcome["transport"])]
+    over_tcp = [run for run in known if _TCP.search(str(run.outcome["transport"]))]
     if not over_tcp:
         return []
     names = [f"{run.config.implementation} on {run.config.workers} workers" for run in over_tcp]
     return [
-        f"NCCL used TCP ({_TCP}) between the nodes in {len(over_tcp):,} of "
+        f"NCCL used TCP between the nodes in {len(over_tcp):,} of "
         f"{counted(len(known), 'run')} on several nodes: {listed(list(dict.fromkeys(names)))}. If "
         "the cluster has a faster network, such as InfiniBand or Slingshot, these figures do not "
         "show what it can do. Check the site's modules and NCCL variables."

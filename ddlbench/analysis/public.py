@@ -38,9 +38,8 @@ _PLAIN_FIELDS = (
 _MESSAGE_FIELDS = ("disturbed", "repeated_because")
 #: A network plug-in may give itself any name, so only these parts of a transport are published.
 _PLAIN_TRANSPORT = re.compile(
-    r"(P2P|SHM|NVLS|COLLNET|NET)"
-    r"(/(Socket|IB|IBext(_v\d+)?|(AWS )?Libfabric|OFI|UCX|GDRDMA|CUMEM|IPC|MNNVL|direct|read))*"
-    r"\b"
+    r"(P2P|SHM|NVLS|COLLNET|NET)(/(Socket|IB|IBext(_v\d+)?|(AWS )?Libfabric|OFI|UCX|SHARP))?\b"
+    r"( \((cxi|efa|verbs|opx|psm[23]|tcp|sockets)\))?"
 )
 _PLAIN_VERDICT_FIELDS = ("implementation", "layout", "checked")
 #: The parts of an environment that name hardware, or choose among a library's own keywords.
