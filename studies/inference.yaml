@@ -8,3 +8,4 @@ workers: 4
 scaling: weak
 batch_size: [1, 8, 32, 128]
 precision: [fp32, bf16, fp16]
+steps: 1000  # A small batch takes a GPU only a few milliseconds.

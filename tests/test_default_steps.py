@@ -59,12 +59,9 @@ def test_the_window_is_seconds_on_a_recent_gpu_and_a_few_minutes_at_most_on_an_o
     assert 2 < run.config.steps * 256 / 7765 < 20
 
 
-@pytest.mark.parametrize(("phase", "quickest_step"), [("training", 5e-4), ("inference", 1.5e-4)])
-def test_the_smallest_model_gets_enough_steps_for_a_host_that_is_very_quick(
-    plan, phase, quickest_step
-):
-    (count,) = steps_in(plan(phase=phase))
-    assert 2 < count * quickest_step < 10
+def test_the_smallest_model_gets_enough_steps_for_a_host_that_is_very_quick(plan):
+    (count,) = steps_in(plan())
+    assert 2 < count * 5e-4 < 10
 
 
 def test_a_small_model_on_large_image_files_gets_fewer_steps(plan):
@@ -82,8 +79,9 @@ def test_all_that_is_compared_has_the_same_steps_however_the_study_is_extended(p
         assert steps_in(extended) == alone != {20}
 
 
-def test_cpus_given_steps_and_convergence_runs_are_left_alone(plan):
+def test_cpus_inference_given_steps_and_convergence_runs_are_left_alone(plan):
     assert steps_in(plan(device="cpu", phase="training, inference")) == {20, 200}
+    assert steps_in(plan(phase="inference")) == {200}
     assert steps_in(plan(steps=7)) == {7}
     assert steps_in(plan(epochs=1)) == {None}
 
@@ -126,6 +124,6 @@ def test_steps_that_a_study_gave_earlier_are_not_taken_for_the_default(plan, tmp
     assert steps_in(plan(tmp_path / "out")) == steps_in(plan())
 
 
-@pytest.mark.parametrize("name", ["ddlbench", "frameworks", "inference"])
+@pytest.mark.parametrize("name", ["ddlbench", "frameworks"])
 def test_a_shipped_speed_study_for_gpus_takes_the_default(name):
     assert not Study.load(name).steps

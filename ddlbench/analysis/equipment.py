@@ -1,6 +1,5 @@
 """What the runs had to work with: cores for decoding, NCCL's transport, TF32, and busy GPUs."""
 
-import re
 from collections.abc import Sequence
 from statistics import mean
 
@@ -9,9 +8,8 @@ from ddlbench.analysis.labels import counted, listed
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.tables import Cell, Table, Text, figure, percentage
+from ddlbench.core.transports import has_tcp
 
-#: NCCL may use TCP through its own sockets, or through those of Libfabric.
-_TCP = re.compile(r"NET/Socket\b|\((tcp|sockets)\)")
 _UTILISATION_NOTE = (
     "GPU utilisation is the share of the time in which any kernel ran. That includes NCCL's "
     "kernels while they only wait for another rank, so a high figure does not show useful work."
@@ -49,7 +47,7 @@ def transport(repeats: Sequence[StoredRun]) -> str | None:
 def tcp_sentences(runs: Sequence[StoredRun]) -> list[str]:
     """On one node, NCCL may name a network that it never has to use."""
     known = [run for run in runs if run.config.nodes > 1 and run.outcome.get("transport")]
-    over_tcp = [run for run in known if _TCP.search(str(run.outcome["transport"]))]
+    over_tcp = [run for run in known if has_tcp(str(run.outcome["transport"]))]
     if not over_tcp:
         return []
     names = [f"{run.config.implementation} on {run.config.workers} workers" for run in over_tcp]

@@ -324,9 +324,9 @@ SCALING = _declare(
 STEPS = _declare(
     "steps",
     _LARGE_COUNT,
-    "The timed steps of a speed run. The default is 20, or 200 in inference, and on a GPU as many "
-    "more as take some seconds. Streamed data gets at least 20 per thread, because its loaders "
-    "read ahead.",
+    "The timed steps of a speed run. The default is 200 in inference. In training it is 20, and "
+    "on a GPU as many more as take some seconds. Streamed data gets at least 20 per thread, "
+    "because its loaders read ahead.",
     role=Role.WORKLOAD,
     phases=_WITH_A_MODEL,
     split=spelling.numbers,

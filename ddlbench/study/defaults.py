@@ -13,7 +13,8 @@ from ddlbench.study.parameters import Study
 from ddlbench.study.sites import Site
 from ddlbench.workloads.catalog import ONLY_SYNTHETIC, RECIPES, Recipe
 
-#: Inference has enough steps for a 99th percentile of the latency. On a GPU, steps.py adds more.
+#: Inference has enough steps for a 99th percentile of the latency. steps.py gives training on a GPU
+#: more.
 DEFAULT_STEPS = {options.TRAINING: 20, options.INFERENCE: 200}
 DEFAULT_WARMUP_STEPS = 5
 MAX_THREADS_PER_GPU = 8

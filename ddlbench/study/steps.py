@@ -1,4 +1,4 @@
-"""The default `steps` on a GPU, where a step may take a millisecond or a second.
+"""The default `steps` of training on a GPU, where a step may take a millisecond or a second.
 
 Runs are ranked together only if they have equal `steps`. So the number follows from the model, the
 data and the settings of the workload alone, and never from the implementation, the workers or
@@ -42,25 +42,11 @@ _DECODING_SECONDS_PER_SAMPLE = 1e-4
 _DECODING_SECONDS_PER_VALUE = 1e-8
 #: What the host takes for a step of any model, to fetch the batch and to keep the records.
 _HOST_SECONDS_PER_STEP = 2e-4
-
-
-@dataclass(frozen=True, kw_only=True)
-class _PhaseCosts:
-    #: What the host takes to launch the kernels that go with one tensor of weights.
-    host_seconds_per_tensor: float
-    #: How often a step reads or writes as many bytes as the kept activations have, and the weights.
-    activation_traffic: int
-    weight_traffic: int
-
-
-_COSTS = {
-    options.TRAINING: _PhaseCosts(
-        host_seconds_per_tensor=1e-4, activation_traffic=15, weight_traffic=8
-    ),
-    options.INFERENCE: _PhaseCosts(
-        host_seconds_per_tensor=3e-5, activation_traffic=4, weight_traffic=1
-    ),
-}
+#: What the host takes to launch the kernels that go with one tensor of weights.
+_HOST_SECONDS_PER_TENSOR = 1e-4
+#: How often a step reads or writes as many bytes as the kept activations have, and the weights.
+_ACTIVATION_TRAFFIC = 15
+_WEIGHT_TRAFFIC = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,15 +63,14 @@ class Step:
 
     def fast_seconds(self, gpus: int = 1) -> float:
         """On GPUs that share the batch at no cost. The host, they and the loaders work at once."""
-        costs = _COSTS[self.config.phase]
         samples = max(self.config.batch_size / gpus, 1)
         # The activations were measured in fp32.
         activation_bytes = (self.model.activation_bytes or 0) / (2 if self._is_half else 1)
-        traffic = samples * activation_bytes * costs.activation_traffic
-        traffic += 4 * self.parameters * costs.weight_traffic
+        traffic = samples * activation_bytes * _ACTIVATION_TRAFFIC
+        traffic += 4 * self.parameters * _WEIGHT_TRAFFIC
         arithmetic = samples * self._flops_per_sample / _FAST_FLOPS[self._number_format]
         return max(
-            _HOST_SECONDS_PER_STEP + self.tensors * costs.host_seconds_per_tensor,
+            _HOST_SECONDS_PER_STEP + self.tensors * _HOST_SECONDS_PER_TENSOR,
             arithmetic + traffic / _MEMORY_RATE,
             samples * self._decoding_seconds_per_sample / self.config.threads,
         )
@@ -94,16 +79,12 @@ class Step:
         """On one old GPU, or with the gradients summed over a slow link."""
         flops = self.config.batch_size * self._flops_per_sample
         # In a ring, each rank sends the gradients about twice.
-        sent_bytes = 2 * 4 * self.trained_parameters if self._is_training else 0
+        sent_bytes = 2 * 4 * self.trained_parameters
         return max(
             self.fast_seconds(),
             flops / _OLD_FLOPS[self._number_format],
             sent_bytes / _SLOW_LINK_RATE,
         )
-
-    @property
-    def _is_training(self) -> bool:
-        return self.config.phase == options.TRAINING
 
     @property
     def _is_half(self) -> bool:
@@ -118,8 +99,6 @@ class Step:
     @property
     def _flops_per_sample(self) -> int:
         forward, backward = self.model.flops or 0, self.model.backward_flops
-        if not self._is_training:
-            return forward
         return forward + (2 * forward if backward is None else backward)
 
     @property
@@ -173,6 +152,8 @@ class DefaultSteps:
         """`config` has the default of the CPU, which is the least that a GPU gets."""
         if self._study.steps or config.steps is None or config.device != "cuda":
             return config
+        if config.phase != options.TRAINING:
+            return config  # The released ids of inference on GPUs rest on its default.
         step = step_of(config, inspection)
         steps = max(config.steps, steps_to_fill_the_window(step)) if step else config.steps
         kept = self._earlier_defaults.get(_workload_id(config), steps)
