@@ -2,8 +2,9 @@
 
 python benchmarks/speed.py [PART ...]
 
-The parts are bare, tutorial, inputs, start, clock and memory, or gpu on a machine that has one. It
-needs only torch and torchvision, and measures Horovod and torchgpipe where they are installed.
+The parts are bare, tutorial, stock, inputs, start, clock and memory, or gpu on a machine that has
+one. It needs only torch and torchvision, and measures Horovod and torchgpipe where they are
+installed.
 """
 
 import math
@@ -18,7 +19,7 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from statistics import mean, stdev
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import timed_model
@@ -47,14 +48,37 @@ CORE_FIVE = {
 }
 
 
-def show(what: str, ratios: list[float], target: str) -> None:
+class Figure(TypedDict):
+    """One ratio, over all the rounds in which it was measured."""
+
+    what: str
+    #: The geometric mean of the rounds.
+    ratio: float
+    lowest: float
+    highest: float
+    #: As a share of the ratio. It is None after a single round.
+    standard_error: float | None
+    rounds: int
+    target: str
+
+
+def show(what: str, ratios: list[float], target: str) -> Figure:
+    """Print a summary of the ratios, and return it."""
     logs = [math.log(ratio) for ratio in ratios]
-    spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
-    if len(ratios) > 1:
-        spread += f", standard error {stdev(logs) / math.sqrt(len(logs)):.1%}"
-    print(
-        f"{what}: {math.exp(mean(logs)):.3f} ({spread}, n={len(logs)}); target {target}", flush=True
+    figure = Figure(
+        what=what,
+        ratio=math.exp(mean(logs)),
+        lowest=min(ratios),
+        highest=max(ratios),
+        standard_error=stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else None,
+        rounds=len(ratios),
+        target=target,
     )
+    spread = f"{figure['lowest']:.3f} to {figure['highest']:.3f}"
+    if figure["standard_error"] is not None:
+        spread += f", standard error {figure['standard_error']:.1%}"
+    print(f"{what}: {figure['ratio']:.3f} ({spread}, n={len(logs)}); target {target}", flush=True)
+    return figure
 
 
 def in_turn(ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> list[float]:
@@ -90,10 +114,9 @@ def against_tutorial(study: Path, model: str, steps: int, rounds: int, **keys: A
 
 
 def bare(study: Path) -> None:
-    for model, batch, steps, turns, target in (
-        ("resnet18", 8, 2, 72, 0.98),
-        ("lenet", 64, 15, 16, 0.9),
-    ):
+    targets_for_one_worker = {"resnet18": 0.98, "lenet": 0.95}
+    targets_for_two_workers = {"resnet18": 0.98, "lenet": 0.9}
+    for model, batch, steps, turns in (("resnet18", 8, 2, 72), ("lenet", 64, 15, 16)):
         for name, workers in CORE_FIVE.items():
             if IMPLEMENTATIONS[name].is_pipeline:
                 continue
@@ -101,13 +124,30 @@ def bare(study: Path) -> None:
             ratios = against_bare(
                 task_of(name, model, pixels(study), workers, **keys), study, turns
             )
-            show(f"{name} on {model}, against a bare loop", ratios, f"{target} or more")
+            targets = targets_for_one_worker if workers == 1 else targets_for_two_workers
+            show(f"{name} on {model}, against a bare loop", ratios, f"{targets[model]} or more")
 
 
 def tutorials(study: Path) -> None:
     for model, steps, target in (("lenet", 200, 2), ("mobilenetv2", 4, 2), ("resnet18", 4, 1.1)):
         ratios = against_tutorial(study, model, steps, 3)
         show(f"{model}, against the tutorial script", ratios, f"{target} or more")
+
+
+def stock(study: Path, rounds: int = 5) -> None:
+    """A large model on synthetic data. Its inputs cost nothing, so only the tuning can gain."""
+    noise = replace(DATASETS["imagenet"], kind="noise", augment="none")
+    batch, steps, warmup = 8, 4, 2
+    keys: Any = {"batch_size": batch, "steps": steps, "warmup_steps": warmup}
+    task = task_of("pytorch", "resnet50", noise, threads=len(CORES), **keys)
+    arguments = ["resnet50", batch, len(CORES), steps, warmup]
+    command = [sys.executable, str(HERE / "stock.py"), *map(str, arguments)]
+    ratios = in_turn(
+        lambda: launch(task, study)["samples_per_second"],
+        lambda: float(subprocess.check_output(command)),
+        rounds,
+    )
+    show("resnet50 at ImageNet's shape, against a stock loop", ratios, "1.15 or more")
 
 
 def inputs(study: Path) -> None:
@@ -213,8 +253,15 @@ def gpu(study: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"bare": bare, "tutorial": tutorials, "inputs": inputs, "start": start, "clock": clock}
-    parts |= {"memory": memory}
+    parts: dict[str, Callable[[Path], None]] = {
+        "bare": bare,
+        "tutorial": tutorials,
+        "stock": stock,
+        "inputs": inputs,
+        "start": start,
+        "clock": clock,
+        "memory": memory,
+    }
     chosen = sys.argv[1:] or list(parts)
     if chosen != ["gpu"]:  # the CPU's figures, on the same two cores for all
         if torch.cuda.is_available():
