@@ -137,7 +137,7 @@ def tutorials(study: Path) -> None:
 def stock(study: Path, rounds: int = 5) -> None:
     """A large model on synthetic data. Its inputs cost nothing, so only the tuning can gain."""
     noise = replace(DATASETS["imagenet"], kind="noise", augment="none")
-    batch, steps, warmup = 8, 4, 2
+    batch, steps, warmup = 8, 4, 3
     keys: Any = {"batch_size": batch, "steps": steps, "warmup_steps": warmup}
     task = task_of("pytorch", "resnet50", noise, threads=len(CORES), **keys)
     arguments = ["resnet50", batch, len(CORES), steps, warmup]
