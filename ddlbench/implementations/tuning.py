@@ -1,4 +1,4 @@
-"""What `tuned: true` changes. It is the same for every implementation."""
+"""What `tuned: true` changes. The same rules hold for every implementation."""
 
 import ctypes
 import platform
@@ -8,7 +8,9 @@ from torch import nn
 
 from ddlbench.core.config import Config
 from ddlbench.core.data import Data
+from ddlbench.implementations import gpu_tuning
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.implementations.gpu_tuning import allow_tf32 as allow_tf32
 from ddlbench.workloads.catalog import BUILT_IN_MODELS
 from ddlbench.workloads.copies import arranged
 from ddlbench.workloads.workload import Workload
@@ -24,33 +26,32 @@ _ARENA_MAX = -8
 _KEEP_FREED_MEMORY = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1, _TOP_PAD: 2**26, _ARENA_MAX: 1}
 #: Freed tensors go back to the system, so that resident memory shows what is really in use.
 _RETURN_FREED_MEMORY = {_MMAP_THRESHOLD: 2**17}
+#: Channels-last breaks even on a CPU when the activations of a pass take about this share of the
+#: bytes of the convolutions' weights. It was measured on VGGs and ResNets.
+_BREAK_EVEN_SHARE = 2 / 3
 
 
 def tune_process(config: Config, is_for_memory: bool = False) -> list[str]:
     """Set up the allocator and the GPU's libraries. Returns what it tuned, for the record."""
-    applied = []
-    if config.device == "cpu" and platform.libc_ver()[0] == "glibc":
-        if is_for_memory:
-            _configure_malloc(_RETURN_FREED_MEMORY)
-        elif config.tuned:
-            _configure_malloc(_KEEP_FREED_MEMORY)
-            applied.append("allocator tuning")
-    if config.tf32 is not None:
-        allow_tf32(config.tf32)
-    if config.device == "cuda" and config.tuned:
-        torch.backends.cudnn.benchmark = True
-        applied += ["cuDNN autotuning", "resident or pinned data"]
-    return applied
+    if config.device == "cuda":
+        return gpu_tuning.tune_libraries(config)
+    if platform.libc_ver()[0] != "glibc":
+        return []
+    if is_for_memory:
+        _configure_malloc(_RETURN_FREED_MEMORY)
+    elif config.tuned:
+        _configure_malloc(_KEEP_FREED_MEMORY)
+        return ["allocator tuning"]
+    return []
 
 
-def allow_tf32(is_allowed: bool) -> None:
-    torch.backends.cuda.matmul.allow_tf32 = is_allowed
-    torch.backends.cudnn.allow_tf32 = is_allowed
-
-
-def tune_model(config: Config, model: nn.Module, workload: Workload) -> bool:
+def tune_model(
+    config: Config, model: nn.Module, workload: Workload, samples_per_pass: int | None = None
+) -> bool:
     """Make the model channels-last where that helps and works. Returns whether it did."""
     if not suits_channels_last(config, model, workload.data):
+        return False
+    if samples_per_pass and is_too_few_for_channels_last(samples_per_pass, config, model, workload):
         return False
     arrange(model, channels_last=True)
     if config.model in BUILT_IN_MODELS or _takes_channels_last(model, workload):
@@ -60,9 +61,30 @@ def tune_model(config: Config, model: nn.Module, workload: Workload) -> bool:
 
 
 def suits_channels_last(config: Config, model: nn.Module, data: Data) -> bool:
+    if config.device == "cuda" and not gpu_tuning.keeps_channels_last():
+        return False
     is_supported = IMPLEMENTATIONS[config.implementation].channels_last
     has_convolutions = any(isinstance(module, nn.Conv2d) for module in model.modules())
     return config.tuned and is_supported and len(data.shape) == 3 and has_convolutions
+
+
+def is_too_few_for_channels_last(
+    samples: int, config: Config, model: nn.Module, workload: Workload
+) -> bool:
+    """Whether passes of this many samples are faster in the usual format.
+
+    On a CPU, channels-last saves time in proportion to the activations, which need no reordering.
+    But in fp32 training it costs time in proportion to the convolutions' weights, in every pass.
+    """
+    sample_bytes = workload.model.activation_bytes
+    is_affected = (config.device, config.phase, config.precision) == ("cpu", "training", "fp32")
+    if not is_affected or sample_bytes is None:
+        return False
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    # Frozen layers are left out, as they may keep no activations to be set against their weights.
+    weights = nn.ModuleList(convolutions).parameters()
+    weight_bytes = sum(weight.nbytes for weight in weights if weight.requires_grad)
+    return samples * sample_bytes < _BREAK_EVEN_SHARE * weight_bytes
 
 
 def arrange(model: nn.Module, channels_last: bool) -> None:

@@ -163,11 +163,12 @@ class _ProfiledModel:
             )
             return timer.costs([layer for _, layer in self.named_layers], batch_size)
 
+        if tuning.is_too_few_for_channels_last(batch_size, config, self.skeleton, self.workload):
+            return timed(channels_last=False)
         try:
             return timed(tuning.suits_channels_last(config, self.skeleton, self.task.data))
-        except (
-            RuntimeError
-        ):  # The runs of such a model fall back in the same way: see `tune_model`.
+        except RuntimeError:
+            # The runs of such a model fall back in the same way: see `tune_model`.
             return timed(channels_last=False)
 
     def can_be_timed(self, batch_size: int) -> bool:

@@ -24,7 +24,7 @@ from ddlbench.core.tasks import (
     TrainerTask,
     VerifyTask,
 )
-from ddlbench.implementations import tuning
+from ddlbench.implementations import gpu_tuning, tuning
 from ddlbench.implementations.base import Setup, Trainer, trainer_class
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
@@ -121,7 +121,7 @@ def setup_of(task: TrainerTask, world: World, study: Path) -> Setup:
         model=model,
         mesh=mesh,
         world=world,
-        channels_last=tuning.tune_model(task.config, model, workload),
+        channels_last=tuning.tune_model(task.config, model, workload, task.config.samples_per_pass),
     )
 
 
@@ -145,7 +145,10 @@ def _prepare(session: Session[TrainerTask], is_for_memory: bool = False) -> tupl
     if setup.is_fused:
         applied_tuning.append("fused step")
     arrangement = Outcome(
-        tuning=", ".join(applied_tuning) or None, layout=setup.mesh.name, cuts=setup.mesh.cuts
+        tuning=", ".join(applied_tuning) or None,
+        tf32=gpu_tuning.tf32_in_effect(world.device),
+        layout=setup.mesh.name,
+        cuts=setup.mesh.cuts,
     )
     return setup, arrangement
 
