@@ -1,5 +1,6 @@
 """Which tuning is applied, and what the record says of it. The GPUs here are only described."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from ddlbench.core.data import Model
 from ddlbench.core.tasks import RunTask
 from ddlbench.implementations import gpu_tuning, tuning
 from ddlbench.implementations.world import World
-from ddlbench.worker import runs
+from ddlbench.worker import machine, runs, timing
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.inspection import inspect
 from ddlbench.workloads.workload import Workload
@@ -164,6 +165,23 @@ def test_small_passes_through_large_convolutions_are_not_channels_last(
     assert setup.channels_last == is_channels_last
     first = next(module for module in setup.model.modules() if isinstance(module, nn.Conv2d))
     assert first.weight.is_contiguous() != is_channels_last
+
+
+def test_a_profile_times_each_batch_size_in_the_format_of_its_runs(tmp_path):
+    task = task_of(Model("lenet", activation_bytes=8192), momentum=0.9)
+    task = replace(task, data=replace(CIFAR, kind="noise", augment="none"))
+    timer = timing._StepTimer(task, world_on("cpu"), tmp_path, tuned=True)
+    weight = timer.trainer.module.conv2.weight
+    for size, is_channels_last in [(2, False), (8, True), (2, False)]:
+        timer.seconds(size)
+        momentum = timer.trainer.optimizer.state[weight]["momentum_buffer"]
+        for tensor in (weight, momentum, timer.batches[size].inputs):
+            assert tensor.is_contiguous() != is_channels_last
+
+
+def test_rocms_switches_are_part_of_the_environment():
+    switches = {"PYTORCH_MIOPEN_SUGGEST_NHWC": "1", "HIPBLASLT_ALLOW_TF32": "1"}
+    assert machine.lasting(machine.variables(switches)) == switches
 
 
 def test_frozen_convolutions_stay_channels_last():

@@ -289,8 +289,8 @@ TUNED = _declare(
 TF32 = _declare(
     "tf32",
     boolean,
-    "Whether NVIDIA GPUs use TF32 for matrix products and convolutions. The default is `true` "
-    "when tuned. Otherwise torch uses it for convolutions only.",
+    "Whether GPUs that have TF32 use it. On AMD's, that covers only matrix products. The default "
+    "is `true` when tuned. Otherwise torch uses it only for convolutions on NVIDIA's.",
     role=Role.WORKLOAD,
     phases=_WITH_A_MODEL,
 )

@@ -146,6 +146,8 @@ class Outcome(TypedDict, total=False):
 
     # How the model was arranged.
     tuning: str | None
+    #: Whether TF32 was in effect. It is None on a CPU, and where only convolutions used it.
+    tf32: bool | None
     layout: str
     cuts: list[int]
     parameters: int

@@ -10,7 +10,6 @@ from ddlbench.core.config import Config
 from ddlbench.core.data import Data
 from ddlbench.implementations import gpu_tuning
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.implementations.gpu_tuning import allow_tf32 as allow_tf32
 from ddlbench.workloads.catalog import BUILT_IN_MODELS
 from ddlbench.workloads.copies import arranged
 from ddlbench.workloads.workload import Workload

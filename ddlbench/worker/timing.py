@@ -23,6 +23,7 @@ from ddlbench.implementations.world import World
 from ddlbench.worker import heartbeat
 from ddlbench.workloads import nested
 from ddlbench.workloads.batches import Batch, Inputs
+from ddlbench.workloads.copies import arranged
 from ddlbench.workloads.layers import call, forward_keeping
 from ddlbench.workloads.workload import Workload
 
@@ -152,12 +153,25 @@ class _StepTimer:
         self.trainer = PyTorch(setup)
         self.study = study
         self.batches: dict[int, Batch] = {}
+        self.channels_last = setup.channels_last
+
+    def _arrange_for(self, size: int) -> None:
+        """Put the model into the memory format that a run with passes of this size has."""
+        setup = self.trainer.setup
+        is_few = tuning.is_too_few_for_channels_last(size, setup.config, setup.model, self.workload)
+        channels_last = setup.channels_last and not is_few
+        if channels_last == self.channels_last:
+            return
+        self.channels_last = channels_last
+        tuning.arrange(setup.model, channels_last)
+        for state in self.trainer.optimizer.state.values():
+            state.update({name: arranged(tensor, channels_last) for name, tensor in state.items()})
 
     def _batch(self, size: int) -> Batch:
         if size not in self.batches:
             setup = self.trainer.setup
             stream = self.workload.batches(self.study, size).stream(
-                1, setup.world.devices, 0, setup.dtype, channels_last=setup.channels_last
+                1, setup.world.devices, 0, setup.dtype, channels_last=self.channels_last
             )
             self.batches[size] = next(stream)
         return self.batches[size]
@@ -165,6 +179,7 @@ class _StepTimer:
     def seconds(self, batch_size: int) -> StepParts:
         """Take one step on the first batch of this size."""
         trainer = self.trainer
+        self._arrange_for(batch_size)
         batch = self._batch(batch_size)
         heartbeat.beat()
         start = now(self.device)

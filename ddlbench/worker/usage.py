@@ -11,6 +11,7 @@ import torch
 
 from ddlbench.core.config import Config
 from ddlbench.core.outcomes import Outcome
+from ddlbench.implementations import gpu_tuning
 from ddlbench.implementations.base import Setup, Trainer
 from ddlbench.implementations.meter import Meter
 from ddlbench.worker import gpus
@@ -113,7 +114,8 @@ def _share_of_peak(setup: Setup, ranks: list[_RankUsage], flops: float | None) -
     if not flops or len({rank.gpu_name for rank in ranks}) > 1:
         return None
     config = setup.config
-    peak = gpus.peak_flops(ranks[0].gpu_name, config.precision, config.tf32)
+    tf32 = gpu_tuning.tf32_in_effect(setup.world.device)
+    peak = gpus.peak_flops(ranks[0].gpu_name, config.precision, tf32)
     return flops / peak / config.workers if peak else None
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from ddlbench.core.errors import one_line
 from ddlbench.core.outcomes import Verdict
-from ddlbench.implementations import tuning
+from ddlbench.implementations import gpu_tuning, tuning
 from ddlbench.implementations.base import Setup, State, trainer_class
 from ddlbench.implementations.meter import Meter
 from ddlbench.worker import exactness, oracle, standin, usage
@@ -52,7 +52,7 @@ def verify(setup: Setup, study: Path, weight_bytes: int) -> Verdict:
         reason = "the loss depends on how the batch is split, and this run splits it"
         return Verdict(verified=None, reason=reason, differs=True, checked="the loss alone")
 
-    tuning.allow_tf32(False)
+    gpu_tuning.allow_tf32(False)
     dtypes = [torch.float64, torch.float32] if setup.description.fp64 else [torch.float32]
     why_not_fp64 = f"{setup.config.implementation} has no fp64"
     with exactness.without_dropout():
