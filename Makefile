@@ -4,6 +4,7 @@ BIN = $(VENV)/bin
 # Slurm's sockets need a short path, which the checkout may not have.
 LAB ?= $(or $(TMPDIR),/tmp)/ddlbench-lab-$(shell id -u)
 INSTALL = $(BIN)/python -m pip install --quiet --constraint environments/tested.txt
+CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ddlbench needs Python 3.11 or later; try make PYTHON=python3.11")'
 
 # Each target installs only what it needs. A file in $(VENV) marks each part that is installed.
 extra = $(addprefix $(VENV)/.extra-,$(1))
@@ -16,7 +17,7 @@ QUICKSTART = $(VENV)/.installed $(VENV)/.horovod
 setup: $(QUICKSTART) $(call extra,lab dev deepspeed lightning)
 
 $(VENV)/.installed: pyproject.toml environments/tested.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ddlbench needs Python 3.11 or later; try make PYTHON=python3.11")'
+	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable .
 	touch $@
@@ -68,8 +69,9 @@ bench: $(QUICKSTART) $(call extra,deepspeed lightning)
 reference: $(QUICKSTART)
 	$(BIN)/python benchmarks/reference.py results/reference $(SET)
 
-# Installs nothing: PYTHON needs only torch, torchvision and pytest.
+# Installs nothing: PYTHON needs only torch, torchvision and pytest. OPTIONS=--help lists the options.
+# A site's modules may provide torch through PYTHONPATH, so that is kept.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/benchmarks$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
-	@$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU here")'
-	PYTHONPATH="$(CURDIR)" $(PYTHON) -m pytest --confcutdir tests/device tests/device
-	PYTHONPATH="$(CURDIR)" $(PYTHON) benchmarks/speed.py gpu
+	@$(CHECK_PYTHON)
+	@$(PYTHON) -m gpu_check $(OPTIONS)

@@ -1,20 +1,26 @@
 """The paths that differ on a GPU, run on one if there is one and otherwise on the CPU.
 
 These need only torch, torchvision and pytest, so that `make gpu-check` works on any GPU machine.
+Their order matters where a GPU admits only one process at a time. This process never lets go of
+the GPU once it has used it, so the tests that start other processes come first.
 """
 
 import json
 import os
 import shutil
 import subprocess
+import sysconfig
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from direct import DEVICE, GPUS, launch, pixels, task_of
+from direct import GPUS, launch, pixels, task_of
+from standing_ranks import MOST_SECONDS, StandingRanks, kind_of_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
+from window_watch import WindowWatch
 
 from ddlbench.core.data import Data
 from ddlbench.core.errors import Unavailable
@@ -31,113 +37,21 @@ from ddlbench.workloads.catalog import TEXT
 slow = pytest.mark.slow
 on_gpu = pytest.mark.skipif(not GPUS, reason="there is no GPU")
 WORKERS = min(GPUS or 2, 2)
-HERE = torch.device("cuda:0" if GPUS else "cpu")
+CPU = torch.device("cpu")
 
 
-@pytest.fixture(scope="module")
-def study(tmp_path_factory):
-    return tmp_path_factory.mktemp("device")
+def workers_of(name):
+    return 1 if IMPLEMENTATIONS[name].one_worker else WORKERS
 
 
-def usable(name):
-    if not find_spec(IMPLEMENTATIONS[name].package or "torch"):
-        pytest.skip(f"{name} is not installed")
-    return 1 if name == "pytorch" else WORKERS
-
-
-def in_this_process(task, study):
-    world = World(0, 1, 0, "127.0.0.1", "lo", [HERE], dist.HashStore())
-    return Training(trainer_class("pytorch")(runs.setup_of(task, world, study)), study, 0)
-
-
-@on_gpu
-@pytest.mark.parametrize("name", [n for n, d in IMPLEMENTATIONS.items() if "training" in d.phases])
-def test_each_implementation_is_verified_on_gpus(study, name):
-    result = launch(task_of(name, "lenet", pixels(study), usable(name), VerifyTask, steps=1), study)
-    assert result["verified"], result["reason"]
-
-
-@on_gpu
-@pytest.mark.parametrize("name", ["fsdp", "pipedream"])
-def test_recurrent_layers_learn_though_their_weights_are_swapped(study, name):
-    data = replace(TEXT, shape=[5], classes=11, train=1000)
-    result = launch(task_of(name, "lstm", data, 1, VerifyTask, steps=1, batch_size=4), study)
-    assert result["verified"], result["reason"]
-
-
-@on_gpu
-def test_a_gpu_run_records_its_memory_arithmetic_and_power(study):
-    task = task_of("pytorch", "resnet18", pixels(study), steps=1000, precision="bf16")
-    result = launch(replace(task, model=replace(task.model, flops=1_111_000_000)), study)
-    assert 4 * 3 * 11e6 < result["peak_memory_bytes"] <= result["peak_reserved_bytes"]
-    assert result["flops_per_second"] == pytest.approx(3.333e9 * result["samples_per_second"])
-    if torch.version.cuda:
-        assert 10 < result["power_watts"] < 2000 and 0 < result["gpu_utilisation"] <= 1
-        assert result["environment"]["driver"]
-
-
-@on_gpu
-@pytest.mark.parametrize("kind", ["arrays", "noise"])
-def test_batches_made_on_the_gpu_are_those_made_on_the_cpu(study, kind):
-    def stream(device, tuned):
-        batches = Batches(replace(pixels(study), kind=kind), study, True, 64, Share(), 0)
-        return batches.stream(20, [device], 1, torch.float32, tuned, tuned)
-
-    for batch, expected in zip(stream(HERE, True), stream(torch.device("cpu"), False), strict=True):
-        torch.testing.assert_close(batch.inputs.cpu(), expected.inputs)
-        assert torch.equal(batch.labels.cpu(), expected.labels)
-
-
-@pytest.mark.parametrize("kind", ["arrays", "noise"])
-def test_resident_data_needs_no_values_from_the_device(study, kind):
-    """Meta tensors have no values, so anything that would wait for a GPU raises here."""
-    batches = Batches(replace(pixels(study), kind=kind), study, True, 8, Share(), 0)
-    (batch,) = batches.stream(1, [torch.device("meta")], 1, torch.float32, True, True)
-    assert batches[0][0].is_meta and batch.inputs.shape == (8, 3, 32, 32)
-    assert batch.inputs.is_contiguous(memory_format=torch.channels_last)
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_nothing_in_the_timed_window_waits_for_the_device(study, precision):
-    task = task_of("pytorch", "lenet", pixels(study), steps=4, precision=precision, batch_size=4)
-    training, reads = in_this_process(task, study), []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if (
-                op.__name__.startswith(("_local_scalar_dense", "nonzero"))
-                and args[0].device == HERE
-            ):
-                reads.append(training.updates)
-            return op(*args, **kwargs or {})
-
-    with Watch():
-        training.run()
-    assert set(reads) == {6}  # Only the loss is read, after the last update.
-
-
-def test_tuning_and_16_bits_change_the_work_only_by_rounding(study):
-    def change(**keys):
-        task = task_of("pytorch", "lenet", pixels(study), steps=1, lr=0.01, batch_size=16, **keys)
-        training = in_this_process(task, study)
-        before = torch.cat([p.detach().flatten() for p in training.setup.model.parameters()])
-        training.run()
-        is_tuned = training.setup.channels_last and training.trainer.optimizer.defaults["fused"]
-        assert bool(is_tuned) == task.config.tuned
-        return torch.cat([p.detach().flatten() for p in training.setup.model.parameters()]) - before
-
-    torch.backends.cudnn.allow_tf32 = False
-    stock = change(tuned=False)
-    for keys, least, most in (
-        ({}, 0, 1e-3),
-        ({"precision": "bf16"}, 1e-4, 0.2),
-        ({"precision": "fp16"}, 1e-5, 0.1),
-    ):
-        assert least <= (change(**keys) - stock).norm() / stock.norm() < most
-
+#: In this order, the ranks have to be started least often.
+TRAINERS = sorted(
+    (name for name, description in IMPLEMENTATIONS.items() if "training" in description.phases),
+    key=lambda name: kind_of_ranks(name, workers_of(name)),
+)
 
 OWN = """
-import os, torch
+import os, time, torch
 from torch import nn
 
 class Overflow(nn.Linear):
@@ -159,32 +73,230 @@ class Viewing(nn.Conv2d):
 
 def viewing(shape, classes):
     return Viewing(3, 4, 31)
+
+class Busy(nn.Linear):
+    # Each step keeps the device at work for 0.05 s or more, however fast that device is.
+    def forward(self, x):
+        until = time.perf_counter() + 0.05
+        while time.perf_counter() < until and not x.is_meta:
+            (self.weight.detach() @ self.weight.detach()).sum().item()
+        return super().forward(x)
+
+def busy(shape, classes):
+    return Busy(shape[0], classes)
 """
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("device")
+    (folder / "own.py").write_text(OWN)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(study):
+    standing = StandingRanks(study)
+    yield standing
+    standing.stop()
+
+
+@pytest.fixture
+def here(ranks):
+    """This process's device, which the ranks have left."""
+    ranks.stop()
+    return torch.device("cuda:0") if GPUS else CPU
+
+
+def result_of(task, ranks):
+    """The test is skipped if an optional framework is missing, or was not built for this device."""
+    package = IMPLEMENTATIONS[task.config.implementation].package
+    if package and not find_spec(package):
+        pytest.skip(f"{package} is not installed")
+    result = ranks.run(task)
+    if package and GPUS and result["status"] == "unavailable":
+        pytest.skip(result["reason"])
+    assert result["status"] == "ok", result["reason"]
+    return result
+
+
+def in_this_process(task, study, device):
+    world = World(0, 1, 0, "127.0.0.1", "lo", [device], dist.HashStore())
+    return Training(trainer_class("pytorch")(runs.setup_of(task, world, study)), study, 0)
+
+
+def skip_unless_device_has(precision):
+    if GPUS and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bf16")
+
+
+# One run by the whole worker, with its supervisor.
+
+
+@pytest.fixture(scope="module")
+def busy_run(study):
+    """It lasts for two seconds or more, as the GPU's sensors need."""
+    data = Data("noise", [1024], 1024, 10_000, 0, "", "plain")
+    task = task_of("pytorch", f"{study}/own.py:busy", data, steps=40)
+    model = replace(task.model, flops=1_111_000_000)
+    return launch(replace(task, model=model, timeout=MOST_SECONDS), study)
+
+
+@on_gpu
+def test_a_gpu_run_records_its_memory_and_arithmetic(busy_run):
+    weights_gradients_and_momentum = 3 * 4 * 1024**2
+    assert weights_gradients_and_momentum < busy_run["peak_memory_bytes"]
+    assert busy_run["peak_memory_bytes"] <= busy_run["peak_reserved_bytes"]
+    assert busy_run["flops_per_second"] == pytest.approx(3.333e9 * busy_run["samples_per_second"])
+
+
+@on_gpu
+def test_a_gpu_run_records_its_power_and_utilisation(busy_run):
+    if torch.version.hip or "MIG" in busy_run["environment"]["gpu"]:
+        pytest.skip("NVML measures only whole GPUs of NVIDIA's")
+    assert 0 < busy_run["gpu_utilisation"] <= 1
+    if torch.cuda.get_device_capability() >= (7, 0):  # Older GPUs have no energy counter.
+        assert 5 < busy_run["power_watts"] < 2000
+
+
+@on_gpu
+def test_a_gpu_run_records_its_driver(busy_run):
+    files = ("/proc/driver/nvidia/version", "/sys/module/amdgpu/version")
+    if not any(Path(file).exists() for file in files):
+        pytest.skip("the kernel does not show the driver's version here")
+    assert busy_run["environment"]["driver"]
+
+
+# Tasks on the standing ranks.
+
+
+@slow
+def test_a_profiler_run_of_a_model_that_cannot_be_channels_last(study, ranks):
+    task = task_of(
+        "pytorch", f"{study}/own.py:viewing", pixels(study), task_class=TorchProfilerTask, steps=99
+    )
+    result = result_of(task, ranks)
+    assert "fused step" in result["tuning"] and "channels-last" not in result["tuning"]
+    events = json.loads((study / task.path / "rank0.trace.json").read_text())["traceEvents"]
+    assert sum(event["name"] == "aten::conv2d" for event in events) == result["updates"] < 99
+
+
+@on_gpu
+@pytest.mark.parametrize("name", ["fsdp", "pipedream"])
+def test_recurrent_layers_learn_though_their_weights_are_swapped(ranks, name):
+    data = replace(TEXT, shape=[5], classes=11, train=1000)
+    result = result_of(task_of(name, "lstm", data, 1, VerifyTask, steps=1, batch_size=4), ranks)
+    assert result["verified"], result["reason"]
+
+
+@on_gpu
+def test_the_watch_notices_a_model_that_waits(study, ranks):
+    data = Data("noise", [4], 4, 1000, 0, "", "plain")
+    result = result_of(task_of("pytorch", f"{study}/own.py:busy", data, steps=1), ranks)
+    ((wait,),) = result["waits"]
+    assert wait.startswith("own.py:forward")
+
+
+@on_gpu
+@pytest.mark.parametrize("name", TRAINERS, scope="class")
+class TestEachImplementation:
+    def test_is_verified(self, study, ranks, name):
+        task = task_of(name, "lenet", pixels(study), workers_of(name), VerifyTask, steps=1)
+        result = result_of(task, ranks)
+        assert result["verified"], result["reason"]
+
+    def test_never_waits_in_the_timed_window(self, study, ranks, name):
+        task = task_of(name, "lenet", pixels(study), workers_of(name), steps=4)
+        assert result_of(task, ranks)["waits"] == [[]] * task.processes
 
 
 @slow
 @pytest.mark.parametrize("name", ["ddp", "horovod"])
-def test_every_rank_skips_the_updates_in_which_one_overflowed(study, name):
-    (study / "own.py").write_text(OWN)
+def test_every_rank_skips_the_updates_in_which_one_overflowed(study, ranks, name):
     data = Data("noise", [4], 2, 1000, 0, "", "plain")
-    task = task_of(
-        name, f"{study}/own.py:overflowing", data, usable(name), precision="fp16", steps=3
-    )
-    result = launch(replace(task, save_weights=True), study)
+    task = task_of(name, f"{study}/own.py:overflowing", data, WORKERS, precision="fp16", steps=3)
+    result = result_of(replace(task, save_weights=True), ranks)
     assert result["loss_scale"] == 2**14  # The worker itself checks that the ranks agree.
-    assert all(w.isfinite().all() for w in torch.load(study / task.path / "weights.pt").values())
+    weights = torch.load(study / task.path / "weights.pt", map_location=CPU)
+    assert all(weight.isfinite().all() for weight in weights.values())
 
 
-@slow
-def test_a_profiler_run_of_a_model_that_cannot_be_channels_last(study):
-    (study / "own.py").write_text(OWN)
-    task = task_of(
-        "pytorch", f"{study}/own.py:viewing", pixels(study), task_class=TorchProfilerTask, steps=99
-    )
-    result = launch(task, study)
-    assert "fused step" in result["tuning"] and "channels-last" not in result["tuning"]
-    events = json.loads((study / task.path / "rank0.trace.json").read_text())["traceEvents"]
-    assert sum(event["name"] == "aten::conv2d" for event in events) == result["updates"] < 99
+# Tests in this process.
+
+
+@on_gpu
+@pytest.mark.parametrize("kind", ["arrays", "noise"])
+def test_batches_made_on_the_gpu_are_those_made_on_the_cpu(study, here, kind):
+    def stream(device, tuned):
+        batches = Batches(replace(pixels(study), kind=kind), study, True, 64, Share(), 0)
+        return batches.stream(20, [device], 1, torch.float32, tuned, tuned)
+
+    for batch, expected in zip(stream(here, True), stream(CPU, False), strict=True):
+        torch.testing.assert_close(batch.inputs.cpu(), expected.inputs)
+        assert torch.equal(batch.labels.cpu(), expected.labels)
+
+
+@pytest.mark.parametrize("kind", ["arrays", "noise"])
+def test_resident_data_needs_no_values_from_the_device(study, kind):
+    """Meta tensors have no values, so anything that would wait for a GPU raises here."""
+    batches = Batches(replace(pixels(study), kind=kind), study, True, 8, Share(), 0)
+    (batch,) = batches.stream(1, [torch.device("meta")], 1, torch.float32, True, True)
+    assert batches[0][0].is_meta and batch.inputs.shape == (8, 3, 32, 32)
+    assert batch.inputs.is_contiguous(memory_format=torch.channels_last)
+
+
+@on_gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_16_bits_never_wait_in_the_timed_window(study, here, precision):
+    skip_unless_device_has(precision)
+    task = task_of("pytorch", "lenet", pixels(study), steps=4, precision=precision, batch_size=4)
+    training = in_this_process(task, study, here)
+    with WindowWatch() as watch:
+        training.run()
+    assert (watch.starts, watch.waits) == (1, set())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_nothing_in_the_timed_window_reads_a_value(study, precision):
+    """This needs no GPU. On one, each such read would make the host wait."""
+    keys = {"device": "cpu", "steps": 4, "precision": precision, "batch_size": 4}
+    training = in_this_process(task_of("pytorch", "lenet", pixels(study), **keys), study, CPU)
+    reads = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.__name__.startswith(("_local_scalar_dense", "nonzero")):
+                reads.append(training.updates)
+            return op(*args, **kwargs or {})
+
+    with Watch():
+        training.run()
+    assert set(reads) == {6}  # Only the loss is read, after the last update.
+
+
+@pytest.fixture
+def without_tf32(monkeypatch):
+    """By default, convolutions in fp32 round to TF32 on a GPU."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.mark.usefixtures("without_tf32")
+@pytest.mark.parametrize(
+    ("precision", "least", "most"), [("fp32", 0, 1e-3), ("bf16", 1e-4, 0.2), ("fp16", 1e-5, 0.1)]
+)
+def test_tuning_and_16_bits_change_the_work_only_by_rounding(study, here, precision, least, most):
+    def change(**keys):
+        task = task_of("pytorch", "lenet", pixels(study), steps=1, lr=0.01, batch_size=16, **keys)
+        training = in_this_process(task, study, here)
+        before = torch.cat([p.detach().flatten() for p in training.setup.model.parameters()])
+        training.run()
+        is_tuned = training.setup.channels_last and training.trainer.optimizer.defaults["fused"]
+        assert bool(is_tuned) == task.config.tuned
+        return torch.cat([p.detach().flatten() for p in training.setup.model.parameters()]) - before
+
+    skip_unless_device_has(precision)
+    stock = change(tuned=False)
+    assert least <= (change(precision=precision) - stock).norm() / stock.norm() < most
 
 
 def test_each_rank_takes_the_gpu_of_its_place_on_its_node(tmp_path, monkeypatch):
@@ -245,12 +357,32 @@ def test_only_a_known_device_has_a_peak():
     assert gpus.peak_flops("Tesla V100-SXM2-32GB", "bf16", True) is None
 
 
+def why_nothing_compiles():
+    if not GPUS:
+        if os.environ.get("DDLBENCH_TEST_COMPILE"):
+            return None
+        return "compiling takes a minute on the CPU; set DDLBENCH_TEST_COMPILE=1"
+    if "not a GPU" in torch.cuda.get_device_name():
+        return "the stand-in for CUDA cannot run compiled kernels"
+    if not find_spec("triton") or torch.cuda.get_device_capability() < (7, 0):
+        return "there is no Triton for this GPU"
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not has_compiler or not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs a C compiler and Python's headers"
+    return None
+
+
 @slow
-def test_a_compiled_run(study):
-    if DEVICE == "cpu" and not os.environ.get("DDLBENCH_TEST_COMPILE"):
-        pytest.skip("compiling takes a minute on the CPU; set DDLBENCH_TEST_COMPILE=1")
-    plain, compiled = (
-        launch(task_of("pytorch", "lenet", pixels(study), steps=3, compile=flag), study)
-        for flag in (False, True)
-    )
-    assert compiled["train_loss"] == pytest.approx(plain["train_loss"], rel=1e-3)
+@pytest.mark.usefixtures("without_tf32")
+def test_a_compiled_run(study, here):
+    """It comes last, because it takes longest and `make gpu-check` has a time limit."""
+    if reason := why_nothing_compiles():
+        pytest.skip(reason)
+
+    def loss(is_compiled):
+        task = task_of("pytorch", "lenet", pixels(study), steps=3, compile=is_compiled)
+        training = in_this_process(task, study, here)
+        training.run()
+        return training.figures()["train_loss"]
+
+    assert loss(is_compiled=True) == pytest.approx(loss(is_compiled=False), rel=1e-3)
