@@ -5,6 +5,7 @@ The check leaves the part's settings in the folder, and the part leaves its find
 
 import faulthandler
 import json
+import os
 import signal
 import sys
 import traceback
@@ -60,8 +61,9 @@ class Workspace:
 
 
 def main(function: str, workspace: Workspace) -> None:
-    # The check sends this signal to a part that has run out of time.
-    faulthandler.register(signal.SIGUSR1)
+    # The check sends this signal to a part that has run out of time. The stack goes to a copy of
+    # the file descriptor, because pytest captures the original.
+    faulthandler.register(signal.SIGUSR1, file=os.dup(sys.stderr.fileno()))
     try:
         resolve_name(function)(workspace)
     except Exception as error:

@@ -58,7 +58,7 @@ def of_bare_loop(settings: Settings) -> Size:
 
 
 def of_tutorial(settings: Settings) -> Size:
-    """The tutorial script has this precision and batch size. The steps stay within one epoch."""
+    """The tutorial script always has this precision and batch size. It stays within one epoch."""
     size = Size(
         model="resnet18",
         like="cifar10",
@@ -68,7 +68,7 @@ def of_tutorial(settings: Settings) -> Size:
         steps=500,
         rounds=2,
     )
-    return _adapted(size, settings)
+    return replace(_adapted(size, settings), batch_size=size.batch_size)
 
 
 def of_predictions(settings: Settings) -> Size:
@@ -97,5 +97,7 @@ def _adapted(size: Size, settings: Settings) -> Size:
             size, precision="fp32", batch_size=size.batch_size // 2, steps=size.steps // 3
         )
     if settings.is_small:
-        size = replace(size, model="lenet", like="cifar10", warmup_steps=1, steps=3, rounds=1)
+        size = replace(
+            size, model="lenet", like="cifar10", batch_size=4, warmup_steps=1, steps=3, rounds=1
+        )
     return size

@@ -25,7 +25,7 @@ from ddlbench.worker import diagnosis, position, ranklogs
 from ddlbench.worker.session import Session
 
 #: A task that takes longer than this counts as hung. It includes the start of the ranks.
-MOST_SECONDS = 90
+MOST_SECONDS = 60
 
 
 def kind_of_ranks(implementation, workers):
