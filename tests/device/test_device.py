@@ -22,6 +22,7 @@ from standing_ranks import MOST_SECONDS, StandingRanks, kind_of_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 from window_watch import WindowWatch
 
+from ddlbench.core import snapshot
 from ddlbench.core.data import Data
 from ddlbench.core.errors import Unavailable
 from ddlbench.core.mesh import Share
@@ -207,7 +208,12 @@ class TestEachImplementation:
 
     def test_never_waits_in_the_timed_window(self, study, ranks, name):
         task = task_of(name, "lenet", pixels(study), workers_of(name), steps=4)
-        assert result_of(task, ranks)["waits"] == [[]] * task.processes
+        waits = [wait for of_rank in result_of(task, ranks)["waits"] for wait in of_rank]
+        if name in ("deepspeed", "lightning"):
+            # They wait in every step, as they do for their own users. Where depends on the version.
+            our_files = tuple(f"{file.name}:" for file in snapshot.sources())
+            waits = [wait for wait in waits if wait.startswith(our_files)]
+        assert not waits, "\n".join(waits)
 
 
 @slow
