@@ -72,7 +72,7 @@ def _unfit_torch() -> str | None:
 def _devices() -> Record:
     import torch
 
-    devices = []
+    devices: list[Record] = []
     for index in range(torch.cuda.device_count()):
         device = torch.cuda.get_device_properties(index)
         architecture = f"sm_{device.major}{device.minor}"

@@ -35,7 +35,8 @@ def compare(workspace: Workspace) -> None:
     size = sizes.of_predictions(workspace.settings)
     workspace.note(size=asdict(size))
     workers = min(workspace.settings.gpus, 2)
-    keys = size.keys | {"threads": sizes.threads(workers)}
+    keys = size.keys
+    keys["threads"] = sizes.threads(workers)
     baseline = task_of("pytorch", size.model, size.noise, **keys)
     # The profile does not time this batch size, so the advisor has to interpolate.
     keys["batch_size"] = size.batch_size * 3 // 4

@@ -16,13 +16,13 @@ _MOST_THREADS = 8
 class Size:
     model: str
     #: The dataset whose shape the samples have.
-    like: str
-    precision: str
-    batch_size: int
+    like: str = "imagenet"
+    precision: str = "bf16"
+    batch_size: int = 64
     warmup_steps: int
     steps: int
     #: How often a ratio is measured, or how many runs are compared with their predictions.
-    rounds: int
+    rounds: int = 2
 
     @property
     def noise(self) -> Data:
@@ -45,44 +45,18 @@ class Size:
 
 def of_bare_loop(settings: Settings) -> Size:
     """It needs about 3 GB. Its 392 steps would fit into its share even at 0.15 s each."""
-    size = Size(
-        model="resnet50",
-        like="imagenet",
-        precision="bf16",
-        batch_size=64,
-        warmup_steps=3,
-        steps=25,
-        rounds=6,
-    )
-    return _adapted(size, settings)
+    return _adapted(Size(model="resnet50", warmup_steps=3, steps=25, rounds=6), settings)
 
 
 def of_tutorial(settings: Settings) -> Size:
     """The tutorial script always has this precision and batch size. It stays within one epoch."""
-    size = Size(
-        model="resnet18",
-        like="cifar10",
-        precision="fp32",
-        batch_size=64,
-        warmup_steps=20,
-        steps=500,
-        rounds=2,
-    )
+    size = Size(model="resnet18", like="cifar10", precision="fp32", warmup_steps=20, steps=500)
     return replace(_adapted(size, settings), batch_size=size.batch_size)
 
 
 def of_predictions(settings: Settings) -> Size:
     """cuDNN searches again at each of a profile's five batch sizes, so the model has few shapes."""
-    size = Size(
-        model="resnet18",
-        like="imagenet",
-        precision="bf16",
-        batch_size=128,
-        warmup_steps=10,
-        steps=100,
-        rounds=2,
-    )
-    return _adapted(size, settings)
+    return _adapted(Size(model="resnet18", batch_size=128, warmup_steps=10, steps=100), settings)
 
 
 def threads(workers: int) -> int:
