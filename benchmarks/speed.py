@@ -2,9 +2,8 @@
 
 python benchmarks/speed.py [PART ...]
 
-The parts are bare, tutorial, stock, inputs, start, clock and memory, or gpu on a machine that has
-one. It needs only torch and torchvision, and measures Horovod and torchgpipe where they are
-installed.
+The parts are bare, tutorial, stock, inputs, start, clock and memory. It needs only torch and
+torchvision, and measures Horovod and torchgpipe where they are installed.
 """
 
 import math
@@ -242,16 +241,6 @@ def memory(study: Path) -> None:
         show(what, [long / short], "1.05 or less")
 
 
-def gpu(study: Path) -> None:
-    noise = replace(DATASETS["imagenet"], kind="noise", augment="none")
-    task = task_of(
-        "pytorch", "resnet50", noise, precision="bf16", tf32=True, steps=30, warmup_steps=5
-    )
-    show("resnet50 in bf16, against a bare loop", against_bare(task, study, 8), "0.98 or more")
-    ratios = against_tutorial(study, "resnet18", 300, 3, tf32=True, warmup_steps=20)
-    show("resnet18 at CIFAR's shape, against the tutorial script", ratios, "3 or more")
-
-
 if __name__ == "__main__":
     parts: dict[str, Callable[[Path], None]] = {
         "bare": bare,
@@ -263,10 +252,10 @@ if __name__ == "__main__":
         "memory": memory,
     }
     chosen = sys.argv[1:] or list(parts)
-    if chosen != ["gpu"]:  # the CPU's figures, on the same two cores for all
-        if torch.cuda.is_available():
-            os.execve(sys.executable, sys.orig_argv, os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-        os.sched_setaffinity(0, CORES)
+    # These are the CPU's figures, on the same two cores for all.
+    if torch.cuda.is_available():
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    os.sched_setaffinity(0, CORES)
     with tempfile.TemporaryDirectory() as scratch:
         for part in chosen:
-            (parts | {"gpu": gpu})[part](Path(scratch))
+            parts[part](Path(scratch))
