@@ -1,8 +1,11 @@
 """The rules of timing, against a clock that only moves when the test says so."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -57,6 +60,60 @@ def test_data_counts_evaluation_does_not_and_warm_up_counts_only_towards_the_tar
     figures = training.figures()
     assert (figures["samples"], figures["timed_seconds"]) == (13 * 8, 13 * 11)
     assert (figures["seconds_to_target"], figures["training_seconds"]) == (5 * 11, 15 * 11)
+
+
+class OnlyReading:
+    """A stage of a pipeline that takes its batches and computes nothing."""
+
+    def __init__(self, setup):
+        self.setup = setup
+        self.share = setup.mesh.share(setup.world.rank)
+
+    def train(self, batches, on_update):
+        for _ in batches:
+            on_update(None)
+
+    def share_buffers(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("layout", "seconds_by_rank", "wait"),
+    [
+        ([4], [1, 2, 3, 6], 3),
+        ([1, 1, 1, 1], [8, 0, 0, 0], 8),
+        ([2, 1, 1], [4, 8, 0, 1], 6),
+        ([1, 1, 1, 1], [2, 0, 0, 5], 5),
+    ],
+)
+def test_the_wait_for_data_is_not_diluted_by_ranks_that_read_less(
+    layout, seconds_by_rank, wait, monkeypatch
+):
+    """Each rank is a thread with a clock of its own, which moves only while it reads."""
+    this_rank = threading.local()
+    monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=lambda: this_rank.now))
+
+    def read_slowly(*_):
+        this_rank.now += this_rank.seconds_per_batch
+        return None, None
+
+    monkeypatch.setattr(SyntheticSamples, "read", read_slowly)
+    settings = {"workers": 4, "workers_per_node": 4, "batch_size": 8, "lr": 0.01}
+    config = Config(implementation="pipedream", steps=10, warmup_steps=2, **settings)
+    workload = Workload(Model("linear"), Data("noise", [2], 2, 43, 0, "", "plain"))
+    store = dist.HashStore()
+
+    def run_rank(rank):
+        this_rank.now = 0.0
+        this_rank.seconds_per_batch = seconds_by_rank[rank]
+        world = World(rank, 4, 0, "127.0.0.1", "lo", CPU, store)
+        setup = Setup(config=config, workload=workload, model=None, mesh=Mesh(layout), world=world)
+        training = Training(OnlyReading(setup), Path(), seed=0)
+        training.run()
+        return training.figures()["data_wait_seconds"]
+
+    with ThreadPoolExecutor(4) as ranks:
+        assert list(ranks.map(run_rank, range(4))) == [10 * wait] * 4
 
 
 def test_the_longest_window_of_any_rank_is_the_one_that_counts(monkeypatch):

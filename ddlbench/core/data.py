@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from ddlbench.core import records
 from ddlbench.core.behaviour import Calling, Scoring, Traits
+from ddlbench.core.mesh import Share
 
 #: An axis that is longer than this is not taken for an image's channels.
 MOST_CHANNELS = 4
@@ -98,9 +99,20 @@ class Data:
             self, shape=[length], train=self.train // length, held_out=self.held_out // length
         )
 
+    def needs_loaders(self, share: Share) -> bool:
+        """Whether reading this share is so much work that loader processes should do it."""
+        if self.kind == "factory":
+            # A factory's labels come only with their samples. In a loader process, seeding each
+            # sample also cannot disturb the model's dropout.
+            return share.inputs or share.labels
+        return self.kind == "files" and share.inputs
+
     def read_ahead(self, threads: int) -> int:
-        """The batches that a worker's loader processes may have ready before they are asked for."""
-        return 2 * threads if self.kind in ("files", "factory") else 0
+        """The batches that a rank's loader processes may have ready before they are asked for.
+
+        It is the same for every implementation, however many loaders the rank has.
+        """
+        return 2 * threads if self.needs_loaders(Share()) else 0
 
     @property
     def is_pixels(self) -> bool:

@@ -25,12 +25,13 @@ from ddlbench.core.data import Data
 from ddlbench.core.outcomes import CurvePoint, Outcome
 from ddlbench.implementations import meter
 from ddlbench.implementations.base import Trainer
-from ddlbench.worker import heartbeat
+from ddlbench.worker import heartbeat, loading
 from ddlbench.worker.clock import Clock, StepTimes
 from ddlbench.worker.evaluation import evaluate
 from ddlbench.worker.gpus import Sensors
 from ddlbench.workloads.batches import Batch, Batches
 from ddlbench.workloads.catalog import learning_rate
+from ddlbench.workloads.loaders import Loaders
 
 
 def drains(config: Config, data: Data) -> list[int]:
@@ -52,13 +53,18 @@ class Training:
         seed: int,
         curve_file: Path | None = None,
         checked_drains: list[int] | None = None,
+        loaders: Loaders | None = None,
     ) -> None:
-        """Verification gives `checked_drains`. It evaluates at each, without the metric."""
+        """Verification gives `checked_drains`. It evaluates at each, without the metric.
+
+        Without `loaders`, the rank reads everything itself. It is too late to fork any here.
+        """
         setup = trainer.setup
         config, workload = setup.config, setup.workload
         self.trainer = trainer
         self.setup = setup
         self.curve_file = curve_file
+        self.loaders = loaders
         self.is_check = checked_drains is not None
         self.drains = checked_drains or drains(config, setup.data)
         self.total_steps = self.drains[-1]
@@ -123,6 +129,7 @@ class Training:
             eval_seconds=self.eval_seconds if self.held_out else None,
             energy_joules=last["joules"],
             joules_to_target=at_target.get("joules"),
+            loader_cores=loading.input_cores(self.setup.world, self.batches, self.loaders),
         )
         return figures | self._rates()
 
@@ -133,12 +140,18 @@ class Training:
         config, device = self.setup.config, self.setup.world.device
         self.began_at = time.time()
         self._begin()
-        batches = self._load(self.batches, self._steps())
+        stream_end = 0
         for step in self._steps():
+            drain = self._next_drain(step)
+            if step >= stream_end:
+                # A stream ends at the drain, or its loaders would read on while the clock stands.
+                # For the same reason, a trainer that asks for a batch early gets only that one.
+                stream_end = drain if self._next_drain(self.updates) == drain else step + 1
+                batches = self._load(self.batches, range(step, stream_end))
             with self.data_waits.span(0, "data", step, device):
                 batch = next(batches)
             lr = learning_rate(config, step, self.batches.per_epoch, self.total_steps)
-            yield replace(batch, lr=lr, until_drain=self._next_drain(step) - step)
+            yield replace(batch, lr=lr, until_drain=drain - step)
 
     def _begin(self) -> None:
         if self.updates >= self.setup.config.warmup_steps:
@@ -184,7 +197,7 @@ class Training:
         stream = batches.stream(
             steps,
             setup.world.devices,
-            loaders=0 if self.is_check else setup.config.threads * len(setup.world.devices),
+            self.loaders,
             dtype=setup.dtype,
             tuned=setup.config.tuned,
             channels_last=setup.channels_last,
@@ -288,5 +301,16 @@ class Training:
             samples_per_second=samples / seconds,
             tokens_per_second=samples * tokens_per_sample / seconds if tokens_per_sample else None,
             step_seconds=seconds / steps,
-            data_wait_seconds=mean(self.setup.world.gather(self.data_waits.busy_seconds[0])),
+            data_wait_seconds=self._data_wait_seconds(),
         )
+
+    def _data_wait_seconds(self) -> float:
+        """The mean wait of the ranks that read the inputs, or of those that read only the labels
+        if theirs is longer. The stages in between read nothing, and do not count.
+        """
+        share = self.batches.share
+        this_rank = [share.inputs, share.labels, self.data_waits.busy_seconds[0]]
+        ranks = self.setup.world.gather(this_rank)
+        for_inputs = [seconds for inputs, _, seconds in ranks if inputs]
+        for_labels = [seconds for inputs, labels, seconds in ranks if labels and not inputs]
+        return max(mean(for_inputs or [0.0]), mean(for_labels or [0.0]))

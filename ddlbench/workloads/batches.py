@@ -5,9 +5,10 @@ its share. So a sample looks the same whichever rank gets it, at any number of w
 """
 
 import math
-import sys
-from collections.abc import Callable, Iterable, Iterator
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.data import DataLoader, Dataset
 
 from ddlbench.core.data import Data
-from ddlbench.core.mesh import Share
+from ddlbench.core.mesh import Share, split
 from ddlbench.workloads import nested, userdata
 from ddlbench.workloads.copies import arranged, take, upload
+from ddlbench.workloads.loaders import Loaders, Request
 from ddlbench.workloads.samples import DRAWS_PER_SAMPLE, open_split
 
 #: How many black pixels surround an image before it is cropped at random.
@@ -51,13 +52,14 @@ class Batch:
         return self.size
 
 
-class Batches(Dataset):
+class Batches:
     """A rank's share of every batch of the training set or the held-out set, indexed by step."""
 
     def __init__(
         self, data: Data, study: Path, training: bool, size: int, share: Share, seed: int
     ) -> None:
         self.data = data
+        self.study = study
         self.training = training
         self.size = size
         self.share = share
@@ -67,21 +69,28 @@ class Batches(Dataset):
         self.count = data.train if training else data.held_out
         # Training drops the last partial batch, but evaluation must see every sample.
         self.per_epoch = self.count // size if training else math.ceil(self.count / size)
-        self._places_in_full_batch = self._places(size)
+        self._places_by_size: dict[int, np.ndarray] = {}
         #: Each of these becomes the first sample of one of an epoch's first training batches.
         self.leading_samples: list[int] = []
         self._ordered_epoch = -1
         self._order = np.empty(0, dtype=int)
 
     def __getitem__(self, step: int) -> StoredBatch:
+        return self.piece(step, 0, pieces=1)
+
+    def piece(self, step: int, piece: int, pieces: int) -> StoredBatch:
+        """One of the consecutive pieces of this rank's samples, for one loader to read."""
         epoch, index = divmod(step, self.per_epoch)
         ids = self._order_of(epoch)[index * self.size : (index + 1) * self.size]
         generator = np.random.default_rng([self.seed, epoch, index, 1])
         draws = generator.random((len(ids), DRAWS_PER_SAMPLE))
+        places = self._places(len(ids))
+        if pieces > 1:
+            places = places[split(range(len(places)), pieces)[piece]]
 
         if self.samples is None:
-            return *self._from_factory(ids, draws), len(ids)
-        places = self._places_in_full_batch if len(ids) == self.size else self._places(len(ids))
+            microbatches = self.share.samples(len(ids)) if pieces == 1 else [places.tolist()]
+            return *self._from_factory(ids, draws, microbatches), len(ids)
         draws = draws[places]
         inputs, labels = self.samples.read(ids[places], draws, self.share.inputs, self.share.labels)
         if inputs is not None and self.training and self.data.augment == "crop":
@@ -92,7 +101,7 @@ class Batches(Dataset):
         self,
         steps: int | Iterable[int],
         devices: list[torch.device],
-        loaders: int,
+        loaders: Loaders | int | None,
         dtype: torch.dtype,
         tuned: bool = False,
         channels_last: bool = False,
@@ -100,63 +109,81 @@ class Batches(Dataset):
         """The first `steps` batches, or those of the steps listed, ready for the model.
 
         Inputs go to the first device, and labels to the last. Pixels travel as bytes, and are
-        normalised on the device. Slow data is read by `loaders` processes, if there are any.
+        normalised on the device. Slow data is read by `loaders`, if there are any. Given a number,
+        it forks that many for this stream, which is safe only before NCCL or Horovod has started.
         """
         input_device, label_device = devices[0], devices[-1]
         move: Callable[[Tensor, torch.device], Tensor] = upload if tuned else Tensor.to
         if self.samples and tuned and input_device.type != "cpu" and self.share.inputs:
             self.samples.keep_on(input_device)
         numbers = range(steps) if isinstance(steps, int) else steps
-        stored = self._read(numbers, loaders, pin_memory=tuned and input_device.type == "cuda")
+        pinned_for = input_device if tuned and input_device.type == "cuda" else None
         normalisation = [move(term, input_device) for term in _scale_and_shift(self.data, dtype)]
 
+        def on_device(pieces: Sequence[Any], device: torch.device) -> Any:
+            moved = [nested.map_tensors(lambda it: move(it, device), piece) for piece in pieces]
+            return userdata.joined(moved)
+
         def as_input(tensor: Tensor) -> Tensor:
-            tensor = move(tensor, input_device)
             if normalisation:
                 scale, shift = normalisation
                 tensor = tensor.to(dtype).mul_(scale).sub_(shift)
             return _floats_as(arranged(tensor, channels_last), dtype)
 
-        def as_label(tensor: Tensor) -> Tensor:
-            return _floats_as(move(tensor, label_device), dtype)
-
-        for inputs, labels, size in stored:
-            yield Batch(
-                nested.map_tensors(as_input, inputs), nested.map_tensors(as_label, labels), size
+        def as_batch(pieces: list[StoredBatch]) -> Batch:
+            inputs, labels, sizes = zip(*pieces, strict=True)
+            return Batch(
+                nested.map_tensors(as_input, on_device(inputs, input_device)),
+                nested.floats_as(on_device(labels, label_device), dtype),
+                sizes[0],
             )
 
-    def _from_factory(self, ids: np.ndarray, draws: np.ndarray) -> tuple[Inputs, Labels]:
+        for pieces in self._read(numbers, loaders, pinned_for):
+            yield as_batch(pieces)
+
+    def busy_loaders(self, loaders: Loaders) -> int:
+        """How many of these can be reading at the same time."""
+        return min(loaders.count, loaders.read_ahead * self._pieces(self.size, loaders))
+
+    def _from_factory(
+        self, ids: np.ndarray, draws: np.ndarray, microbatches: Sequence[Sequence[int]]
+    ) -> tuple[Inputs, Labels]:
         assert self.own is not None
         share = self.share
         if not share.inputs and not share.labels:
             return None, None
         seeds = draws[:, 0] * 2**32 if self.training else ids
-        microbatches = share.samples(len(ids))
         inputs, labels = userdata.read_share(self.own, self.training, ids, seeds, microbatches)
         return inputs if share.inputs else None, labels if share.labels else None
 
-    def _read(self, steps: Iterable[int], loaders: int, pin_memory: bool) -> Iterator[StoredBatch]:
-        if self.samples is None:
-            # In a loader process, seeding each sample also cannot disturb the model's dropout.
-            is_slow = self.share.inputs or self.share.labels
+    def _read(
+        self, steps: Iterable[int], loaders: Loaders | int | None, pinned_for: torch.device | None
+    ) -> Iterator[list[StoredBatch]]:
+        """The pieces of each step's batch."""
+        if not self.data.needs_loaders(self.share):
+            yield from ([self[step]] for step in steps)
+        elif not loaders:
+            yield from ([self._without_drawing(step)] for step in steps)
+        elif isinstance(loaders, int):
+            with Loaders(loaders, self.data.read_ahead(loaders)) as forked:
+                yield from self._read(steps, forked, pinned_for)
         else:
-            is_slow = self.samples.is_slow(self.share.inputs, self.share.labels)
-        if not is_slow:
-            return (self[step] for step in steps)
-        if loaders == 0:
-            return (self._without_drawing(step) for step in steps)
-        loader = DataLoader(
-            self,
-            batch_size=None,
-            sampler=steps,
-            num_workers=loaders,
-            collate_fn=_Sealed,
-            pin_memory=pin_memory,
-            multiprocessing_context="fork" if sys.platform == "linux" else None,
-            # Without a generator of its own, it would draw from the model's random stream.
-            generator=torch.Generator(),
-        )
-        return (sealed.batch for sealed in loader)
+            yield from loaders.read(self._requests(steps, loaders), pinned_for)
+
+    def _requests(self, steps: Iterable[int], loaders: Loaders) -> Iterator[list[Request]]:
+        """The loaders are older than this object, so each request says how to make it again."""
+        arguments = (self.data, self.study, self.training, self.size, self.share, self.seed)
+        description = pickle.dumps((arguments, self.leading_samples))
+        for step in steps:
+            size = min(self.size, self.count - step % self.per_epoch * self.size)
+            pieces = self._pieces(size, loaders)
+            yield [partial(_in_loader, description, step, it, pieces) for it in range(pieces)]
+
+    def _pieces(self, size: int, loaders: Loaders) -> int:
+        """The number of pieces in which these loaders read a global batch of this size."""
+        if self.own and self.own.collate:
+            return 1  # A user's function has to see the samples together.
+        return max(1, min(loaders.pieces, len(self._places(size))))
 
     def _without_drawing(self, step: int) -> StoredBatch:
         with userdata.keeping_random_state():
@@ -164,8 +191,10 @@ class Batches(Dataset):
 
     def _places(self, size: int) -> np.ndarray:
         """Where this rank's samples lie in a global batch of this size."""
-        places = [place for microbatch in self.share.samples(size) for place in microbatch]
-        return np.array(places, dtype=int)
+        if size not in self._places_by_size:
+            places = [place for microbatch in self.share.samples(size) for place in microbatch]
+            self._places_by_size[size] = np.array(places, dtype=int)
+        return self._places_by_size[size]
 
     def _order_of(self, epoch: int) -> np.ndarray:
         """The ids of all samples, in the order in which this epoch takes them."""
@@ -182,14 +211,17 @@ class Batches(Dataset):
         return self._order
 
 
-@dataclass
-class _Sealed:
-    """A DataLoader would turn the tuples in a batch into lists, which mean something else."""
+def _in_loader(description: bytes, step: int, piece: int, pieces: int) -> StoredBatch:
+    return _made_again(description).piece(step, piece, pieces)
 
-    batch: Any
 
-    def pin_memory(self) -> "_Sealed":
-        return _Sealed(nested.map_tensors(Tensor.pin_memory, self.batch))
+# A loader keeps the training set and the held-out set open.
+@lru_cache(maxsize=2)
+def _made_again(description: bytes) -> Batches:
+    arguments, leading_samples = pickle.loads(description)
+    batches = Batches(*arguments)
+    batches.leading_samples = leading_samples
+    return batches
 
 
 def crop_and_flip(images: Tensor, draws: np.ndarray) -> Tensor:

@@ -61,10 +61,6 @@ class Samples:
             labels = torch.from_numpy(stored.astype(np.float32 if is_target else np.int64))
         return inputs, labels
 
-    def is_slow(self, wants_inputs: bool, wants_labels: bool) -> bool:
-        """Whether reading is so much work that loader processes should do it."""
-        return False
-
     def keep_on(self, device: torch.device) -> None:
         """Hold the inputs on the device from now on, if they are small enough."""
 
@@ -188,9 +184,6 @@ class FileSamples(Samples):
 
     Their names are kept in one array of bytes. A million Python strings would take far more memory.
     """
-
-    def is_slow(self, wants_inputs: bool, wants_labels: bool) -> bool:
-        return wants_inputs
 
     def inputs(self, ids: np.ndarray, draws: np.ndarray) -> Tensor:
         batch = np.empty((len(ids), *self.data.stored_shape), dtype=np.uint8)

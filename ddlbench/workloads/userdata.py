@@ -150,12 +150,10 @@ def _stack(values: Sequence[Any], is_whole_sample: bool = True) -> Any:
     """The default way to collate. Unlike torch's, it takes a list of numbers for a vector."""
     first = values[0]
     if isinstance(first, Mapping):
-        if any(value.keys() != first.keys() for value in values):
-            raise InputError(f"the samples' keys differ; {_NEEDS_COLLATE}")
+        _check_keys(values)
         return {key: _stack([value[key] for value in values], False) for key in first}
     if isinstance(first, tuple | list) and (is_whole_sample or not _is_numbers(first)):
-        if any(len(value) != len(first) for value in values):
-            raise InputError(f"the samples' lengths differ; {_NEEDS_COLLATE}")
+        _check_lengths(values)
         return tuple(_stack(field, False) for field in zip(*values, strict=True))
     if first is None:
         return None
@@ -165,11 +163,42 @@ def _stack(values: Sequence[Any], is_whole_sample: bool = True) -> Any:
         kind = type(first).__name__
         raise InputError(f"a sample holds a {kind}; make it a tensor, or return a `collate`")
     tensors = [torch.as_tensor(value) for value in values]
-    for other in tensors:
-        if other.shape != tensors[0].shape:
-            shapes = f"{tuple(tensors[0].shape)} and {tuple(other.shape)}"
-            raise InputError(f"the samples have the shapes {shapes}; {_NEEDS_COLLATE}")
+    _check_shapes([tensor.shape for tensor in tensors])
     return torch.stack(tensors)
+
+
+def joined(pieces: Sequence[Any]) -> Any:
+    """Consecutive pieces of a batch as one, as if their samples had been stacked together."""
+    first = pieces[0]
+    if len(pieces) == 1 or first is None:
+        return first
+    if isinstance(first, Mapping):
+        _check_keys(pieces)
+        return {key: joined([piece[key] for piece in pieces]) for key in first}
+    if isinstance(first, tuple):
+        _check_lengths(pieces)
+        return tuple(joined(field) for field in zip(*pieces, strict=True))
+    if isinstance(first, list):
+        return [value for piece in pieces for value in piece]
+    _check_shapes([piece.shape[1:] for piece in pieces])
+    return torch.cat(list(pieces))
+
+
+def _check_keys(samples: Sequence[Mapping]) -> None:
+    if any(other.keys() != samples[0].keys() for other in samples):
+        raise InputError(f"the samples' keys differ; {_NEEDS_COLLATE}")
+
+
+def _check_lengths(samples: Sequence[Sequence]) -> None:
+    if any(len(other) != len(samples[0]) for other in samples):
+        raise InputError(f"the samples' lengths differ; {_NEEDS_COLLATE}")
+
+
+def _check_shapes(shapes: Sequence[torch.Size]) -> None:
+    for other in shapes:
+        if other != shapes[0]:
+            both = f"{tuple(shapes[0])} and {tuple(other)}"
+            raise InputError(f"the samples have the shapes {both}; {_NEEDS_COLLATE}")
 
 
 def _is_numbers(value: Any) -> bool:
@@ -214,7 +243,7 @@ def read_share(
     training: bool,
     ids: np.ndarray,
     seeds: np.ndarray,
-    microbatches: list[range],
+    microbatches: Sequence[Sequence[int]],
 ) -> tuple[Any, Any]:
     """A rank's inputs and labels. `microbatches` are its places in the global batch of `ids`.
 
