@@ -77,7 +77,8 @@ class PyTorch(Trainer):
                 loss = self.normaliser.part(output, labels, batch.weight)
                 del output  # Otherwise it would take up memory throughout the backward pass.
                 # The replicas' gradients have to be added up, but the frameworks average them.
-                self.backward(loss * self.share.replicas, is_last)
+                replicas = self.share.replicas
+                self.backward(loss * replicas if replicas > 1 else loss, is_last)
             losses.append(loss.detach())
         return sum(losses[1:], start=losses[0])
 

@@ -12,7 +12,6 @@ import math
 import time
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
@@ -151,7 +150,7 @@ class Training:
             with self.data_waits.span(0, "data", step, device):
                 batch = next(batches)
             lr = learning_rate(config, step, self.batches.per_epoch, self.total_steps)
-            yield replace(batch, lr=lr, until_drain=drain - step)
+            yield Batch(batch.inputs, batch.labels, batch.size, lr, until_drain=drain - step)
 
     def _begin(self) -> None:
         if self.updates >= self.setup.config.warmup_steps:

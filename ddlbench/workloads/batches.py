@@ -15,17 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ddlbench.core.data import Data
 from ddlbench.core.mesh import Share, split
 from ddlbench.workloads import nested, userdata
-from ddlbench.workloads.copies import arranged, take, upload
+from ddlbench.workloads.copies import arranged, upload
+from ddlbench.workloads.crops import crop_and_flip
 from ddlbench.workloads.loaders import Loaders, Request
 from ddlbench.workloads.samples import DRAWS_PER_SAMPLE, open_split
 
-#: How many black pixels surround an image before it is cropped at random.
-PADDING = 4
 #: What the model is called on, and what its output is compared with. Each is a tensor, or for a
 #: dataset factory any structure of them. See nested.py.
 Inputs = Any
@@ -222,23 +220,6 @@ def _made_again(description: bytes) -> Batches:
     batches = Batches(*arguments)
     batches.leading_samples = leading_samples
     return batches
-
-
-def crop_and_flip(images: Tensor, draws: np.ndarray) -> Tensor:
-    """Pad with black, crop at random and mirror half of the images, for a whole batch at once."""
-    count, _, height, width = images.shape
-    image = np.arange(count)
-    top, left = (draws[:, :2] * (2 * PADDING + 1)).astype(int).T
-    is_mirrored = draws[:, 4] < 0.5
-
-    # The work is done with the channels last, because that is how the bytes lie in memory.
-    padded = pad(images.permute(0, 2, 3, 1), [0, 0, PADDING, PADDING, PADDING, PADDING])
-    # This view holds every possible crop. Its axes are image, top, left, height, width, channel.
-    windows = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
-    crops = take(windows, image, top, left)
-    mirrored = crops.permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)
-    chosen = take(torch.cat([crops, mirrored]), np.where(is_mirrored, image + count, image))
-    return chosen.permute(0, 3, 1, 2)
 
 
 def _scale_and_shift(data: Data, dtype: torch.dtype) -> list[Tensor]:

@@ -105,7 +105,9 @@ class Objective:
             # A loss may return zero at once if it has nothing to compare.
             weight = weights[0] if weights else samples * (mean != 0)
             return Loss(mean, weight.to(mean.dtype))
-        return Loss(value.mean(), 1 if weighting == "sum" else samples)
+        # The mean of a single value would only add a node to the backward pass.
+        mean = value.mean() if value.dim() else value
+        return Loss(mean, 1 if weighting == "sum" else samples)
 
     def _default_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self.data.metric == "rmse":
