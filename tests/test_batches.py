@@ -2,6 +2,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,8 +12,8 @@ from torchvision.transforms import functional as transforms
 
 from ddlbench.core.mesh import Share
 from ddlbench.core.records import plain
-from ddlbench.workloads import images
-from ddlbench.workloads.batches import Batches, crop_and_flip
+from ddlbench.workloads import crops, images
+from ddlbench.workloads.batches import Batches
 from ddlbench.workloads.catalog import DATASETS, learning_rate
 from ddlbench.workloads.sources.imagefiles import ImageFiles, Split
 from ddlbench.workloads.sources.prepare import prepare
@@ -83,12 +84,31 @@ def test_a_rank_that_needs_no_pixels_opens_no_file(data, tmp_path):
         stream(data, tmp_path, steps=1)
 
 
-def test_cropping_a_batch_equals_cropping_each_image():
-    batch = torch.randint(256, (40, 3, 9, 11), dtype=torch.uint8)
-    draws = np.random.default_rng(0).random((40, 5))
-    for image, draw, augmented in zip(batch, draws, crop_and_flip(batch, draws), strict=True):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+@pytest.mark.parametrize(("count", "channels"), [(40, 3), (40, 1), (5, 4), (1, 3), (0, 3)])
+def test_cropping_a_batch_equals_cropping_each_image(count, channels, as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr(crops, "with_numpy", crops.with_torch)
+    batch = torch.randint(256, (count, 9, 11, channels), dtype=torch.uint8).permute(0, 3, 1, 2)
+    draws = np.random.default_rng(0).random((count, 5))
+    for image, draw, augmented in zip(batch, draws, crops.crop_and_flip(batch, draws), strict=True):
         crop = transforms.crop(transforms.pad(image, 4), int(draw[0] * 9), int(draw[1] * 9), 9, 11)
         assert torch.equal(augmented, transforms.hflip(crop) if draw[4] < 0.5 else crop)
+
+
+@pytest.mark.parametrize(("size", "read_at_once"), [(2, 16), (200, 3), (800, 1)])
+def test_a_group_has_the_same_batches_and_at_most_two_mebibytes(size, read_at_once, tmp_path):
+    data = replace(DATASETS["cifar10"], kind="noise")
+    expected = stream(data, tmp_path, steps=18, size=size)
+    batches = Batches(data, tmp_path, True, size, Share(), 0)
+    batches.reads_in_groups = True
+    with mock.patch.object(batches.samples, "read", wraps=batches.samples.read) as read:
+        grouped = batches.stream(18, CPU, None, torch.float32)
+        first = next(grouped)
+        assert read.call_count == read_at_once
+        for batch, alone in zip([first, *grouped], expected, strict=True):
+            assert torch.equal(batch.inputs, alone.inputs)
+            assert torch.equal(batch.labels, alone.labels)
 
 
 def test_evaluation_is_torchvisions_resize_and_centre_crop(tmp_path):

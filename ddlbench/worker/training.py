@@ -139,6 +139,7 @@ class Training:
         config, device = self.setup.config, self.setup.world.device
         self.began_at = time.time()
         self._begin()
+        may_group = config.tuned and device.type == "cpu"
         stream_end = 0
         for step in self._steps():
             drain = self._next_drain(step)
@@ -147,6 +148,8 @@ class Training:
                 # For the same reason, a trainer that asks for a batch early gets only that one.
                 stream_end = drain if self._next_drain(self.updates) == drain else step + 1
                 batches = self._load(self.batches, range(step, stream_end))
+            # A group that began in warm-up would make timed batches outside the timed window.
+            self.batches.reads_in_groups = may_group and self.updates >= config.warmup_steps
             with self.data_waits.span(0, "data", step, device):
                 batch = next(batches)
             lr = learning_rate(config, step, self.batches.per_epoch, self.total_steps)

@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,9 @@ from ddlbench.workloads.crops import crop_and_flip
 from ddlbench.workloads.loaders import Loaders, Request
 from ddlbench.workloads.samples import DRAWS_PER_SAMPLE, open_split
 
+#: A group has at most this many batches, and at most this many bytes as they are stored.
+_GROUP_BATCHES = 16
+_GROUP_BYTES = 2**21
 #: What the model is called on, and what its output is compared with. Each is a tensor, or for a
 #: dataset factory any structure of them. See nested.py.
 Inputs = Any
@@ -70,6 +74,9 @@ class Batches:
         self._places_by_size: dict[int, np.ndarray] = {}
         #: Each of these becomes the first sample of one of an epoch's first training batches.
         self.leading_samples: list[int] = []
+        #: Whether the rank makes several small batches in a row. A step drives NumPy's code out of
+        #: the CPU's caches, so the first batch after it takes twice as long as the next ones.
+        self.reads_in_groups = False
         self._ordered_epoch = -1
         self._order = np.empty(0, dtype=int)
 
@@ -111,29 +118,30 @@ class Batches:
         it forks that many for this stream, which is safe only before NCCL or Horovod has started.
         """
         input_device, label_device = devices[0], devices[-1]
-        move: Callable[[Tensor, torch.device], Tensor] = upload if tuned else Tensor.to
+        move: Callable[..., Tensor] = upload if tuned else Tensor.to
         if self.samples and tuned and input_device.type != "cpu" and self.share.inputs:
             self.samples.keep_on(input_device)
         numbers = range(steps) if isinstance(steps, int) else steps
         pinned_for = input_device if tuned and input_device.type == "cuda" else None
-        normalisation = [move(term, input_device) for term in _scale_and_shift(self.data, dtype)]
+        normalisation = [
+            move(term, device=input_device) for term in _scale_and_shift(self.data, dtype)
+        ]
 
-        def on_device(pieces: Sequence[Any], device: torch.device) -> Any:
-            moved = [nested.map_tensors(lambda it: move(it, device), piece) for piece in pieces]
-            return userdata.joined(moved)
+        to_input_device = partial(move, device=input_device)
+        to_label_device = partial(move, device=label_device)
 
         def as_input(tensor: Tensor) -> Tensor:
-            if normalisation:
-                scale, shift = normalisation
-                tensor = tensor.to(dtype).mul_(scale).sub_(shift)
-            return _floats_as(arranged(tensor, channels_last), dtype)
+            if not normalisation:
+                return _floats_as(arranged(tensor, channels_last), dtype)
+            scale, shift = normalisation
+            return arranged(tensor.to(dtype).mul_(scale).sub_(shift), channels_last)
 
         def as_batch(pieces: list[StoredBatch]) -> Batch:
             inputs, labels, sizes = zip(*pieces, strict=True)
+            inputs = userdata.joined([nested.map_tensors(to_input_device, it) for it in inputs])
+            labels = userdata.joined([nested.map_tensors(to_label_device, it) for it in labels])
             return Batch(
-                nested.map_tensors(as_input, on_device(inputs, input_device)),
-                nested.floats_as(on_device(labels, label_device), dtype),
-                sizes[0],
+                nested.map_tensors(as_input, inputs), nested.floats_as(labels, dtype), sizes[0]
             )
 
         for pieces in self._read(numbers, loaders, pinned_for):
@@ -159,7 +167,7 @@ class Batches:
     ) -> Iterator[list[StoredBatch]]:
         """The pieces of each step's batch."""
         if not self.data.needs_loaders(self.share):
-            yield from ([self[step]] for step in steps)
+            yield from ([batch] for batch in self._in_groups(steps))
         elif not loaders:
             yield from ([self._without_drawing(step)] for step in steps)
         elif isinstance(loaders, int):
@@ -167,6 +175,16 @@ class Batches:
                 yield from self._read(steps, forked, pinned_for)
         else:
             yield from loaders.read(self._requests(steps, loaders), pinned_for)
+
+    def _in_groups(self, steps: Iterable[int]) -> Iterator[StoredBatch]:
+        remaining = iter(steps)
+        for first_step in remaining:
+            group = [self[first_step]]
+            if self.reads_in_groups:
+                batch_bytes = sum(tensor.nbytes for tensor in nested.tensors(group[0]))
+                batches = min(_GROUP_BYTES // max(batch_bytes, 1), _GROUP_BATCHES)
+                group += [self[step] for step in islice(remaining, max(batches - 1, 0))]
+            yield from group
 
     def _requests(self, steps: Iterable[int], loaders: Loaders) -> Iterator[list[Request]]:
         """The loaders are older than this object, so each request says how to make it again."""

@@ -38,10 +38,19 @@ def with_numpy(
         buffer=padded,
         strides=(*padded.strides[:3], *padded.strides[1:]),
     )
-    crops = windows[np.arange(count), top, left].transpose(0, 3, 1, 2)
-    # torch mirrors channels-last bytes with vector instructions, which NumPy does not.
-    crops[is_mirrored] = torch.from_numpy(crops[is_mirrored]).flip(3).numpy()
-    return torch.from_numpy(crops)
+    crops = windows[np.arange(count), top, left]
+    crops[is_mirrored] = _mirrored(crops[is_mirrored])
+    return torch.from_numpy(crops.transpose(0, 3, 1, 2))
+
+
+def _mirrored(pixels: np.ndarray) -> np.ndarray:
+    """torch reverses channels-last bytes with vector instructions, but only in long rows.
+
+    So all pixels are reversed as one row, and then the images and their rows are put back in order.
+    """
+    one_row = pixels.reshape(1, 1, -1, pixels.shape[-1]).transpose(0, 3, 1, 2)
+    reversed_row = torch.from_numpy(one_row).flip(3).numpy().transpose(0, 2, 3, 1)
+    return reversed_row.reshape(pixels.shape)[::-1, ::-1]
 
 
 def with_torch(
