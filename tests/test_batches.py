@@ -96,19 +96,21 @@ def test_cropping_a_batch_equals_cropping_each_image(count, channels, as_on_a_gp
         assert torch.equal(augmented, transforms.hflip(crop) if draw[4] < 0.5 else crop)
 
 
-@pytest.mark.parametrize(("size", "read_at_once"), [(2, 16), (200, 3), (800, 1)])
-def test_a_group_has_the_same_batches_and_at_most_two_mebibytes(size, read_at_once, tmp_path):
-    data = replace(DATASETS["cifar10"], kind="noise")
-    expected = stream(data, tmp_path, steps=18, size=size)
-    batches = Batches(data, tmp_path, True, size, Share(), 0)
+@pytest.mark.parametrize(
+    ("size", "share", "samples_at_once"),
+    [(5, Share(1, 2), 16 * 2), (200, Share(labels=False), 3 * 200), (800, Share(), 800)],
+)
+def test_a_group_has_the_same_batches_and_at_most_two_mebibytes(
+    size, share, samples_at_once, tmp_path
+):
+    data = replace(DATASETS["cifar10"], kind="noise", train=7 * size)
+    expected = stream(data, tmp_path, share, steps=18, size=size)
+    batches = Batches(data, tmp_path, True, size, share, 0)
     batches.reads_in_groups = True
     with mock.patch.object(batches.samples, "read", wraps=batches.samples.read) as read:
-        grouped = batches.stream(18, CPU, None, torch.float32)
-        first = next(grouped)
-        assert read.call_count == read_at_once
-        for batch, alone in zip([first, *grouped], expected, strict=True):
-            assert torch.equal(batch.inputs, alone.inputs)
-            assert torch.equal(batch.labels, alone.labels)
+        for batch, alone in zip(batches.stream(18, CPU, 0, torch.float32), expected, strict=True):
+            torch.testing.assert_close(vars(batch), vars(alone), rtol=0, atol=0)
+    assert max(len(call.args[0]) for call in read.call_args_list) == samples_at_once
 
 
 def test_evaluation_is_torchvisions_resize_and_centre_crop(tmp_path):

@@ -34,12 +34,12 @@ def test_data_counts_evaluation_does_not_and_warm_up_counts_only_towards_the_tar
 
     read = SyntheticSamples.read
 
-    def read_in_a_second(*arguments):
-        spend(1)
-        return read(*arguments)
+    def read_a_batch_in_a_second(samples, ids, *arguments):
+        spend(len(ids) / 8)
+        return read(samples, ids, *arguments)
 
-    monkeypatch.setattr(SyntheticSamples, "read", read_in_a_second)
-    model = nn.Linear(2, 2)
+    monkeypatch.setattr(SyntheticSamples, "read", read_a_batch_in_a_second)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(4, 2))
     model.register_forward_hook(lambda module, *_: spend(10 if module.training else 1000))
     config = Config(
         implementation="pytorch",
@@ -52,7 +52,8 @@ def test_data_counts_evaluation_does_not_and_warm_up_counts_only_towards_the_tar
         target=0.01,
     )
     world = World(0, 1, 0, "127.0.0.1", "lo", CPU, dist.HashStore())
-    data = Data("noise", [2], 2, 43, 29, "", "plain")
+    # These are images, so that the timed batches are made in groups.
+    data = Data("noise", [1, 2, 2], 2, 43, 29, "", "plain", mean=[0.5], std=[0.5])
     workload = Workload(Model("linear"), data)
     setup = Setup(config=config, workload=workload, model=model, mesh=Mesh([1]), world=world)
     training = Training(PyTorch(setup), Path(), seed=0)

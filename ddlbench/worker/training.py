@@ -150,8 +150,9 @@ class Training:
                 batches = self._load(self.batches, range(step, stream_end))
             # A group that began in warm-up would make timed batches outside the timed window.
             self.batches.reads_in_groups = may_group and self.updates >= config.warmup_steps
-            with self.data_waits.span(0, "data", step, device):
-                batch = next(batches)
+            asked_at = meter.mark(device)
+            batch = next(batches)
+            self.data_waits.add(0, "data", step, device, asked_at)
             lr = learning_rate(config, step, self.batches.per_epoch, self.total_steps)
             yield Batch(batch.inputs, batch.labels, batch.size, lr, until_drain=drain - step)
 

@@ -74,8 +74,8 @@ class Batches:
         self._places_by_size: dict[int, np.ndarray] = {}
         #: Each of these becomes the first sample of one of an epoch's first training batches.
         self.leading_samples: list[int] = []
-        #: Whether the rank makes several small batches in a row. A step drives NumPy's code out of
-        #: the CPU's caches, so the first batch after it takes twice as long as the next ones.
+        #: Whether the rank makes several batches of small images as one. Otherwise half of the time
+        #: goes into calling NumPy, whose code each step drives out of the CPU's caches.
         self.reads_in_groups = False
         self._ordered_epoch = -1
         self._order = np.empty(0, dtype=int)
@@ -85,10 +85,7 @@ class Batches:
 
     def piece(self, step: int, piece: int, pieces: int) -> StoredBatch:
         """One of the consecutive pieces of this rank's samples, for one loader to read."""
-        epoch, index = divmod(step, self.per_epoch)
-        ids = self._order_of(epoch)[index * self.size : (index + 1) * self.size]
-        generator = np.random.default_rng([self.seed, epoch, index, 1])
-        draws = generator.random((len(ids), DRAWS_PER_SAMPLE))
+        ids, draws = self._draw(step)
         places = self._places(len(ids))
         if pieces > 1:
             places = places[split(range(len(places)), pieces)[piece]]
@@ -96,11 +93,7 @@ class Batches:
         if self.samples is None:
             microbatches = self.share.samples(len(ids)) if pieces == 1 else [places.tolist()]
             return *self._from_factory(ids, draws, microbatches), len(ids)
-        draws = draws[places]
-        inputs, labels = self.samples.read(ids[places], draws, self.share.inputs, self.share.labels)
-        if inputs is not None and self.training and self.data.augment == "crop":
-            inputs = crop_and_flip(inputs, draws)
-        return inputs, labels, len(ids)
+        return *self._from_samples(ids[places], draws[places]), len(ids)
 
     def stream(
         self,
@@ -151,6 +144,20 @@ class Batches:
         """How many of these can be reading at the same time."""
         return min(loaders.count, loaders.read_ahead * self._pieces(self.size, loaders))
 
+    def _draw(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of the whole global batch, and a row of random numbers for each."""
+        epoch, index = divmod(step, self.per_epoch)
+        ids = self._order_of(epoch)[index * self.size : (index + 1) * self.size]
+        generator = np.random.default_rng([self.seed, epoch, index, 1])
+        return ids, generator.random((len(ids), DRAWS_PER_SAMPLE))
+
+    def _from_samples(self, ids: np.ndarray, draws: np.ndarray) -> tuple[Inputs, Labels]:
+        assert self.samples is not None
+        inputs, labels = self.samples.read(ids, draws, self.share.inputs, self.share.labels)
+        if inputs is not None and self.training and self.data.augment == "crop":
+            inputs = crop_and_flip(inputs, draws)
+        return inputs, labels
+
     def _from_factory(
         self, ids: np.ndarray, draws: np.ndarray, microbatches: Sequence[Sequence[int]]
     ) -> tuple[Inputs, Labels]:
@@ -178,13 +185,35 @@ class Batches:
 
     def _in_groups(self, steps: Iterable[int]) -> Iterator[StoredBatch]:
         remaining = iter(steps)
-        for first_step in remaining:
-            group = [self[first_step]]
-            if self.reads_in_groups:
-                batch_bytes = sum(tensor.nbytes for tensor in nested.tensors(group[0]))
-                batches = min(_GROUP_BYTES // max(batch_bytes, 1), _GROUP_BATCHES)
-                group += [self[step] for step in islice(remaining, max(batches - 1, 0))]
-            yield from group
+        while group := list(islice(remaining, self._group_size())):
+            yield from self._group(group) if len(group) > 1 else [self[group[0]]]
+
+    def _group_size(self) -> int:
+        """Only pixels are grouped, because normalising gives each batch memory of its own."""
+        if not (self.reads_in_groups and self.training and self.data.is_pixels):
+            return 1
+        sample_bytes = math.prod(self.data.shape) + 8 * math.prod(self.data.label_shape)
+        batch_bytes = len(self._places(self.size)) * sample_bytes
+        return max(1, min(_GROUP_BYTES // max(batch_bytes, 1), _GROUP_BATCHES))
+
+    def _group(self, steps: list[int]) -> list[StoredBatch]:
+        """These steps' training batches, which are read and augmented together."""
+        places = self._places(self.size)
+        drawn = [self._draw(step) for step in steps]
+        inputs, labels = self._from_samples(
+            np.concatenate([ids[places] for ids, _ in drawn]),
+            np.concatenate([draws[places] for _, draws in drawn]),
+        )
+        parts = [slice(it * len(places), (it + 1) * len(places)) for it in range(len(steps))]
+        return [
+            (
+                None if inputs is None else inputs[part],
+                # A loss may change its labels in place.
+                None if labels is None else labels[part].clone(),
+                self.size,
+            )
+            for part in parts
+        ]
 
     def _requests(self, steps: Iterable[int], loaders: Loaders) -> Iterator[list[Request]]:
         """The loaders are older than this object, so each request says how to make it again."""

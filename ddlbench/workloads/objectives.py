@@ -113,7 +113,8 @@ class Objective:
         if self.data.metric == "rmse":
             return mse_loss(logits.reshape(labels.shape), labels)
         if logits.dim() == 2:
-            return cross_entropy(logits, labels.reshape(len(logits)))
+            is_flat = labels.shape == logits.shape[:1]
+            return cross_entropy(logits, labels if is_flat else labels.reshape(len(logits)))
         if self.data.kind == "tokens" or self.scoring.class_axis == -1:
             return cross_entropy(logits.flatten(0, -2), labels.flatten())
         # A mask may have a channel axis of its own.
