@@ -126,7 +126,8 @@ class Setup:
         loss = workload.loss(output, labels)
         if workload.model.scoring.weighting == "sum":
             return loss.mean
-        return loss.mean * (workload.count(labels) / batch_size)
+        share_of_batch = workload.count(labels) / batch_size
+        return loss.mean if share_of_batch == 1 else loss.mean * share_of_batch
 
     # Plug-ins may use these two under their released names.
 

@@ -25,7 +25,7 @@ from ddlbench.core.errors import Unsupported
 from ddlbench.core.tasks import ProfileTask
 from ddlbench.implementations import tuning
 from ddlbench.implementations.world import World
-from ddlbench.worker import links, timing, usage
+from ddlbench.worker import links, loading, timing, usage
 from ddlbench.worker.session import Session, resume_garbage_collection
 from ddlbench.worker.usage import memory_of_node, process_memory
 from ddlbench.workloads import blocks, skeletons
@@ -45,7 +45,10 @@ def run(session: Session[ProfileTask]) -> None:
     if world.rank == 0:
         _forget_other_environment(session)
     world.barrier()
-    _profile(session, world)
+    # They are forked now, because timing the links starts NCCL.
+    session.loaders = loading.start_for_profile(session.task) if world.rank == 0 else None
+    with session.loaders or contextlib.nullcontext():
+        _profile(session, world)
     session.finish({})
 
 
@@ -92,7 +95,7 @@ def _profile(session: Session[ProfileTask], world: World) -> None:
     if world.rank != 0:
         return
 
-    input_seconds = _input_seconds(task, world, study, batch_sizes[-1])
+    input_seconds = _input_seconds(session, batch_sizes[-1])
     copy_seconds_per_byte = timing.copy_seconds_per_byte(world.device)
     # The libraries' files are counted last, because their pages are only read in when first used.
     base_bytes = libraries_heap + process_memory("RssFile") if world.device.type == "cpu" else 0
@@ -243,13 +246,14 @@ def _write_partitions(model: _ProfiledModel, link_costs: LinkCosts, study: Path)
         records.write(study / path, record)
 
 
-def _input_seconds(
-    task: ProfileTask, world: World, study: Path, batch_size: int
-) -> dict[str, float]:
+def _input_seconds(session: Session[ProfileTask], batch_size: int) -> dict[str, float]:
+    task = session.task
     seconds = {}
     for label, data in task.datasets.items():
         # If the data cannot be read, its own runs will report that.
         with contextlib.suppress(Exception):
             workload = Workload(task.model, data)
-            seconds[label] = timing.input_seconds(workload, task.config, world, study, batch_size)
+            seconds[label] = timing.input_seconds(
+                workload, task.config, session.world, session.study, batch_size, session.loaders
+            )
     return seconds

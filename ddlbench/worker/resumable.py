@@ -64,7 +64,9 @@ class ResumableTraining(Training):
     def __init__(
         self, trainer: Trainer, session: Session[TrainerTask], curve_file: Path, save_every: float
     ) -> None:
-        super().__init__(trainer, session.study, session.task.seed, curve_file)
+        super().__init__(
+            trainer, session.study, session.task.seed, curve_file, loaders=session.loaders
+        )
         setup = self.setup
         self.save_every = save_every
         self.store = CheckpointStore(

@@ -29,7 +29,7 @@ from ddlbench.implementations.base import Setup, Trainer, trainer_class
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.world import World
-from ddlbench.worker import stages, staging, usage, verification, weights
+from ddlbench.worker import loading, stages, staging, usage, verification, weights
 from ddlbench.worker.session import Session, resume_garbage_collection
 from ddlbench.worker.training import Training
 from ddlbench.workloads import models
@@ -139,6 +139,10 @@ def _prepare(session: Session[TrainerTask], is_for_memory: bool = False) -> tupl
 
     # If the implementation is not installed, this says so before the model is built.
     trainer_class(task.config.implementation)
+    if not isinstance(task, VerifyTask):
+        # Loaders that were forked after the model is built would keep its first weights in memory.
+        share = _mesh_of(task, session.study).share(world.rank)
+        session.loaders = loading.start(task, share, world)
     setup = setup_of(task, world, session.study)
     if setup.channels_last:
         applied_tuning.append("channels-last")
@@ -164,10 +168,11 @@ def _train(
     torch.manual_seed(dropout_seed(session.task.seed, setup))
     resume_garbage_collection()
     setup.world.barrier()  # The set-up time is that of the slowest rank.
-    with observer or nullcontext():
-        training.run()
+    with session.loaders or nullcontext():
+        with observer or nullcontext():
+            training.run()
+        figures = training.figures()
 
-    figures = training.figures()
     figures["parameters"] = parameters
     figures.setdefault("setup_seconds", training.began_at - session.start["started_at"])
     figures |= usage.figures(training, figures)
@@ -179,7 +184,7 @@ def _train(
 def _training_of(session: Session[TrainerTask], trainer: Trainer) -> Training:
     task, curve_file = session.task, session.folder / "metrics.jsonl"
     if not (isinstance(task, RunTask) and task.save_every):
-        return Training(trainer, session.study, task.seed, curve_file)
+        return Training(trainer, session.study, task.seed, curve_file, loaders=session.loaders)
     # Other runs are spared the time and the memory of importing torch.distributed.checkpoint.
     from ddlbench.worker.resumable import ResumableTraining
 

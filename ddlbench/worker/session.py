@@ -17,6 +17,7 @@ from ddlbench.core.outcomes import Outcome
 from ddlbench.core.tasks import DoctorTask, Task
 from ddlbench.implementations.world import World
 from ddlbench.worker import heartbeat, machine, nccl_log, placement, provenance
+from ddlbench.workloads.loaders import Loaders
 
 SomeTask = TypeVar("SomeTask", bound=Task, covariant=True)
 
@@ -25,6 +26,8 @@ class Session(Generic[SomeTask]):
     #: These two are set by `join`. `start` is what is known before the work begins.
     world: World
     start: Outcome
+    #: A runner that trains on slow data forks these, before it starts any framework.
+    loaders: Loaders | None = None
 
     def __init__(self, task: SomeTask, task_folder: Path, logs: Path, rank: int) -> None:
         self.task = task

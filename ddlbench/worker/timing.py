@@ -25,6 +25,7 @@ from ddlbench.workloads import nested
 from ddlbench.workloads.batches import Batch, Inputs
 from ddlbench.workloads.copies import arranged
 from ddlbench.workloads.layers import call, forward_keeping
+from ddlbench.workloads.loaders import Loaders
 from ddlbench.workloads.workload import Workload
 
 #: A layer counts at its fastest in this many sweeps, so a slow spell of the machine moves no cut.
@@ -274,7 +275,12 @@ def _wants_another_round(task: ProfileTask, rounds: int, seconds: float) -> bool
 
 
 def input_seconds(
-    workload: Workload, config: Config, world: World, study: Path, batch_size: int
+    workload: Workload,
+    config: Config,
+    world: World,
+    study: Path,
+    batch_size: int,
+    loaders: Loaders | None,
 ) -> float:
     """The time to read one sample and put it on the device, when nothing else is going on."""
     batch_size = min(batch_size, workload.data.train)
@@ -283,7 +289,7 @@ def input_seconds(
     untimed = 1 + read_ahead
     timed = max(8, 2 * read_ahead)
     stream = workload.batches(study, batch_size).stream(
-        untimed + timed, world.devices, config.threads, torch.float32, config.tuned
+        untimed + timed, world.devices, loaders, torch.float32, config.tuned
     )
     seconds = [_seconds(world.device, lambda: next(stream)) for _ in range(untimed + timed)]
     return sum(seconds[untimed:]) / timed / batch_size
