@@ -221,7 +221,9 @@ def _check_same_weights(model: nn.Module, world: World) -> None:
 
 
 def _with_few_steps(setup: Setup) -> Setup:
-    config = replace(setup.config, warmup_steps=2, steps=_steps_to_fill(setup), epochs=None)
+    config = setup.config
+    fewest = setup.description.rule.warmup_steps(setup.mesh.stages, config.microbatches or 1)
+    config = replace(config, warmup_steps=max(2, fewest), steps=_steps_to_fill(setup), epochs=None)
     return replace(setup, config=config)
 
 
