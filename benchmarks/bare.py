@@ -25,14 +25,15 @@ from ddlbench.worker.training import Training
 from ddlbench.workloads.workload import Workload
 
 
-def hand_written(task: TrainerTask, world: World) -> Callable[[], None]:
+def hand_written(task: TrainerTask, world: World, channels_last: bool) -> Callable[[], None]:
     """A step as the PyTorch and Horovod tutorials have it, with the same tuning."""
     config, device = task.config, world.device
     model = Workload(task.model, task.data).build(seed=0).to(device)
     x = torch.randn(config.batch_size // world.size, *task.data.shape, device=device)
     y = torch.randint(task.data.classes, [len(x)], device=device)
-    model = model.to(memory_format=torch.channels_last)
-    x = x.to(memory_format=torch.channels_last)
+    if channels_last:
+        model = model.to(memory_format=torch.channels_last)
+        x = x.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.001, 0.9, weight_decay=5e-4, fused=True)
     if config.implementation == "ddp":
         model = nn.parallel.DistributedDataParallel(
@@ -65,7 +66,7 @@ def main(task_folder: Path, turns: int) -> None:
     world = placement.join(task, task_folder)
     placement.take_cores(world, task)
     trainer = trainer_class(config.implementation)(runs.setup_of(task, world, study))
-    step = hand_written(task, world)
+    step = hand_written(task, world, trainer.setup.channels_last)
     gc.freeze()
 
     def bare(_: int) -> float:

@@ -17,7 +17,7 @@ def killed_after_a_checkpoint():
 
     def add_and_die(store, step, snapshot):
         add(store, step, snapshot)
-        if step >= 3:
+        if step >= 7:  # The warm-up, which a resumed run replays, is shorter.
             os._exit(1)
 
     return mock.patch.object(CheckpointStore, "add", add_and_die)
@@ -98,6 +98,10 @@ def momentum_in_another_layout():
         return made
 
     return mock.patch.object(Setup, "optimizer", with_contiguous_state)
+
+
+def generators_are_not_restored():
+    return mock.patch("torch.cuda.set_rng_state", lambda *_: None)
 
 
 def forks_after_connecting():

@@ -149,6 +149,11 @@ def faults_of(case):
     return [it for it in case.faults if not it.removeprefix("waited in ").startswith(own_waits)]
 
 
+def largest_difference(case, other):
+    ours, theirs = case.weights, other.weights
+    return max(float((ours[name] - theirs[name]).abs().max()) for name in theirs)
+
+
 each_run = partial(pytest.mark.parametrize, ("study", "implementation", "precision"))
 
 
@@ -169,9 +174,14 @@ def test_a_run_is_verified_and_keeps_the_clocks_rules(finished, study, implement
 
 @each_run([it for it in runs_of("two", "four") if "fp32" not in it])
 def test_16_bits_change_the_weights_only_by_rounding(finished, study, implementation, precision):
-    rounded = finished(study, implementation, precision).weights
-    exact = finished(study, implementation, "fp32").weights
-    assert 0 < max(float((rounded[name] - exact[name]).abs().max()) for name in exact) < 0.05
+    rounded = finished(study, implementation, precision)
+    exact = finished(study, implementation, "fp32")
+    assert rounded.result["train_loss"] == pytest.approx(exact.result["train_loss"], rel=1e-3)
+    difference = largest_difference(rounded, exact)
+    assert difference > 0
+    # Adam takes a whole step along a gradient that is nothing but rounding.
+    if exact.task.config.optimizer == "sgd":
+        assert difference < 0.003
 
 
 @each_run([it for it in runs_of("padded") if "pytorch" not in it])
@@ -196,6 +206,13 @@ def test_a_killed_run_resumes_to_the_same_weights(
     plain = finished("two", implementation, precision)
     torch.testing.assert_close(case.weights, plain.weights, rtol=0, atol=0)
     assert faults_of(case) == []
+
+
+def test_a_resumed_run_without_its_devices_generator_has_other_weights(finished, case_of, run):
+    case = case_of("pytorch", LEARNING | {"save_every": 1e-6})
+    run(replace(case, patch="killed_after_a_checkpoint"))
+    run(replace(case, patch="generators_are_not_restored"))
+    assert largest_difference(case, finished("two", "pytorch", "fp32")) > 0
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from cuda_stand_in import nccl, recurrent
+from cuda_stand_in import generators, nccl, recurrent
 from cuda_stand_in.memory import HostCall, Memory, memory_of
 
 #: These launch no kernel, so torch's own code for CUDA runs.
@@ -98,7 +98,7 @@ def _compute(name, operator, args, kwargs):
     if _makes_the_host_wait(name, args, kwargs):
         # That is how CUDA's kernels wait, and what `torch.cuda.set_sync_debug_mode` reports.
         torch.cuda.current_stream(call.device).synchronize()
-    return call.run(operator)
+    return call.run(generators.with_generator(operator, call))
 
 
 def _look_up_convolution(name, args):
