@@ -115,7 +115,7 @@ def against_tutorial(study: Path, model: str, steps: int, rounds: int, **keys: A
 def bare(study: Path) -> None:
     targets_for_one_worker = {"resnet18": 0.98, "lenet": 0.95}
     targets_for_two_workers = {"resnet18": 0.98, "lenet": 0.9}
-    for model, batch, steps, turns in (("resnet18", 8, 2, 72), ("lenet", 64, 15, 16)):
+    for model, batch, steps, turns in (("resnet18", 8, 2, 72), ("lenet", 64, 15, 160)):
         for name, workers in CORE_FIVE.items():
             if IMPLEMENTATIONS[name].is_pipeline:
                 continue

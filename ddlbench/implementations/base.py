@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any, Self
@@ -214,14 +215,15 @@ def optimizer(
     return torch.optim.SGD(groups, momentum=config.momentum, **common)
 
 
-def autocast(config: Config) -> torch.autocast:
+def autocast(config: Config) -> AbstractContextManager:
     """The context of a forward pass. It does nothing in fp32."""
+    if config.precision == "fp32":
+        return nullcontext()
     if config.device == "cuda" and config.precision == "bf16":
         recurrent.keep_in_bf16()
     return torch.autocast(
         config.device,
         dtype=torch.float16 if config.precision == "fp16" else torch.bfloat16,
-        enabled=config.precision != "fp32",
         # A cached 16-bit copy of a weight would outlive the version that it was made from.
         cache_enabled=False,
     )
