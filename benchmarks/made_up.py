@@ -139,6 +139,7 @@ def profile(
         "has_blocks": True,
         "links": {"between": link(bytes_per_second)},
         "input_seconds": {"mnist": 0},
+        "input_paths": {},
         "copy_seconds_per_byte": 0,
         "start_seconds": 10,
         "base_bytes": 0,

@@ -237,6 +237,7 @@ def test_the_profile_and_the_runs_that_need_it(home, run, tmp_path):
     assert cases["profiles"].result
     measured = measurements.read_measurements(cases["profiles"].folder)
     assert (measured.memory_bytes, measured.base_bytes) == (8 * 2**30, 0)
+    assert [it.resident_bytes for it in measured.input_paths.values()] == [50 * 32 * 32 * 3]
     assert list(measured.links) == ["within"] and measured.steps.alone
 
     assert cases["runs"].verdict["verified"] and faults_of(cases["runs"]) == []

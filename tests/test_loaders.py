@@ -8,6 +8,7 @@ import signal
 from dataclasses import replace
 from functools import partial
 from itertools import chain, pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -25,7 +26,7 @@ from ddlbench.core.mesh import Mesh, Share
 from ddlbench.implementations.base import Setup
 from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import World
-from ddlbench.worker import cores, loading
+from ddlbench.worker import cores, loading, profiling
 from ddlbench.worker.loading import Decoders, RankCores
 from ddlbench.worker.training import Training
 from ddlbench.workloads import nested, userdata
@@ -38,7 +39,7 @@ from ddlbench.workloads.workload import Workload
 
 CPU = [torch.device("cpu")]
 FACTORIES = """
-import multiprocessing, random, threading, torch
+import multiprocessing, pathlib, random, threading, time, torch
 
 class Samples(torch.utils.data.Dataset):
     def __init__(self, make):
@@ -56,6 +57,17 @@ def collated():
         x, y = zip(*samples)
         return torch.nn.utils.rnn.pad_sequence(x, batch_first=True), torch.tensor(y)
     return {"train": train, "held_out": held_out, "collate": collate}
+
+def open_file():
+    path = pathlib.Path(__file__).with_name("records")
+    if not path.exists():
+        path.write_bytes(bytes(range(23)))
+    file = open(path, "rb", buffering=0)
+    def make(i):
+        file.seek(i)
+        time.sleep(0.002)  # Meanwhile, the other loaders seek too.
+        return torch.full([3], float(file.read(1)[0])), i % 4
+    return both(make)
 
 def meeting():
     '''In a loader, a sample is ready only once four loaders are reading at the same time.'''
@@ -80,7 +92,7 @@ def as_lists(batch):
     return described.inputs, described.labels, described.size
 
 
-@pytest.mark.parametrize("name", ["jpeg", "vectors", "fields", "collated"])
+@pytest.mark.parametrize("name", ["jpeg", "vectors", "fields", "collated", "open_file"])
 def test_a_batch_that_several_loaders_share_is_the_one_that_a_rank_reads_alone(name, tmp_path):
     data = prepared(name, tmp_path)
     with Loaders(3, read_ahead=2) as loaders:
@@ -239,6 +251,25 @@ def test_cores_are_not_lent_to_another_node_or_by_a_rank_that_reads_labels():
 def test_cores_that_are_shared_or_beyond_a_containers_quota_count_once():
     two_ranks = [Decoders("here", busy=4, cpus=[0, 1, 2])] * 2
     assert (loading.count_cores(two_ranks, math.inf), loading.count_cores(two_ranks, 2)) == (3, 2)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("vectors", 2), ("collated", 1)])
+def test_replicas_that_each_read_the_whole_batch_count_as_one(
+    name, expected, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(cores, "quota", lambda: math.inf)
+    batches = Batches(prepared(name, tmp_path), tmp_path, True, 4, Share(0, 2), 0)
+    two_nodes = SimpleNamespace(gather=lambda it: [it, it._replace(machine="another")])
+    with Loaders(1, read_ahead=2) as loaders:
+        assert loading.input_cores(two_nodes, batches, loaders) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "reader"), [("jpeg", "files"), ("vectors", "samples"), ("collated", "whole batches")]
+)
+def test_the_profile_records_how_a_dataset_is_read(name, reader, tmp_path):
+    batches = Batches(prepared(name, tmp_path), tmp_path, True, 4, Share(), 0)
+    assert profiling._input_path(batches, CPU[0]).reader == reader
 
 
 # Whole runs.

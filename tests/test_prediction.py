@@ -64,6 +64,40 @@ def test_one_worker_takes_its_passes_its_update_and_its_reading(profile_of):
     assert (starved.seconds, starved.limit) == (64, "reading the data (95% of a step)")
 
 
+@pytest.mark.parametrize(
+    ("reader", "implementation", "replicas", "per_node", "seconds"),
+    [
+        ("rank", "pipedream", [1, 1, 1, 1], 4, 6400),
+        ("files", "ddp", [4], 2, 1600),
+        ("files", "pipedream", [1, 1, 1, 1], 4, 1600),
+        ("files", "pipedream", [1, 1, 1, 1], 2, 3200),
+        ("files", "pipedream", [3, 1], 2, 6400 / 3),
+        ("samples", "pipedream", [1, 1, 1, 1], 4, 3200),
+        ("samples", "pipedream", [3, 1], 4, 6400),
+        ("samples", "gpipe", [1, 1, 1, 1], 4, 1600),
+        ("whole batches", "ddp", [4], 4, 6400),
+        ("whole batches", "gpipe", [1, 1, 1, 1], 4, 3200),
+    ],
+)
+def test_slow_data_is_read_on_the_cores_that_a_run_would_get(
+    profile_of, reader, implementation, replicas, per_node, seconds
+):
+    """One worker needs 6,400 seconds for a batch."""
+    reading = {"input_seconds": {"mnist": 100}, "input_paths": {"mnist": {"reader": reader}}}
+    profile = profile_of([layer()] * 4, **reading)
+    links = profile.measured.links
+    links["within"] = links["between"]
+    settings = {"device": "cuda", "workers_per_node": per_node}
+    prediction = step(profile, implementation, 4, range(1, len(replicas)), replicas, **settings)
+    assert prediction.seconds == pytest.approx(seconds)
+
+
+def test_data_that_tuning_keeps_on_a_gpu_counts_in_its_memory(profile_of):
+    profile = profile_of([layer()], input_paths={"mnist": {"resident_bytes": 48 * MIB}})
+    assert step(profile, "pytorch", 1, device="cuda").memory_bytes == 48 * MIB
+    assert step(profile, "pytorch", 1, device="cuda", tuned=False).memory_bytes == 0
+
+
 def test_a_released_profile_still_has_the_reading_time_of_synthetic_data(profile_of):
     stored = {"mnist (noise)": 0.25, "mnist (jpeg)": 0.5, "mnist (noise, length 35)": 1}
     profile = profile_of([layer()], input_seconds=stored)

@@ -57,6 +57,9 @@ def check(parts: Sequence[Part], out: Path, seconds: float, *, is_small: bool, t
             if interrupted.is_set():
                 break
             deadline += seconds * part.share / sum(each.share for each in parts)
+            if deadline <= time.monotonic():
+                results["parts"][part.name]["cause"] = "no time was left"
+                continue
             summary.show(f"Running {part.name}, for at most {deadline - time.monotonic():.0f} s.")
             workspace = Workspace(Path(scratch, part.name))
             outcome = _run(part, workspace, settings, deadline, interrupted)

@@ -65,8 +65,10 @@ def _ratio(outcome: Record) -> str:
     else:
         verdict = "met" if outcome["target_met"] else "missed"
     spread = f"{outcome['lowest']:.3f} to {outcome['highest']:.3f}"
+    if len(outcome["ratios"]) == 1:
+        spread = "one round"
     return (
-        f"{outcome['what']}: {outcome['ratio']:.3f} ({spread}); "
+        f"{outcome['what']}: {outcome['ratio']:.3f} times as fast ({spread}); "
         f"the target of {outcome['target']} is {verdict}"
     )
 

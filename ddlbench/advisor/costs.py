@@ -16,8 +16,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ddlbench.advisor.measurements import Operation
+from ddlbench.advisor.measurements import InputPath, Operation
 from ddlbench.advisor.profile import LayerTable, Profile, Transfer
+from ddlbench.advisor.reading import speed_up
 from ddlbench.core.config import Config
 from ddlbench.core.mesh import Mesh
 from ddlbench.implementations.descriptions import Description
@@ -116,7 +117,8 @@ class CostModel:
         step.add(UPDATE, update / self.mesh.shards)
 
         seconds_per_sample = self.profile.measured.input_seconds.get(config.data_label, 0)
-        reading = seconds_per_sample * (config.global_batch / self.mesh.replicas[0])
+        readers = speed_up(self._input_path.reader, config, self.mesh, self.description.one_process)
+        reading = seconds_per_sample * (config.global_batch / readers)
         # A GPU's host reads while the device computes, so there reading only sets a floor.
         self.add_waiting(step, reading if config.device == "cpu" else 0)
         step.grow_to(READING, max(step.seconds, reading))
@@ -127,6 +129,10 @@ class CostModel:
         for cause, seconds in self.overheads().items():
             step.add(cause, seconds)
         step.add(READING, reading_seconds)
+
+    @property
+    def _input_path(self) -> InputPath:
+        return self.profile.measured.input_paths.get(self.config.data_label, InputPath())
 
     def _layers_of_stage(self, stage: int) -> LayerTable:
         parts = self.config.passes * self.mesh.replicas[stage]
@@ -152,6 +158,8 @@ class CostModel:
         peaks = [self.stage_bytes(stage) for stage in range(self.mesh.stages)]
         peaks[-1] += LOSS_TENSORS * self.stages[-1].output_bytes[-1]
         if self.config.device == "cuda":
+            if self.config.tuned:
+                peaks[0] += self._input_path.resident_bytes
             return max(peaks)
         # Every worker builds the whole model in the host's memory before it keeps its own part.
         whole_model = sum(layers.parameter_bytes.sum() for layers in self.stages)

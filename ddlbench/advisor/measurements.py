@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -15,6 +15,9 @@ LinkKind = Literal["within", "between"]
 #: In an exchange, each of two workers sends a message to the other.
 Operation = Literal["exchange", "all_reduce", "all_gather", "reduce_scatter"]
 LINK_KINDS: tuple[LinkKind, ...] = ("within", "between")
+#: A dataset is read by each rank itself, or by loaders. Those read image files, a factory's
+#: samples, or whole batches for a factory's `collate`.
+Reader = Literal["rank", "files", "samples", "whole batches"]
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,15 @@ class WeightSizes:
 
 
 @dataclass(frozen=True, kw_only=True)
+class InputPath:
+    """How one dataset reaches the model."""
+
+    reader: Reader = "rank"
+    #: What tuning keeps of the training set on a GPU.
+    resident_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Measurements:
     """The contents of costs.json."""
 
@@ -102,6 +114,8 @@ class Measurements:
     links: LinkCosts
     #: The time to read one sample, by the dataset's label.
     input_seconds: dict[str, float]
+    #: Likewise by label. A profile of version 0.1.0 has none.
+    input_paths: dict[str, InputPath] = field(default_factory=dict)
     copy_seconds_per_byte: float
     #: The time from the start of a task until its first work on the model.
     start_seconds: float
@@ -162,7 +176,7 @@ def read_measurements(task_folder: Path) -> Measurements | None:
         values = {
             member.name: record[_STORED_AS.get(member.name, member.name)]
             for member in fields(Measurements)
-            if member.name not in ("steps", "weights", "links")
+            if member.name not in ("steps", "weights", "links", "input_paths")
         }
         steps = WholeSteps(
             **{member.name: steps_by_size(member.name) for member in fields(WholeSteps)}
@@ -176,6 +190,9 @@ def read_measurements(task_folder: Path) -> Measurements | None:
         }
         values["input_seconds"] = {
             _current_label(label): seconds for label, seconds in record["input_seconds"].items()
+        }
+        values["input_paths"] = {
+            label: InputPath(**path) for label, path in record.get("input_paths", {}).items()
         }
     except (AttributeError, KeyError, TypeError, ValueError):
         return None

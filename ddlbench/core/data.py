@@ -10,6 +10,8 @@ from ddlbench.core.mesh import Share
 
 #: An axis that is longer than this is not taken for an image's channels.
 MOST_CHANNELS = 4
+#: How far loaders read ahead, for each of a worker's threads.
+BATCHES_AHEAD_PER_THREAD = 2
 #: In a prepared dataset that streams from a folder, this lists the files that jobs read from it.
 #: Their relative paths are separated by zero bytes.
 SOURCE_FILES = "source_files"
@@ -112,7 +114,7 @@ class Data:
 
         It is the same for every implementation, however many loaders the rank has.
         """
-        return 2 * threads if self.needs_loaders(Share()) else 0
+        return BATCHES_AHEAD_PER_THREAD * threads if self.needs_loaders(Share()) else 0
 
     @property
     def is_pixels(self) -> bool:

@@ -103,6 +103,8 @@ def input_cores(world: World, batches: Batches, loaders: Loaders | None) -> int 
         cpus = loaders.call(cores.usable_cores)
         this_rank = Decoders(cores.machine(), batches.busy_loaders(loaders), cpus)
     ranks = [Decoders(*fields) for fields in world.gather(this_rank) if fields]
+    if batches.reads_whole_batches:
+        ranks = ranks[:1]  # The others only repeat its work.
     return count_cores(ranks, cores.quota()) or None
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from ddlbench.advisor import layouts, measurements
 from ddlbench.advisor.measurements import (
     LINK_KINDS,
+    InputPath,
     LayerCost,
     LinkCosts,
     Measurements,
@@ -29,6 +30,7 @@ from ddlbench.worker import links, loading, timing, usage
 from ddlbench.worker.session import Session, resume_garbage_collection
 from ddlbench.worker.usage import memory_of_node, process_memory
 from ddlbench.workloads import blocks, skeletons
+from ddlbench.workloads.batches import Batches
 from ddlbench.workloads.layers import Layers
 from ddlbench.workloads.workload import Workload
 
@@ -95,7 +97,7 @@ def _profile(session: Session[ProfileTask], world: World) -> None:
     if world.rank != 0:
         return
 
-    input_seconds = _input_seconds(session, batch_sizes[-1])
+    input_seconds, input_paths = _inputs(session, batch_sizes[-1])
     copy_seconds_per_byte = timing.copy_seconds_per_byte(world.device)
     # The libraries' files are counted last, because their pages are only read in when first used.
     base_bytes = libraries_heap + process_memory("RssFile") if world.device.type == "cpu" else 0
@@ -107,6 +109,7 @@ def _profile(session: Session[ProfileTask], world: World) -> None:
         weights=model.weight_sizes(),
         links=link_costs,
         input_seconds=input_seconds,
+        input_paths=input_paths,
         copy_seconds_per_byte=copy_seconds_per_byte,
         start_seconds=start_seconds,
         base_bytes=base_bytes,
@@ -246,9 +249,13 @@ def _write_partitions(model: _ProfiledModel, link_costs: LinkCosts, study: Path)
         records.write(study / path, record)
 
 
-def _input_seconds(session: Session[ProfileTask], batch_size: int) -> dict[str, float]:
+def _inputs(
+    session: Session[ProfileTask], batch_size: int
+) -> tuple[dict[str, float], dict[str, InputPath]]:
+    """For each dataset, the time to read one sample, and how it is read."""
     task = session.task
     seconds = {}
+    paths = {}
     for label, data in task.datasets.items():
         # If the data cannot be read, its own runs will report that.
         with contextlib.suppress(Exception):
@@ -256,4 +263,15 @@ def _input_seconds(session: Session[ProfileTask], batch_size: int) -> dict[str, 
             seconds[label] = timing.input_seconds(
                 workload, task.config, session.world, session.study, batch_size, session.loaders
             )
-    return seconds
+            paths[label] = _input_path(workload.batches(session.study, 1), session.world.device)
+    return seconds, paths
+
+
+def _input_path(batches: Batches, device: torch.device) -> InputPath:
+    if batches.reads_whole_batches:
+        return InputPath(reader="whole batches")
+    if batches.data.needs_loaders(batches.share):
+        return InputPath(reader="samples" if batches.own else "files")
+    if batches.samples and device.type == "cuda":
+        return InputPath(resident_bytes=batches.samples.resident_bytes())
+    return InputPath()

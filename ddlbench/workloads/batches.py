@@ -140,6 +140,11 @@ class Batches:
         for pieces in self._read(numbers, loaders, pinned_for):
             yield as_batch(pieces)
 
+    @property
+    def reads_whole_batches(self) -> bool:
+        """Whether every rank reads all samples of a global batch, for a user's `collate`."""
+        return bool(self.own and self.own.collate and self.own.can_be_sliced)
+
     def busy_loaders(self, loaders: Loaders) -> int:
         """How many of these can be reading at the same time."""
         return min(loaders.count, loaders.read_ahead * self._pieces(self.size, loaders))

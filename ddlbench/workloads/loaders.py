@@ -5,6 +5,7 @@ makes them before it starts NCCL or Horovod, because neither is safe to fork. A 
 do: it has to know its dataset when it forks, and it gives each batch to a single process.
 """
 
+import fcntl
 import gc
 import math
 import multiprocessing
@@ -17,7 +18,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -114,11 +117,28 @@ def _pinned(reading: Future, gpu: torch.device) -> Any:
 def _become_loader(rank_process: int, cpus: list[int]) -> None:
     if cpus and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
+    if sys.platform == "linux":
+        _reopen_files()
     torch.set_num_threads(1)
     # The rank may have had collection off. Walking through its objects would copy their pages.
     gc.freeze()
     gc.enable()
     threading.Thread(target=_die_with, args=(rank_process,), daemon=True).start()
+
+
+def _reopen_files() -> None:
+    """Give this loader its own place in each file that a dataset holds open for reading.
+
+    Forked processes share that place, so one could read where another has just moved it to.
+    """
+    for link in list(Path("/proc/self/fd").iterdir()):
+        descriptor = int(link.name)
+        with suppress(OSError):  # The listing's own descriptor is closed by now.
+            mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+            if mode == os.O_RDONLY and link.is_file():
+                with link.open("rb", buffering=0) as own:
+                    own.seek(os.lseek(descriptor, 0, os.SEEK_CUR))
+                    os.dup2(own.fileno(), descriptor, inheritable=False)
 
 
 def _die_with(rank_process: int) -> None:

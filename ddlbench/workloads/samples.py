@@ -61,6 +61,10 @@ class Samples:
             labels = torch.from_numpy(stored.astype(np.float32 if is_target else np.int64))
         return inputs, labels
 
+    def resident_bytes(self) -> int:
+        """How much `keep_on` holds on the device."""
+        return 0
+
     def keep_on(self, device: torch.device) -> None:
         """Hold the inputs on the device from now on, if they are small enough."""
 
@@ -82,8 +86,11 @@ class Samples:
 
 
 class ArraySamples(Samples):
+    def resident_bytes(self) -> int:
+        return self._all_inputs.nbytes if self._all_inputs.nbytes <= ON_DEVICE_BYTES else 0
+
     def keep_on(self, device: torch.device) -> None:
-        if self._all_inputs.nbytes <= ON_DEVICE_BYTES:
+        if self.resident_bytes():
             self._all_inputs = self._all_inputs.to(device)
 
     def inputs(self, ids: np.ndarray, draws: np.ndarray) -> Tensor:
