@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import sys
 import time
+import traceback
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -51,9 +52,15 @@ def be_a_rank(rank, folder, logs, patch):
     task = load_task(folder)
     os.chdir(folder.parents[1])
     session = WatchedSession(task, folder, logs, rank)
-    with session.watch, getattr(cuda_patches, patch)() if patch else nullcontext():
-        task.load_runner()(session)
-    session.world.leave()
+    # Like a real rank, it does not exit normally. After an error, that could wait for its loaders.
+    try:
+        with session.watch, getattr(cuda_patches, patch)() if patch else nullcontext():
+            task.load_runner()(session)
+        session.world.leave()
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)
     os._exit(0)
 
 

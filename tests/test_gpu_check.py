@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import venv
 from dataclasses import replace
 from pathlib import Path
@@ -27,12 +28,20 @@ def make(options, environment, python=sys.executable):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
+@pytest.fixture
+def scratch():
+    """A DataLoader makes a socket in TMPDIR, and pytest's folders are too deep for that."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
 @pytest.mark.slow
 @pytest.mark.needs("cuda_stand_in")
-def test_the_whole_check_runs_on_the_stand_in_and_never_passes_for_a_gpu(stand_in, tmp_path):
-    absent, scratch, out = tmp_path / "absent", tmp_path / "scratch", tmp_path / "out.json"
+def test_the_whole_check_runs_on_the_stand_in_and_never_passes_for_a_gpu(
+    stand_in, scratch, tmp_path
+):
+    absent, out = tmp_path / "absent", tmp_path / "out.json"
     absent.mkdir()
-    scratch.mkdir()
     for name in ABSENT:
         (absent / f"{name}.py").write_text(f"raise ModuleNotFoundError(name='{name}')")
     environment = cuda_stand_in.environment(stand_in, 1)

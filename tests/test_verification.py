@@ -103,7 +103,7 @@ KEEPING = [
 ]
 
 CONNECTING = [
-    case(ranks.sums_before_training, name, "2") for name in FRAMEWORKS if name == "horovod"
+    case(ranks.sums_before_training, name, "4") for name in FRAMEWORKS if name == "horovod"
 ]
 
 # Stages whose work takes a known time.
@@ -146,7 +146,7 @@ def test_a_pipeline_keeps_one_loss_for_each_microbatch_and_no_logits(results, na
 @pytest.mark.parametrize("name", CONNECTING)
 def test_horovod_connects_before_the_clock_starts(results, name):
     """test_cuda_path.py checks this for the others."""
-    assert results[name] == [1, 1]
+    assert results[name] == [1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("name", DRAINING)
