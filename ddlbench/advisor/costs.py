@@ -18,7 +18,7 @@ import numpy as np
 
 from ddlbench.advisor.measurements import InputPath, Operation
 from ddlbench.advisor.profile import LayerTable, Profile, Transfer
-from ddlbench.advisor.reading import speed_up
+from ddlbench.advisor.reading import reading_speed_up
 from ddlbench.core.config import Config
 from ddlbench.core.mesh import Mesh
 from ddlbench.implementations.descriptions import Description
@@ -117,8 +117,10 @@ class CostModel:
         step.add(UPDATE, update / self.mesh.shards)
 
         seconds_per_sample = self.profile.measured.input_seconds.get(config.data_label, 0)
-        readers = speed_up(self._input_path.reader, config, self.mesh, self.description.one_process)
-        reading = seconds_per_sample * (config.global_batch / readers)
+        speed_up = reading_speed_up(
+            self._input_path.reader, config, self.mesh, self.description.one_process
+        )
+        reading = seconds_per_sample * (config.global_batch / speed_up)
         # A GPU's host reads while the device computes, so there reading only sets a floor.
         self.add_waiting(step, reading if config.device == "cpu" else 0)
         step.grow_to(READING, max(step.seconds, reading))

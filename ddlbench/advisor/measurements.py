@@ -114,7 +114,7 @@ class Measurements:
     links: LinkCosts
     #: The time to read one sample, by the dataset's label.
     input_seconds: dict[str, float]
-    #: Likewise by label. A profile of version 0.1.0 has none.
+    #: How each dataset is read, by its label. Profiles from version 0.1.0 lack this.
     input_paths: dict[str, InputPath] = field(default_factory=dict)
     copy_seconds_per_byte: float
     #: The time from the start of a task until its first work on the model.

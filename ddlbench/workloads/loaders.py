@@ -127,9 +127,9 @@ def _become_loader(rank_process: int, cpus: list[int]) -> None:
 
 
 def _reopen_files() -> None:
-    """Give this loader its own place in each file that a dataset holds open for reading.
+    """Give this loader its own offset in each file that a dataset holds open for reading.
 
-    Forked processes share that place, so one could read where another has just moved it to.
+    Forked processes share a file's offset, so one loader's seek could move another's read.
     """
     for link in list(Path("/proc/self/fd").iterdir()):
         descriptor = int(link.name)
