@@ -14,7 +14,7 @@ QUICKSTART = $(VENV)/.installed $(VENV)/.horovod
 # Two installations into one environment must not overlap.
 .NOTPARALLEL:
 
-setup: $(QUICKSTART) $(call extra,lab dev deepspeed lightning)
+setup: $(QUICKSTART) $(call extra,lab dev deepspeed lightning transformers peft timm)
 
 $(VENV)/.installed: pyproject.toml environments/tested.txt
 	@$(CHECK_PYTHON)

@@ -279,6 +279,10 @@ def main(folder):
     cases = json.loads(Path("cases.json").read_text())
     for case in cases.values():
         trainer_class(case["arguments"]["implementation"])
+    planned = [case["arguments"].get("folder") for case in cases.values()]
+    tasks = [load_task(Path(folder)) for folder in planned if folder]
+    for task in {task.config.model_label: task for task in tasks if task.model.library}.values():
+        Workload(task.model, task.data).skeleton()  # Building it imports much of its library.
     torch.optim.SGD([torch.zeros(1)])  # The first optimiser imports much more of torch.
     gc.freeze()  # Otherwise every case's garbage collection walks through all of those imports.
     # Every pipeline leaves process groups behind, whose threads wake up a hundred times a second.

@@ -11,7 +11,7 @@ from datafiles import grey, read, seen, write, zip_of
 from pyarrow import parquet
 
 from ddlbench.core.errors import InputError
-from ddlbench.study.configurations import at_length
+from ddlbench.study.subjects import at_length
 from ddlbench.workloads.sources import imagesets, text
 from ddlbench.workloads.sources.prepare import prepare
 from ddlbench.workloads.sources.tables import delimited

@@ -41,7 +41,6 @@ def test_a_model_that_guesses_has_the_perplexity_of_the_vocabulary():
     assert scores["perplexity"] == scores["score"] == pytest.approx(11)
     assert (scores["eval_samples"], scores["eval_loss"]) == (4, pytest.approx(math.log(11)))
     assert "accuracy" not in scores
-    assert (LANGUAGE.tokens_per_sample, CLASSIFICATION.tokens_per_sample) == (5, None)
 
 
 def test_a_plug_in_can_still_override_pieces():

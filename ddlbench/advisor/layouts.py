@@ -13,7 +13,8 @@ from ddlbench.core import records
 from ddlbench.core.config import Config
 from ddlbench.core.errors import Unsupported
 from ddlbench.core.mesh import Mesh
-from ddlbench.core.options import LAYOUT, MICROBATCHES
+from ddlbench.core.options import LAYOUT, MICROBATCHES, PIPELINE_SCHEDULE
+from ddlbench.core.schedules import Rule
 from ddlbench.core.tasks import TrainerTask
 
 #: Up to this many workers, the partitioner searches every layout. With more it takes seconds.
@@ -28,6 +29,11 @@ def problem_of(
     config: Config, layers: list[LayerCost], links: Mapping[LinkKind, Link], worker_bytes: float
 ) -> Problem:
     """The partitioner's problem for a pipeline. Its `memory_limit` overrides `worker_bytes`."""
+    if config.value_of(PIPELINE_SCHEDULE):
+        # The costs of slices and shards are not modelled, so `mesh` only balances the compute.
+        mesh = description_of(config).mesh(config)
+        parts = mesh.stages * mesh.chunks
+        return Problem(layers, parts, parts, Link(), Link(), Rule.GPIPE, config.passes)
     return Problem(
         layers=layers,
         workers=config.workers,
@@ -44,6 +50,8 @@ def problem_of(
 
 def solve(problem: Problem, config: Config) -> Mesh:
     """The best mesh that the configuration's layout and its implementation allow."""
+    if config.value_of(PIPELINE_SCHEDULE):
+        return partition(problem, replicas=[1] * problem.workers)
     return partition(
         problem,
         replicas=config.replicas,

@@ -7,15 +7,22 @@ from typing import Any
 from ddlbench.analysis.tables import Table, Text, figure
 from ddlbench.core.data import LayerSummary
 from ddlbench.core.errors import InputError, one_line
-from ddlbench.study.configurations import at_length, models_of
+from ddlbench.core.options import BY_BLOCKS
 from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan
-from ddlbench.workloads import channels
-from ddlbench.workloads.catalog import DATASETS, LANGUAGE_MODELS
-from ddlbench.workloads.sources.prepare import prepare
+from ddlbench.study.subjects import Choice, Subjects
+from ddlbench.workloads.catalog import DATASETS
 
-#: The study keys that change what a model is given.
-_KEYS_OF_THE_INPUT = ("columns", "objective", "sequence_length")
+#: The study keys that change what a model is given, or what its layers are.
+_KEYS_OF_THE_INPUT = (
+    "columns",
+    "objective",
+    "sequence_length",
+    "tokenizer",
+    "lora",
+    "cutter",
+    "trust_remote_code",
+)
 
 
 def of_plan(plan: Plan) -> list[Any]:
@@ -45,17 +52,28 @@ def of_one(
             f"summary does not use {unused[0]}; it takes {', '.join(_KEYS_OF_THE_INPUT)}"
         )
     (model_entry,) = Study(models=[model_entry]).models
-    usual_dataset = "tokens" if model_entry in LANGUAGE_MODELS else "cifar10"
-    study = Study(models=[model_entry], datasets=[dataset_entry or usual_dataset], **keys)
-    dataset_entry = study.datasets[0]
-    data = DATASETS.get(dataset_entry) or prepare(
-        dataset_entry, None, Path("data"), None, study.columns, study.objective
+    study = Study(models=[model_entry], **keys)
+    subjects = Subjects(study, Path("data"), folder=None)
+    usual_dataset = "tokens" if subjects.takes_text(model_entry) else "cifar10"
+    (dataset_entry,) = Study(datasets=[dataset_entry or usual_dataset]).datasets
+    choice = Choice(
+        model=model_entry,
+        dataset=dataset_entry,
+        synthetic="noise" if dataset_entry in DATASETS else None,
+        sequence_length=study.sequence_length[0] if study.sequence_length else None,
+        pretrained=False,
+        lora=study.lora[0] if study.lora else None,
     )
-    model = models_of(study)[model_entry]
-    length = study.sequence_length[0] if study.sequence_length else None
-    data = at_length(channels.arranged_for(model, data), length)
+    subject = subjects.of(choice)
+    model, data = subject.model, subject.data
+    if subject.misfit:
+        raise InputError(subject.misfit)
     try:
-        layers = inspect(model, data).summary()
+        inspection = inspect(model, data)
+        if study.cutter:
+            by_blocks = study.cutter[0] == BY_BLOCKS
+            inspection.workload = inspection.workload.with_model(is_cut_by_blocks=by_blocks)
+        layers = inspection.summary()
     except InputError:
         raise
     except Exception as error:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Self, TypeVar, cast
 
 from ddlbench.core import records
-from ddlbench.core.options import OPTIONS, Option, Role
+from ddlbench.core.options import LORA, OPTIONS, PRETRAINED, TENSOR_PARALLEL, Option, Role
 
 T = TypeVar("T")
 #: The value of a setting, as JSON stores it.
@@ -90,7 +90,14 @@ class Config:
 
     def value_of(self, option: Option[T]) -> T | None:
         """The value of any option, or None if this run does not use it."""
-        return cast(T | None, self.settings().get(option.name))
+        return cast(
+            T | None,
+            getattr(self, option.name) if option.name in FIELDS else self.extra.get(option.name),
+        )
+
+    def with_value(self, option: Option[T], value: T | None) -> Self:
+        """The same, with this value of any option. None means that the run does not use it."""
+        return self.from_settings(self.settings() | {option.name: value})
 
     def verified_settings(self) -> dict[str, Value]:
         """The settings in use that could change whether an implementation's updates are correct."""
@@ -119,6 +126,16 @@ class Config:
         return dataset_label(self.dataset, self.synthetic, self.sequence_length)
 
     @property
+    def model_label(self) -> str:
+        """Its model's name, with the settings that make another model of it."""
+        notes = []
+        if self.value_of(PRETRAINED) is False:
+            notes.append("not pretrained")
+        if rank := self.value_of(LORA):
+            notes.append(f"LoRA rank {rank}")
+        return f"{self.model} ({', '.join(notes)})" if notes else self.model
+
+    @property
     def passes(self) -> int:
         """The forward and backward passes that make one update."""
         return self.microbatches or self.accumulation or 1
@@ -126,7 +143,8 @@ class Config:
     @property
     def samples_per_pass(self) -> int:
         """The size of a pipeline's whole micro-batch, or else of one worker's part of a pass."""
-        parts = self.passes if self.layout else self.passes * self.workers
+        replicas = max(self.workers // (self.value_of(TENSOR_PARALLEL) or 1), 1)
+        parts = self.passes if self.layout else self.passes * replicas
         return math.ceil(self.global_batch / parts)
 
     @property

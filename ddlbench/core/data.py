@@ -7,6 +7,7 @@ from typing import Any, Self
 from ddlbench.core import records
 from ddlbench.core.behaviour import Calling, Scoring, Traits
 from ddlbench.core.mesh import Share
+from ddlbench.core.options import CAUSAL_LM, CLASSIFICATION, REGRESSION, SEQ2SEQ
 
 #: An axis that is longer than this is not taken for an image's channels.
 MOST_CHANNELS = 4
@@ -45,6 +46,56 @@ class Code:
         return records.digest([function, sorted(self.files.values())])
 
 
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    """How texts became ids, if a tokenizer made them or a Hugging Face model is to read them.
+
+    Padded texts are then given to the model as `input_ids` and `attention_mask`.
+    """
+
+    #: The tokenizer's name, or None if ddlbench ran none.
+    tokenizer: str | None = None
+    padding_id: int = 0
+    #: Whether each text ends in a special token, which a text that is cut short keeps.
+    keeps_last_token: bool = False
+    #: Whether the model also gets `token_type_ids`, which tell the two texts of a pair apart.
+    has_token_types: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageInput:
+    """The form in which a Hugging Face or timm model takes images. They are converted to it."""
+
+    shape: list[int]
+    #: These are None if the inputs are floats that are not pixels.
+    mean: list[float] | None
+    std: list[float] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LibraryModel:
+    """A model that transformers or timm builds. Jobs read only its folder, and never the hub."""
+
+    #: transformers or timm.
+    library: str
+    #: Its name on the hub or in timm, or else its folder.
+    name: str
+    #: Where its configuration and its weights are. A timm model that is not pretrained has none.
+    folder: str | None
+    #: The commit on the hub that those files are from.
+    revision: str | None
+    fingerprint: str
+    pretrained: bool
+    #: Whether the published weights are in the folder. A plan that is only shown fetches none.
+    has_weight_files: bool
+    #: It decides which head the model gets.
+    objective: str
+    #: The most tokens that it has positions for.
+    max_length: int | None = None
+    #: Whether its class is defined by code in its folder, which the study has allowed.
+    runs_own_code: bool = False
+
+
 @dataclass(frozen=True)
 class Data:
     """A prepared dataset."""
@@ -78,7 +129,7 @@ class Data:
     #: How many bits its 16-bit images really use, above the value that is read as black.
     bit_depth: int = 16
     black_level: int = 0
-    #: The number of word ids, if the inputs are padded texts that have labels.
+    #: The number of token ids, if the inputs are padded texts that have labels.
     vocabulary: int | None = None
     #: Whether these are floats that were saved with their channels last, and are given to the model
     #: with their channels first.
@@ -90,10 +141,51 @@ class Data:
     #: Where a factory's training set has its rarest labels. A loss may weigh those differently, so
     #: the rehearsal and verification include them.
     rare_samples: list[int] = field(default_factory=list)
+    encoding: Encoding | None = None
+    image_input: ImageInput | None = None
+    #: Whether its files hold token ids that the user has made.
+    came_as_ids: bool = False
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
-        return cls(**_with_code(record))
+        values = _with_code(record)
+        if record.get("encoding"):
+            values["encoding"] = Encoding(**record["encoding"])
+        if record.get("image_input"):
+            values["image_input"] = ImageInput(**record["image_input"])
+        return cls(**values)
+
+    @property
+    def input_shape(self) -> list[int]:
+        """The shape of a sample as the model gets it."""
+        return self.image_input.shape if self.image_input else self.shape
+
+    @property
+    def objective(self) -> str:
+        """What its labels are for. A dataset factory may bring a loss for anything else."""
+        if self.metric == "perplexity":
+            return SEQ2SEQ if self.has_target_texts else CAUSAL_LM
+        return REGRESSION if self.metric == "rmse" else CLASSIFICATION
+
+    @property
+    def is_text(self) -> bool:
+        return self.kind == "tokens" or self.vocabulary is not None
+
+    @property
+    def has_word_ids(self) -> bool:
+        """Whether ddlbench has numbered its words. Such ids mean nothing to a trained model."""
+        is_tokenized = self.came_as_ids or (self.encoding and self.encoding.tokenizer)
+        return self.is_text and not is_tokenized
+
+    @property
+    def has_target_texts(self) -> bool:
+        """Whether each label is a text, as for a sequence-to-sequence model."""
+        return self.vocabulary is not None and self.metric == "perplexity"
+
+    @property
+    def has_named_inputs(self) -> bool:
+        """Whether its inputs are a dict of `input_ids` and `attention_mask`."""
+        return self.vocabulary is not None and self.encoding is not None
 
     def in_sequences(self, length: int) -> "Data":
         """A text cut into sequences that do not overlap. Each token's label is the next token."""
@@ -146,10 +238,40 @@ class Model:
     calling: Calling = field(default_factory=Calling)
     scoring: Scoring = field(default_factory=Scoring)
     traits: Traits = field(default_factory=Traits)
+    library: LibraryModel | None = None
+    #: The rank of its LoRA adapters, if it has any.
+    lora: int | None = None
+    #: Whether pipelines cut it between its blocks. Otherwise they trace it.
+    is_cut_by_blocks: bool = False
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.code is None and self.library is None
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.library is not None and self.library.pretrained
+
+    @property
+    def fingerprint(self) -> str | None:
+        """It is None for a built-in model as it is."""
+        source = self.code or self.library
+        plain = source.fingerprint if source else None
+        return records.digest([plain, self.lora]) if self.lora else plain
+
+    @property
+    def packages(self) -> list[str]:
+        """The installed packages that building it needs, besides torch and torchvision."""
+        packages = list(self.code.packages) if self.code else []
+        if self.library:
+            packages.append(self.library.library)
+        return [*packages, "peft"] if self.lora else packages
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         values = _with_code(record)
+        if record.get("library"):
+            values["library"] = LibraryModel(**record["library"])
         values["calling"] = Calling(**record.get("calling", {}))
         values["scoring"] = Scoring(**record.get("scoring", {}))
         values["traits"] = Traits(**record.get("traits", {}))

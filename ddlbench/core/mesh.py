@@ -76,6 +76,9 @@ class Mesh:
     #: How many ranks make up one replica. They get the same samples, and each holds a slice of
     #: the weights.
     tensor: int = 1
+    #: How many parts of the model each stage has, under an interleaved schedule. `cuts` then lies
+    #: between those parts, which go to the stages in turn.
+    chunks: int = 1
 
     @classmethod
     def from_layout(cls, name: str, cuts: list[int]) -> Self:

@@ -18,7 +18,12 @@ T = TypeVar("T")
 
 TRAINING, INFERENCE, COLLECTIVES = "training", "inference", "collectives"
 ALL_PHASES = (TRAINING, INFERENCE, COLLECTIVES)
-CLASSIFICATION, REGRESSION, CAUSAL_LM = "classification", "regression", "causal-lm"
+CLASSIFICATION, REGRESSION = "classification", "regression"
+CAUSAL_LM, SEQ2SEQ = "causal-lm", "seq2seq"
+#: The value of `tokenizer` that asks for ddlbench's own word ids.
+WORDS = "words"
+#: The two ways of cutting a model into layers.
+BY_TRACE, BY_BLOCKS = "trace", "blocks"
 AUTO = "auto"
 DEFAULT_MARGIN = 0.05
 OPERATIONS = ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "point-to-point")
@@ -183,10 +188,42 @@ DATASETS = _declare(
 MODELS = _declare(
     "models",
     text,
-    "Names of models, `all`, `file.py:factory` or `package.module:factory`.",
+    "Names of built-in models, `all`, `hf://NAME`, a folder with a Hugging Face `config.json`, "
+    "`timm://NAME`, `file.py:factory` or `package.module:factory`.",
     "lenet",
     role=Role.SUBJECT,
     phases=_WITH_A_MODEL,
+)
+PRETRAINED = _declare(
+    "pretrained",
+    boolean,
+    "Whether a Hugging Face or timm model starts from its published weights. By default it does "
+    "if it has any.",
+    role=Role.WORKLOAD,
+    phases=_WITH_A_MODEL,
+)
+LORA = _declare(
+    "lora",
+    whole_number(at_least=0, at_most=2**12),
+    "The rank of LoRA adapters, which are then trained in place of the model's own weights. "
+    "The default, and 0, is none.",
+    role=Role.WORKLOAD,
+    phases=_WITH_A_MODEL,
+    split=spelling.numbers,
+)
+TOKENIZER = _declare(
+    "tokenizer",
+    text,
+    "`hf://NAME`, a folder, or `words` for ddlbench's own word ids. The default is a Hugging Face "
+    "model's own, and otherwise `words`.",
+    role=Role.STUDY,
+)
+TRUST_REMOTE_CODE = _declare(
+    "trust_remote_code",
+    boolean,
+    "Whether Python code from a Hugging Face model's repository or folder may be run.",
+    False,
+    role=Role.STUDY,
 )
 SYNTHETIC: Option[bool | str] = _declare(
     "synthetic",
@@ -199,8 +236,8 @@ SYNTHETIC: Option[bool | str] = _declare(
 SEQUENCE_LENGTH = _declare(
     "sequence_length",
     _SMALL_COUNT,
-    "Tokens per sample, for text. The default is 70. For texts with labels, it is the length of "
-    "the longest, up to 256.",
+    "Tokens per sample, for text. The default is 70, or 128 for a Hugging Face model. For texts "
+    "with labels, it is the length of the longest, up to 256.",
     role=Role.WORKLOAD,
     phases=_WITH_A_MODEL,
     split=spelling.numbers,
@@ -214,8 +251,9 @@ COLUMNS = _declare(
 )
 OBJECTIVE = _declare(
     "objective",
-    choice("objective", [CLASSIFICATION, REGRESSION, CAUSAL_LM]),
-    "`classification`, `regression` or `causal-lm`. By default it is inferred from the labels.",
+    choice("objective", [CLASSIFICATION, REGRESSION, CAUSAL_LM, SEQ2SEQ]),
+    "`classification`, `regression`, `causal-lm` or `seq2seq`. By default it is inferred from the "
+    "labels and the model.",
     role=Role.STUDY,
 )
 DATA_DIR = _declare(
@@ -264,7 +302,8 @@ THREADS = _declare(
 PRECISION = _declare(
     "precision",
     choice("precision", ["fp32", "bf16", "fp16"]),
-    "`fp32`, or `bf16` or `fp16` through autocast. `fp16` uses loss scaling.",
+    "`fp32`, or `bf16` or `fp16` through autocast. `fp16` uses loss scaling. In `bf16`, `fsdp` and "
+    "`mesh` also gather their weights in that type.",
     "fp32",
     role=Role.WORKLOAD,
     phases=_WITH_A_MODEL,
@@ -431,9 +470,31 @@ ACCUMULATION = _declare(
 )
 SHARDING = _declare(
     "sharding",
-    choice("sharding", ["all", "node"]),
-    "Whether `fsdp` shards over `all` workers, or within each `node`.",
+    choice("sharding", ["all", "node", "none"]),
+    "Whether `fsdp` and `mesh` shard over `all` their data-parallel workers, within each `node`, "
+    "or over `none`.",
     "all",
+    is_general=False,
+)
+TENSOR_PARALLEL = _declare(
+    "tensor_parallel",
+    _SMALL_COUNT,
+    "The number of workers among which `mesh` splits each layer. The default is 1.",
+    is_general=False,
+    split=spelling.numbers,
+)
+PIPELINE_PARALLEL = _declare(
+    "pipeline_parallel",
+    _SMALL_COUNT,
+    "The number of workers along each pipeline of `mesh`. The default is 1.",
+    is_general=False,
+    split=spelling.numbers,
+)
+PIPELINE_SCHEDULE = _declare(
+    "pipeline_schedule",
+    choice("pipeline schedule", ["gpipe", "1f1b", "interleaved", "zero-bubble"]),
+    "The schedule of `mesh`: `gpipe`, `1f1b`, `interleaved` or `zero-bubble`. The default is "
+    "`1f1b`.",
     is_general=False,
 )
 ZERO_STAGE = _declare(
@@ -443,6 +504,13 @@ ZERO_STAGE = _declare(
     2,
     is_general=False,
     split=spelling.numbers,
+)
+OFFLOAD = _declare(
+    "offload",
+    boolean,
+    "Whether `deepspeed` keeps the optimiser's state in the host's memory, and updates it there. "
+    "By default it does not.",
+    is_general=False,
 )
 MICROBATCHES = _declare(
     "microbatches",
@@ -468,6 +536,13 @@ CUTS = _declare(
     role=Role.SIZED_VARIANT,
     is_general=False,
     split=_lists_of_cuts,
+)
+CUTTER = _declare(
+    "cutter",
+    choice("cutter", [BY_TRACE, BY_BLOCKS]),
+    "Whether the layers that `cuts` counts come from a `trace` of the model, or are its `blocks`. "
+    "By default planning chooses.",
+    is_general=False,
 )
 MEMORY_LIMIT = _declare(
     "memory_limit",

@@ -55,6 +55,11 @@ class Rule(Enum):
         return self in (Rule.STASH, Rule.DOUBLE_BUFFERED)
 
     @property
+    def can_part_tied_weights(self) -> bool:
+        """Stages that share a weight must add up their gradients, taken at one version of it."""
+        return self is not Rule.STASH
+
+    @property
     def needs_a_microbatch_per_stage(self) -> bool:
         return self in (Rule.FLUSH, Rule.DOUBLE_BUFFERED)
 

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, TypeVar
 from ddlbench.core import records, replacement, specs
 from ddlbench.core.config import Config, dataset_label
 from ddlbench.core.data import Data, Model
+from ddlbench.core.options import BY_BLOCKS
 
 SomeTask = TypeVar("SomeTask", bound="Task")
 
@@ -167,7 +168,12 @@ class ModelTask(Task):
     @property
     def subject(self) -> str:
         config = self.config
-        return f"{config.model} on {dataset_label(config.dataset, config.synthetic)}"
+        return f"{config.model_label} on {dataset_label(config.dataset, config.synthetic)}"
+
+    @property
+    def packages(self) -> list[str]:
+        """The installed packages that its model and its data need."""
+        return [*self.model.packages, *(self.data.code.packages if self.data.code else [])]
 
     @property
     def profile_id(self) -> str:
@@ -176,6 +182,10 @@ class ModelTask(Task):
         model = [config.model, config.model_fingerprint, self.data.shape, self.data.classes]
         if self.data.is_ragged:
             model.append(config.data_fingerprint)  # The shape is only that of one sample.
+        if self.data.has_target_texts:
+            model.append(self.data.label_shape)
+        if self.model.is_cut_by_blocks:
+            model.append(BY_BLOCKS)  # Its layers are numbered differently.
         worker = [
             self.site,
             config.device,
@@ -196,6 +206,10 @@ class ModelTask(Task):
     def outside_paths(self) -> list[str]:
         code_folders = [code.root for code in (self.model.code, self.data.code) if code]
         paths = [self.data.source, *code_folders]
+        if (library := self.model.library) and library.folder:
+            # In the hub's cache, a revision's files are links into the folder two levels up.
+            folder = Path(library.folder)
+            paths.append(str(folder.parents[1] if folder.parent.name == "snapshots" else folder))
         return [path for path in paths if path and Path(path).is_absolute()]
 
 

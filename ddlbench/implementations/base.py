@@ -19,6 +19,7 @@ from ddlbench.implementations.descriptions import IMPLEMENTATIONS, Description
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.snapshots import Snapshot
 from ddlbench.implementations.world import World
+from ddlbench.workloads import deferred
 from ddlbench.workloads.batches import Batch, Labels
 from ddlbench.workloads.workload import Output, Workload
 
@@ -36,7 +37,7 @@ class Setup:
 
     config: Config
     workload: Workload
-    #: The whole model, on the CPU. It is the same on every rank.
+    #: The whole model, on the CPU. It is the same on every rank. See `takes_deferred_weights`.
     model: nn.Module
     mesh: Mesh
     world: World
@@ -153,6 +154,8 @@ class Trainer(ABC):
     scaler: torch.amp.GradScaler | None = None
     #: The seconds that each batch took, if it runs inference.
     latencies: Sequence[float] = ()
+    #: Whether it materialises the weights that it needs by itself. See workloads/deferred.py.
+    takes_deferred_weights = False
 
     @abstractmethod
     def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
@@ -173,6 +176,10 @@ class Trainer(ABC):
         is used.
         """
         return {0: self.module.state_dict()}
+
+    def states_to_save(self, is_wanted: bool) -> dict[int, State]:
+        """The same as `states`. A rank whose answer is not wanted need not keep what it gathers."""
+        return self.states()
 
     def snapshot(self) -> Snapshot:
         """What the updates have changed on this rank, such as weights and the optimiser's state.
@@ -197,6 +204,16 @@ def trainer_class(implementation: str) -> Any:
     except ImportError as error:
         package = description.package or implementation
         raise Unavailable(f"{package} is not installed there ({one_line(error)})") from None
+
+
+def model_for(config: Config, workload: Workload, seed: int) -> nn.Module:
+    """The initial model, in the form that this configuration's trainer takes."""
+    model = workload.build_deferred(seed)
+    can_wait = getattr(trainer_class(config.implementation), "takes_deferred_weights", False)
+    # Channels-last has to be tried on real weights.
+    if not can_wait or tuning.suits_channels_last(config, model, workload.data):
+        deferred.materialise(model.parameters())
+    return model
 
 
 def optimizer(

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ddlbench.core.options import OFFLOAD
 from ddlbench.implementations import snapshots
 from ddlbench.implementations.base import Setup, State, autocast, set_lr
 from ddlbench.implementations.distributed import Distributed
 from ddlbench.implementations.normaliser import scale_gradients
 from ddlbench.implementations.snapshots import Snapshot
-from ddlbench.workloads import nested
+from ddlbench.workloads import blocks, deferred, nested
 from ddlbench.workloads.batches import Inputs
 from ddlbench.workloads.workload import Output
 
@@ -33,11 +34,17 @@ _BUCKET_SETTINGS = (
 
 
 class DeepSpeed(Distributed):
+    takes_deferred_weights = True
     predict = Distributed.predict_together
 
     def wrap(self) -> nn.Module:
         # Its shared-memory shortcut compiles on first use, and would bypass the chosen backend.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if self.setup.config.zero_stage == 3 and any(
+            map(deferred.is_deferred, self.module.parameters())
+        ):
+            self._partition_block_by_block()
+        deferred.materialise(self.module.parameters())
         self.module.to(self.setup.world.device)
         self.optimizer = self.setup.optimizer(self.module.parameters(), prime=False)
         if self.normaliser.is_needed:
@@ -50,15 +57,28 @@ class DeepSpeed(Distributed):
         )
         return self.engine
 
+    def _partition_block_by_block(self) -> None:
+        """The engine would do this to the whole model at once."""
+        deepspeed.comm.init_distributed(dist_init_required=False)
+        for unit in [*blocks.shards(self.module), self.module]:
+            deferred.materialise(unit.parameters())
+            deepspeed.zero.Init(
+                module=unit, config_dict_or_path=self._engine_settings(), dtype=torch.float32
+            )
+
     def _engine_settings(self) -> dict[str, Any]:
         config = self.setup.config
         buckets = dict.fromkeys(_BUCKET_SETTINGS, BUCKET_ELEMENTS) if config.tuned else {}
+        zero: dict[str, Any] = {"stage": config.zero_stage, **buckets}
+        if config.value_of(OFFLOAD):
+            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": config.device == "cuda"}
         return {
             "train_micro_batch_size_per_gpu": self.microbatch_sizes[0],
             "gradient_accumulation_steps": self.share.microbatches,
             "gradient_clipping": config.clip or 0.0,
-            "zero_optimization": {"stage": config.zero_stage, **buckets},
+            "zero_optimization": zero,
             "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
             # Its own timer would wait for the device in every step.
             "timers": {"throughput": {"enabled": False}},
         }

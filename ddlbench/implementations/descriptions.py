@@ -11,9 +11,9 @@ from ddlbench.core import options as study_keys
 from ddlbench.core.config import FIELDS, Config
 from ddlbench.core.data import Model
 from ddlbench.core.mesh import Mesh, chunk, split
-from ddlbench.core.options import Option, Role
+from ddlbench.core.options import BY_BLOCKS, BY_TRACE, Option, Role
 from ddlbench.core.schedules import Rule
-from ddlbench.implementations import limits
+from ddlbench.implementations import limits, mesh_keys
 
 #: The implementation that speed-ups are measured against.
 BASELINE = "pytorch"
@@ -29,6 +29,7 @@ _RESUMABLE_TRAINERS = (
     "ddlbench.implementations.gpipe:GPipe",
     "ddlbench.implementations.horovod:Horovod",
     "ddlbench.implementations.lightning:Lightning",
+    "ddlbench.implementations.mesh:trainer",
     "ddlbench.implementations.pipedream:PipeDream",
     "ddlbench.implementations.pipelining:Pipelining",
     "ddlbench.implementations.pytorch:PyTorch",
@@ -38,6 +39,14 @@ _RESUMABLE_TRAINERS = (
 def mesh_of_layout(config: Config) -> Mesh:
     """One rank per replica. If the partitioner is to choose, this is only a placeholder."""
     return Mesh(config.replicas or [config.workers], config.cuts or [])
+
+
+def _unchanged(config: Config) -> Config:
+    return config
+
+
+def _no_objection(config: Config) -> str | None:
+    return None
 
 
 @dataclass(frozen=True)
@@ -80,6 +89,12 @@ class Description:
     #: A plug-in sets this if its trainer's `snapshot` and `restore` cover all of its state.
     #: A subclass may hold more than its base, so this is never assumed. See `can_resume`.
     resumes: bool = False
+    #: The ways in which a pipeline can have its model cut. See workloads/cutters.py.
+    cutters: tuple[str, ...] = (BY_TRACE,)
+    #: Fills in the settings that follow from its own keys.
+    settled: Callable[[Config], Config] = _unchanged
+    #: Why it cannot run with these values of its own keys, if it cannot.
+    keys_refusal: Callable[[Config], str | None] = _no_objection
 
     @property
     def can_resume(self) -> bool:
@@ -118,7 +133,7 @@ class Description:
 
     def refusal(self, config: Config) -> str | None:
         """Why it cannot run this configuration, whatever the model and the site."""
-        if reason := self._missing_feature(config):
+        if reason := self._missing_feature(config) or self.keys_refusal(config):
             return reason
         if config.phase == "collectives":
             return "collectives need two workers or more" if config.workers < 2 else None
@@ -152,7 +167,7 @@ class Description:
         parts = passes if has_auto_layout else passes * max(mesh.replicas)
         if batch < parts:
             return f"a batch of {batch} cannot be split into {parts} parts"
-        if not self._can_split(batch, passes):
+        if config.microbatches and not self._can_split(batch, passes):
             return f"{self.name} cannot split a batch of {batch} into {passes} equal micro-batches"
         if has_auto_layout:
             return "cuts need a fixed layout, not auto" if config.cuts else None
@@ -160,8 +175,9 @@ class Description:
             return f"{self.name} needs equal replicas in every stage, not {config.layout}"
         if self.rule.needs_a_microbatch_per_stage and passes < mesh.stages:
             return f"{self.name} needs at least as many micro-batches as its {mesh.stages} stages"
-        if config.cuts and len(config.cuts) != mesh.stages - 1:
-            return f"cuts {config.cuts} make {len(config.cuts) + 1} stages, not {mesh.stages}"
+        stages = mesh.stages * mesh.chunks
+        if config.cuts and len(config.cuts) != stages - 1:
+            return f"cuts {config.cuts} make {len(config.cuts) + 1} stages, not {stages}"
         return None
 
     def _can_split(self, batch: int, microbatches: int) -> bool:
@@ -171,8 +187,18 @@ class Description:
 
 
 def fsdp_mesh(config: Config) -> Mesh:
-    shards = config.workers_per_node if config.sharding == "node" else config.workers
-    return Mesh([config.workers], shards=shards)
+    shards = {"node": config.workers_per_node, "none": 1}
+    return Mesh([config.workers], shards=shards.get(config.sharding or "all", config.workers))
+
+
+def _offload_settled(config: Config) -> Config:
+    return config.with_value(study_keys.OFFLOAD, config.value_of(study_keys.OFFLOAD) or None)
+
+
+def _offload_refusal(config: Config) -> str | None:
+    if config.value_of(study_keys.OFFLOAD) and not config.zero_stage:
+        return "offload needs zero_stage 1 or more"
+    return None
 
 
 def _zero_mesh(config: Config) -> Mesh:
@@ -181,7 +207,8 @@ def _zero_mesh(config: Config) -> Mesh:
 
 _ONE_DEVICE = ("accumulation", "checkpoint")
 _DATA_PARALLEL = (*_ONE_DEVICE, "backend")
-_PIPELINE = ("backend", "layout", "cuts", "memory_limit")
+_PIPELINE = ("backend", "layout", "cuts", "cutter", "memory_limit")
+_BOTH_CUTTERS = (BY_TRACE, BY_BLOCKS)
 _BUILT_IN = (
     Description(
         name=BASELINE,
@@ -233,6 +260,7 @@ _BUILT_IN = (
         cost_model="ddlbench.advisor.pipelines:PipeDreamCosts",
         options=_PIPELINE,
         rule=Rule.STASH,
+        cutters=_BOTH_CUTTERS,
         compiles=False,
         model_refusal=limits.of_pipedream,
     ),
@@ -243,6 +271,7 @@ _BUILT_IN = (
         cost_model="ddlbench.advisor.pipelines:PipeDreamCosts",
         options=(*_PIPELINE, "microbatches"),
         rule=Rule.DOUBLE_BUFFERED,
+        cutters=_BOTH_CUTTERS,
         compiles=False,
         model_refusal=limits.of_pipedream,
     ),
@@ -253,6 +282,7 @@ _BUILT_IN = (
         cost_model="ddlbench.advisor.pipelines:FlushCosts",
         options=(*_PIPELINE, "microbatches"),
         rule=Rule.FLUSH,
+        cutters=_BOTH_CUTTERS,
         equal_replicas=True,
         equal_microbatches=True,
         compiles=False,
@@ -265,6 +295,7 @@ _BUILT_IN = (
         cost_model="ddlbench.advisor.pipelines:GPipeCosts",
         options=(*_PIPELINE, "microbatches"),
         rule=Rule.GPIPE,
+        cutters=_BOTH_CUTTERS,
         equal_replicas=True,
         equal_microbatches=True,
         compiles=False,
@@ -288,7 +319,9 @@ _BUILT_IN = (
         trainer="ddlbench.implementations.deepspeed:DeepSpeed",
         cost_model="ddlbench.advisor.data_parallel:ZeROCosts",
         package="deepspeed",
-        options=(*_DATA_PARALLEL, "zero_stage"),
+        options=(*_DATA_PARALLEL, "zero_stage", "offload"),
+        settled=_offload_settled,
+        keys_refusal=_offload_refusal,
         mesh=_zero_mesh,
         channels_last=False,
         fp64=False,
@@ -314,6 +347,31 @@ _BUILT_IN = (
         fp16=True,
         gloo_on_gpus=True,
         model_refusal=limits.of_allreduce,
+    ),
+    Description(
+        name="mesh",
+        summary="torch's pipelining, tensor parallelism and fully_shard together",
+        trainer="ddlbench.implementations.mesh:trainer",
+        options=(
+            *_DATA_PARALLEL,
+            "sharding",
+            "tensor_parallel",
+            "pipeline_parallel",
+            "pipeline_schedule",
+            "microbatches",
+            "cuts",
+        ),
+        rule=Rule.FLUSH,
+        cutters=(BY_BLOCKS,),
+        mesh=mesh_keys.mesh_of,
+        settled=mesh_keys.settled,
+        keys_refusal=mesh_keys.refusal,
+        equal_microbatches=True,
+        even_nodes=True,
+        compiles=False,
+        channels_last=False,
+        fused=("adamw",),
+        model_refusal=limits.of_fsdp,
     ),
     Description(
         name="replicas",

@@ -49,7 +49,8 @@ def of_horovod(config: Config, model: Model) -> str | None:
 def of_fsdp(config: Config, model: Model) -> str | None:
     traits = model.traits
     if traits.scalars:
-        return f"fsdp cannot shard {traits.scalars[0]}, which has no axes; give it the shape (1,)"
+        cause = f"{config.implementation} cannot shard {traits.scalars[0]}, which has no axes"
+        return f"{cause}; give it the shape (1,)"
     hooked = traits.gradient_hooks + traits.accumulation_hooks
     return (
         _sparse(config, model)

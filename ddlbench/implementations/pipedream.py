@@ -183,10 +183,10 @@ class _Stretch:
             self.learning_rates.append(batch.lr)
         microbatch = self.microbatches.popleft()
         x = microbatch.inputs
-        if x is None:
+        if not trainer.is_first:
             x = self.incoming_activations.popleft().wait().requires_grad_()
         with self._timed("forward", index):
-            output = trainer.run(x, trainer.stash[self._version(index)])
+            output = trainer.run(x, trainer.stash[self._version(index)], microbatch.inputs)
             if trainer.is_last:
                 output = trainer.normaliser.part(output, microbatch.labels, microbatch.weight)
                 self.losses.append(output.detach())

@@ -3,15 +3,16 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch import Tensor
+from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
 from ddlbench.core.schedules import Rule
 from ddlbench.implementations.base import OnUpdate, Setup, step
+from ddlbench.implementations.clipping import clip_together
+from ddlbench.implementations.metered_stage import MeteredStage, StageModule, as_computed, connect
 from ddlbench.implementations.staged import Staged
 from ddlbench.workloads.batches import Batch
 
@@ -35,8 +36,8 @@ class Pipelining(Staged):
         if not self.is_last:
             self.sent_bytes_per_pass += example_output.nbytes
 
-        stage = _MeteredStage(
-            _StageModule(self),
+        stage = MeteredStage(
+            StageModule(self.module, self.forward),
             self.stage,
             mesh.stages,
             self.device,
@@ -44,31 +45,22 @@ class Pipelining(Staged):
             example_output,
             group=self.pipeline_group,
         )
-        stage.trainer = self
+        stage.timed = self.timed
         schedule_class = ScheduleGPipe if setup.description.rule is Rule.GPIPE else Schedule1F1B
         # The gradients need no scaling, because each loss is its part of the batch's mean.
         self.schedule = schedule_class(
-            stage, self.share.microbatches, loss_fn=_as_computed, scale_grads=False
+            stage, self.share.microbatches, loss_fn=as_computed, scale_grads=False
         )
 
     def connect_routes(self) -> None:
-        """The library has a group of its own. It uses single transfers and batches of them, for
-        which NCCL has separate communicators."""
+        """The library has a group of its own."""
         mesh, world = self.setup.mesh, self.setup.world
         # The first rank of every stage makes one pipeline, the second ranks another, and so on.
         ranks_by_stage = [mesh.ranks(stage) for stage in range(mesh.stages)]
         pipelines = [list(ranks) for ranks in zip(*ranks_by_stage, strict=True)]
         group = self.pipeline_group = world.group(pipelines)
         peers = [pipelines[self.share.replica][stage] for stage in self.neighbouring_stages()]
-        for peer in peers:
-            self.greet(peer, group, group)
-        if both_ways := [
-            dist.P2POp(transfer, torch.zeros(1, device=self.device), peer, group)
-            for peer in peers
-            for transfer in (dist.isend, dist.irecv)
-        ]:
-            for request in dist.batch_isend_irecv(both_ways):
-                request.wait()
+        connect(world, peers, group)
         if self.setup.config.clip or self.normaliser.is_needed:
             world.connect()
 
@@ -103,7 +95,7 @@ class Pipelining(Staged):
         Logits would make it hold all of a batch's at once.
         """
         microbatch = self.waiting.popleft()
-        output = self.run(microbatch.inputs if self.is_first else x)
+        output = self.run(microbatch.inputs if self.is_first else x, inputs=microbatch.inputs)
         if not self.is_last:
             return output
         loss = self.normaliser.part(output, microbatch.labels, microbatch.weight)
@@ -134,46 +126,6 @@ class Pipelining(Staged):
         return x, example(samples, *self.output_shape, dtype=self.wire_dtype)
 
     def _clip(self, max_norm: float) -> None:
-        """Clip by the norm over all stages. The replicas of a stage together count as one."""
-        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        stage_norm = nn.utils.get_total_norm(gradients).to(self.device, self.setup.dtype)
-        squared_norm = stage_norm.square() / self.share.replicas
-        dist.all_reduce(squared_norm)
-        nn.utils.clip_grads_with_norm_(self.parameters.values(), max_norm, squared_norm.sqrt())
-
-
-def _as_computed(loss: Tensor, target: Tensor) -> Tensor:
-    return loss.sum()
-
-
-class _StageModule(nn.Module):
-    """What the library calls for a forward pass."""
-
-    def __init__(self, trainer: Pipelining) -> None:
-        super().__init__()
-        self.module = trainer.module
-        self.run = trainer.forward
-
-    def forward(self, x: Tensor) -> Tensor:
-        output = self.run(x)
-        # The library starts a backward pass at every stage, even one with nothing to train.
-        return output if output.requires_grad else output.detach().requires_grad_()
-
-
-class _MeteredStage(PipelineStage):
-    trainer: Pipelining
-
-    def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        with self.trainer.timed("forward", fwd_chunk_id):
-            return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
-
-    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        with self.trainer.timed("backward", bwd_chunk_id):
-            return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
-
-    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
-        """torch 2.9 greets a neighbour with an int64 but expects a float32, which Gloo refuses."""
-        greetings = super()._get_init_p2p_neighbors_ops()
-        for greeting in greetings:
-            greeting.tensor = greeting.tensor.float()
-        return greetings
+        copies = dict.fromkeys(self.parameters.values(), self.share.replicas)
+        copies |= {copy: tie.count for tie in self.ties for copy in tie.copies}
+        clip_together(copies, max_norm, self.setup)

@@ -1,6 +1,6 @@
 """The base of the pipelines in which each stage has processes of its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import torch
@@ -12,8 +12,12 @@ from ddlbench.implementations import snapshots
 from ddlbench.implementations.base import Setup, State, Trainer, autocast
 from ddlbench.implementations.normaliser import Normaliser, scale_gradients
 from ddlbench.implementations.snapshots import Snapshot
+from ddlbench.implementations.ties import Tie
+from ddlbench.workloads import deferred
 from ddlbench.workloads.batches import Batch, Inputs
-from ddlbench.workloads.layers import Layers, Stage
+from ddlbench.workloads.block_layers import BlockLayers
+from ddlbench.workloads.layers import layers_of
+from ddlbench.workloads.stage import Stage, parted_weights
 from ddlbench.workloads.workload import Output
 
 
@@ -34,6 +38,7 @@ class PendingTensor:
 
 class Staged(Trainer):
     module: Stage
+    takes_deferred_weights = True
 
     def __init__(self, setup: Setup) -> None:
         world, mesh = setup.world, setup.mesh
@@ -43,13 +48,20 @@ class Staged(Trainer):
         self.stage = setup.position.stage
         self.is_first = self.stage == 0
         self.is_last = self.stage == mesh.stages - 1
-        self.share = mesh.share(world.rank, setup.config.microbatches or 1)
 
-        layers = Layers(setup.model, setup.workload)
+        layers = layers_of(setup.model, setup.workload)
         held_layers = mesh.layers(self.stage, len(layers))
-        self.module = layers.stage(held_layers).to(self.device)
+        self.module = layers.stage(held_layers)
+        self.ties = self._ties(layers) if isinstance(layers, BlockLayers) else []
+        deferred.materialise(self.module.parameters())
+        self.module.to(self.device)
         if not self.module.own_train:  # Such a method may work on the weights of any layer.
-            _free_other_stages(layers, self.module)
+            layers.keep_only([self.module], self.device)
+        elif isinstance(layers, BlockLayers):
+            deferred.materialise(setup.model.parameters())
+            setup.model.to(self.device)
+        share = mesh.share(world.rank, setup.config.microbatches or 1)
+        self.share = replace(share, inputs=share.inputs or self.module.reads_inputs)
         self.normaliser = Normaliser(setup)
         self.parameters = {
             name: parameter
@@ -72,6 +84,22 @@ class Staged(Trainer):
             world.connect(self.replica_group)
         self.connect_routes()
 
+    def _ties(self, layers: BlockLayers) -> list[Tie]:
+        """A tied weight's gradient is summed over all replicas of all the stages that hold it."""
+        mesh, world = self.setup.mesh, self.setup.world
+        stages = [layers.stage(mesh.layers(it, len(layers))) for it in range(mesh.stages)]
+        groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        ties = []
+        for weight, holders in parted_weights(stages).items():
+            ranks = tuple(rank for stage in holders for rank in mesh.ranks(stage))
+            if ranks not in groups:
+                groups[ranks] = world.group([list(ranks)])
+                if world.rank in ranks:
+                    world.connect(groups[ranks])
+            if world.rank in ranks:
+                ties.append(Tie([weight], groups[ranks], count=len(ranks)))
+        return ties
+
     def connect_routes(self) -> None:
         """Use each route of training once, as NCCL connects two ranks only at their first use."""
         mesh, rank = self.setup.mesh, self.setup.world.rank
@@ -80,7 +108,7 @@ class Staged(Trainer):
         for stage in self.neighbouring_stages():
             peers = {peer for size in sizes for peer, _ in mesh.routes(rank, stage, size)}
             for peer in sorted(peers):
-                self.greet(peer, self.downstream, self.upstream)
+                self.setup.world.greet(peer, self.downstream, self.upstream)
 
     def neighbouring_stages(self) -> list[int]:
         """In this order, stages 0 and 1 meet while 2 and 3 do, and then 1 and 2 meet."""
@@ -88,32 +116,25 @@ class Staged(Trainer):
         stages = (self.stage + direction, self.stage - direction)
         return [stage for stage in stages if 0 <= stage < self.setup.mesh.stages]
 
-    def greet(self, peer: int, downstream: dist.ProcessGroup, upstream: dist.ProcessGroup) -> None:
-        """A message goes from the earlier of the two ranks to the later one, and back."""
-        message = torch.zeros(1, device=self.device)
-        if self.setup.world.rank < peer:
-            dist.send(message, peer, downstream)
-            dist.recv(message, peer, upstream)
-        else:
-            dist.recv(message, peer, downstream)
-            dist.send(message, peer, upstream)
-
     def correct(self, total_weight: Tensor, losses: list[Tensor]) -> None:
         """Apply the normaliser's correction to the gradients, and in place to the losses."""
         correction = self.normaliser.correction(total_weight)
         scale_gradients(self.parameters.values(), correction)
         losses[:] = [loss * correction for loss in losses]
 
-    def run(self, x: Inputs | Tensor, weights: dict[str, Tensor] | None = None) -> Output:
+    def run(
+        self, x: Inputs | Tensor, weights: dict[str, Tensor] | None = None, inputs: Inputs = None
+    ) -> Output:
         """The stage's forward pass, optionally with another version of its weights.
 
+        A stage that is cut by blocks may need the batch's `inputs`, besides what it has received.
         The result is the model's output, or else a tensor in the form that the next stage expects.
         """
         with autocast(self.setup.config):
             if weights:
-                output = torch.func.functional_call(self.module, weights, (x,))
+                output = torch.func.functional_call(self.module, weights, (x, inputs))
             else:
-                output = self.module(x)
+                output = self.module(x, inputs)
         return output if self.is_last else output.to(self.wire_dtype).contiguous()
 
     def send(self, tensor: Tensor, stage: int, microbatch_size: int) -> PendingTensor:
@@ -157,7 +178,10 @@ class Staged(Trainer):
     def sum_gradients(self) -> None:
         """Each replica's loss is its part of the batch's mean, so their gradients add up."""
         replicas = self.share.replicas
-        parameters = list(self.parameters.values())
+        for tie in self.ties:
+            self.setup.meter.sent_bytes[self.stage] += tie.sum_gradients()
+        tied = {copy for tie in self.ties for copy in tie.copies}
+        parameters = [weight for weight in self.parameters.values() if weight not in tied]
         if replicas == 1 or not parameters:
             return
         if self.setup.dynamic:
@@ -188,7 +212,7 @@ class Staged(Trainer):
             samples = len(x)
         if x is None or samples == 0:
             return None
-        output = self.run(x)
+        output = self.run(x, inputs=batch.inputs)
         if self.is_last:
             return output
         self.send(output, self.stage + 1, batch.size).wait()
@@ -209,10 +233,3 @@ class Staged(Trainer):
 
     def restore(self, saved: Snapshot) -> None:
         snapshots.restore(saved, self.module.parameters(), self.optimizer)
-
-
-def _free_other_stages(layers: Layers, stage: Stage) -> None:
-    """Every rank builds the whole model, so as to draw the same weights, but needs only a part."""
-    all_layers = layers.stage(range(len(layers)))
-    for parameter in set(all_layers.parameters()) - set(stage.parameters()):
-        parameter.data = torch.empty(0)

@@ -131,6 +131,16 @@ class World:
         # A broadcast always takes the ring, as all-gather and reduce-scatter usually do.
         dist.broadcast(messages[0], group=group, group_src=0)
 
+    def greet(self, peer: int, downstream: dist.ProcessGroup, upstream: dist.ProcessGroup) -> None:
+        """A message goes from the earlier of the two ranks to the later one, and back."""
+        message = torch.zeros(1, device=self.device)
+        if self.rank < peer:
+            dist.send(message, peer, downstream)
+            dist.recv(message, peer, upstream)
+        else:
+            dist.recv(message, peer, downstream)
+            dist.send(message, peer, upstream)
+
     def round_trip(self, message: torch.Tensor, buffer: torch.Tensor, peer: int) -> None:
         """Send a message from rank 0 to `peer` and back, into `buffer`. Other ranks do nothing."""
         if self.rank == 0:

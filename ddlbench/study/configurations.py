@@ -1,8 +1,7 @@
 """A study's distinct configurations, each with its prepared data. No model is built here."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
 from pathlib import Path
 
 from ddlbench.core import options, paths
@@ -10,14 +9,12 @@ from ddlbench.core.config import Config
 from ddlbench.core.data import Data, Model
 from ddlbench.core.errors import InputError
 from ddlbench.study import defaults
-from ddlbench.study.expansion import combinations
+from ddlbench.study.expansion import Combination, combinations
 from ddlbench.study.identity import short_names
 from ddlbench.study.parameters import Study
 from ddlbench.study.refusals import too_few_samples
 from ddlbench.study.sites import Site
-from ddlbench.workloads import channels, usercode
-from ddlbench.workloads.catalog import SEQUENCE_LENGTH
-from ddlbench.workloads.sources.prepare import prepare
+from ddlbench.study.subjects import Choice, Subjects
 
 _MOST_VALUES_STORED = 2**26
 
@@ -29,16 +26,10 @@ class PreparedConfig:
     config: Config
     data: Data | None = None
     model: Model | None = None
-    #: The entry of `datasets` that the data comes from.
-    entry: str | None = None
-
-
-def models_of(study: Study, earlier: Path | None = None) -> dict[str, Model]:
-    """By the entry in `models`. Those that the folder `earlier` has keep their names."""
-    return {
-        entry: Model(name, usercode.locate(entry) if ":" in entry else None)
-        for entry, name in short_names(study.models, "models", earlier).items()
-    }
+    #: The keys that they come from.
+    choice: Choice | None = None
+    #: Why they do not fit, if that is known already.
+    misfit: str | None = None
 
 
 def data_dir_of(study: Study, site: Site) -> Path:
@@ -49,54 +40,43 @@ def configurations(
     study: Study, site: Site, folder: Path | None, earlier: Path | None = None
 ) -> list[PreparedConfig]:
     """With a study folder, data is downloaded and prepared in it. Without, nothing is written."""
-    earlier = earlier or folder
-    models = models_of(study, earlier)
-    dataset_names = short_names(study.datasets, "datasets", earlier)
-
-    @cache
-    def prepared(entry: str, synthetic: str | None) -> Data:
-        return prepare(
-            entry, synthetic, data_dir_of(study, site), folder, study.columns, study.objective
-        )
-
-    @cache
-    def prepared_for(model_entry: str, entry: str, synthetic: str | None) -> Data:
-        return channels.arranged_for(models[model_entry], prepared(entry, synthetic))
-
+    subjects = Subjects(study, data_dir_of(study, site), folder, earlier)
+    dataset_names = short_names(study.datasets, "datasets", earlier or folder)
     by_id = {}
     for keys in combinations(study):
         if keys[options.PHASE] == options.COLLECTIVES:
             config = defaults.configure_collectives(keys, site, study)
             by_id[config.id] = PreparedConfig(config)
             continue
-        entry = keys[options.DATASETS]
-        data = prepared_for(keys[options.MODELS], entry, defaults.synthetic_kind(keys))
-        data = at_length(data, keys.values.get(options.SEQUENCE_LENGTH.name))
-        model = models[keys[options.MODELS]]
-        config = defaults.configure(keys, site, dataset_names[entry], data, model)
-        by_id[config.id] = PreparedConfig(config, data, model, entry)
-    _check_batch_sizes(list(by_id.values()))
+        choice = _choice(keys)
+        subject = subjects.of(choice)
+        data, model = subject.data, subject.model
+        config = defaults.configure(keys, site, dataset_names[choice.dataset], data, model)
+        by_id[config.id] = PreparedConfig(config, data, model, choice, subject.misfit)
+    _check_batch_sizes([each for each in by_id.values() if not each.misfit])
     return list(by_id.values())
 
 
-def at_length(data: Data, length: int | None) -> Data:
-    """Text in sequences of this length, or of its default length. Other data is unchanged."""
-    if data.kind == "tokens":
-        return data.in_sequences(length or SEQUENCE_LENGTH)
-    return replace(data, shape=[length]) if data.vocabulary and length else data
+def _choice(keys: Combination) -> Choice:
+    return Choice(
+        model=keys[options.MODELS],
+        dataset=keys[options.DATASETS],
+        synthetic=defaults.synthetic_kind(keys),
+        sequence_length=keys.values.get(options.SEQUENCE_LENGTH.name),
+        pretrained=keys.values.get(options.PRETRAINED.name),
+        lora=keys.values.get(options.LORA.name),
+    )
 
 
 def with_samples(prepared: PreparedConfig, study: Study, site: Site, scratch: Path) -> Data:
     """For a plan that has no folder: a small dataset stored in `scratch`, for a rehearsal."""
-    data, entry = prepared.data, prepared.entry
-    assert data and entry
-    is_at_hand = entry == "mnist-5k" or Path(entry).exists()
+    data, choice = prepared.data, prepared.choice
+    assert data and choice
+    is_at_hand = choice.dataset == "mnist-5k" or Path(choice.dataset).exists()
     is_small = data.train * math.prod(data.shape) <= _MOST_VALUES_STORED
     if prepared.config.synthetic or data.kind != "arrays" or not (is_at_hand and is_small):
         return data
-    assert prepared.model
-    stored = prepare(entry, None, data_dir_of(study, site), scratch, study.columns, study.objective)
-    return at_length(channels.arranged_for(prepared.model, stored), data.shape[0])
+    return Subjects(study, data_dir_of(study, site), scratch).of(choice).data
 
 
 def _check_batch_sizes(everything: list[PreparedConfig]) -> None:

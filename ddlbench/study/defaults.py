@@ -11,7 +11,7 @@ from ddlbench.study import warmup
 from ddlbench.study.expansion import Combination
 from ddlbench.study.parameters import Study
 from ddlbench.study.sites import Site
-from ddlbench.workloads.catalog import ONLY_SYNTHETIC, RECIPES, Recipe
+from ddlbench.workloads.catalog import ONLY_SYNTHETIC, Recipe, recipe_for
 
 #: Inference has enough steps for a 99th percentile of the latency. steps.py gives training on a GPU
 #: more.
@@ -27,7 +27,7 @@ def configure_collectives(keys: Combination, site: Site, study: Study) -> Config
 
 def configure(keys: Combination, site: Site, dataset: str, data: Data, model: Model) -> Config:
     """`dataset` is the name that the results show."""
-    recipe = _recipe(keys, data)
+    recipe = _recipe(keys, data, model)
     config = _with_machine(_as_given(keys), keys, site)
     config = _with_workload(config, keys, dataset, data, model)
     config = _with_optimiser(config, keys, recipe)
@@ -96,24 +96,25 @@ def _with_workload(
         tf32 = None
     elif tf32 is None and config.tuned:
         tf32 = True
+    config = config.with_value(options.PRETRAINED, model.is_pretrained if model.library else None)
     return replace(
-        config,
+        config.with_value(options.LORA, model.lora),
         dataset=dataset,
         data_fingerprint=data.fingerprint,
         synthetic=synthetic,
-        sequence_length=data.shape[0] if data.kind == "tokens" or data.vocabulary else None,
+        sequence_length=data.shape[0] if data.is_text else None,
         stage_data=True if config.stage_data and has_files_to_stage else None,
         model=model.name,
-        model_fingerprint=model.code.fingerprint if model.code else None,
+        model_fingerprint=model.fingerprint,
         tf32=tf32,
     )
 
 
-def _recipe(keys: Combination, data: Data) -> Recipe:
-    recipe = RECIPES[data.recipe]
+def _recipe(keys: Combination, data: Data, model: Model) -> Recipe:
+    recipe = recipe_for(data, model, keys.values.get(options.OPTIMIZER.name))
     if keys[options.PHASE] == options.INFERENCE:
         return replace(recipe, optimizer="sgd", lr=0, momentum=0, weight_decay=0, lr_batch=None)
-    return recipe.under(keys.get(options.OPTIMIZER, recipe.optimizer))
+    return recipe
 
 
 def _with_optimiser(config: Config, keys: Combination, recipe: Recipe) -> Config:
@@ -131,8 +132,10 @@ def _with_optimiser(config: Config, keys: Combination, recipe: Recipe) -> Config
 def _with_pipeline(config: Config, keys: Combination) -> Config:
     description = keys.description
     layout = keys.get(options.LAYOUT, "straight") if description.is_pipeline else None
-    config = replace(config, layout=layout)
-    if "microbatches" in description.option_names and config.microbatches is None:
+    config = description.settled(replace(config, layout=layout))
+    # `mesh` may turn out to have no pipeline.
+    has_microbatches = "microbatches" in description.option_names and (config.layout or not layout)
+    if has_microbatches and config.microbatches is None:
         count = description.default_microbatches(config.global_batch, warmup.most_stages(config))
         config = replace(config, microbatches=count)
     if config.workers == 1:

@@ -14,7 +14,7 @@ from ddlbench.core import records
 from ddlbench.core.config import Config
 from ddlbench.core.data import Data, Model
 from ddlbench.study import stored
-from ddlbench.workloads.catalog import DATASETS
+from ddlbench.workloads.catalog import BUILT_IN_MODELS, DATASETS, HUB_PREFIX, TIMM_PREFIX
 
 _FILE = "identities.json"
 #: The plain fingerprint is taken by results of version 0.1.0 that must not be reused.
@@ -92,17 +92,19 @@ def short_names(entries: Sequence[str], key: str, folder: Path | None) -> dict[s
     for entry in entries:
         free = (tail for tail in _tails(entry) if tail not in names.values())
         # A user's folder called mnist must not be taken for the published dataset.
-        own = (tail for tail in free if tail == entry or not _is_reserved(tail, entries))
+        own = (tail for tail in free if tail == entry or not _is_reserved(tail, key, entries))
         names.setdefault(entry, next(own, entry))
     return {entry: names[entry] for entry in entries}
 
 
-def _is_reserved(name: str, entries: Collection[str]) -> bool:
-    return name in DATASETS or name in entries
+def _is_reserved(name: str, key: str, entries: Collection[str]) -> bool:
+    return name in DATASETS or name in entries or (key == "models" and name in BUILT_IN_MODELS)
 
 
 def _tails(entry: str) -> list[str]:
-    parts = Path(entry).parts
+    if entry.startswith(TIMM_PREFIX):
+        return [entry.replace("://", "/")]  # Many of timm's names are also torchvision's.
+    parts = Path(entry.replace(HUB_PREFIX, "hf/", 1)).parts
     return [str(Path(*parts[-length:])) for length in range(1, len(parts) + 1)]
 
 

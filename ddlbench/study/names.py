@@ -1,5 +1,6 @@
 """Checking the names and paths of sites, implementations, datasets and models."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -50,14 +51,67 @@ def _dataset(value: Any) -> str:
 
 def _model(value: Any) -> str:
     typed = spelling.text(value)
+    if name := _on_hub(typed) or _in_timm(typed):
+        return name
+    # A folder may have the name of a built-in model. It is then written as ./NAME.
+    if "/" in typed and (folder := _model_folder(typed)):
+        return folder
     if name := spelling.match(typed, catalog.BUILT_IN_MODELS) or _factory(typed):
         return name
-    if name := spelling.match(typed, torchvision_names_in_source()):
+    if name := spelling.match(typed, torchvision_names_in_source()) or _model_folder(typed):
         return name
+    if re.search(r"[/\\]", typed) or spelling.path(typed).exists():
+        raise ValueError(_why_not_a_model(typed))
     # This import takes seconds, so it waits until every other kind of name has been ruled out.
     from ddlbench.workloads.models import torchvision_names
 
     return spelling.choice("model", [*catalog.BUILT_IN_MODELS, *torchvision_names()])(typed)
+
+
+def _on_hub(typed: str) -> str | None:
+    """The address of a model's page is read as its name."""
+    match = re.fullmatch(r"(?i:hf://|https://(?:huggingface|hf)\.co/)(.*?)(?:/tree/main)?/?", typed)
+    if match and not re.fullmatch(r"([\w.-]+/)?[\w.-]+(@\S+)?", match[1]):
+        raise ValueError(f'"{typed}" is not like hf://OWNER/NAME or hf://OWNER/NAME@REVISION')
+    return catalog.HUB_PREFIX + match[1] if match else None
+
+
+def _in_timm(typed: str) -> str | None:
+    match = re.fullmatch(r"(?i:timm://)(?:timm/)?(.*)", typed)
+    return catalog.TIMM_PREFIX + match[1] if match else None
+
+
+def _model_folder(typed: str) -> str | None:
+    path = spelling.path(typed)
+    folder = path.parent if path.name == "config.json" else path
+    return str(folder) if os.path.isfile(folder / "config.json") else None  # noqa: PTH113
+
+
+def _why_not_a_model(typed: str) -> str:
+    path = spelling.path(typed)
+    if path.is_dir():
+        return f"{path} has no config.json, which the folder of a Hugging Face model has"
+    if path.exists():
+        return f"{path} is a file; name the folder that has its config.json"
+    is_like_a_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", typed)
+    advice = f"; for a model on the hub, write {catalog.HUB_PREFIX}{typed}"
+    return f"{path} does not exist{advice if is_like_a_name else ''}"
+
+
+def _tokenizer(value: Any) -> str:
+    typed = spelling.text(value)
+    if name := _on_hub(typed) or spelling.match(typed, [options.WORDS]):
+        return name
+    path = spelling.path(typed)
+    folder = path.parent if path.name == "tokenizer.json" and path.is_file() else path
+    if not folder.is_dir():
+        raise ValueError(f'"{typed}" is not a folder, {options.WORDS}, or hf://NAME')
+    return str(folder)
+
+
+def is_factory(entry: str) -> bool:
+    """Whether this entry of `models`, once it is resolved, names a user's function."""
+    return re.fullmatch(r"(.*\.py|\w+(\.\w+)*):[^/]*", entry) is not None
 
 
 @cache
@@ -99,4 +153,5 @@ NAMES = {
     ),
     options.DATASETS.name: Names(_dataset, all=catalog.IMAGE_DATASETS),
     options.MODELS.name: Names(_model, all=catalog.MODELS),
+    options.TOKENIZER.name: Names(_tokenizer),
 }

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -11,9 +11,9 @@ from ddlbench.advisor.profile import is_covered
 from ddlbench.core import folder as folders
 from ddlbench.core import records, snapshot
 from ddlbench.core.config import Config
-from ddlbench.core.data import Data, LayerSummary
+from ddlbench.core.data import Data, LayerSummary, Model
 from ddlbench.core.errors import InputError, Unsupported
-from ddlbench.core.options import TRAINING
+from ddlbench.core.options import BY_BLOCKS, CUTTER, TRAINING
 from ddlbench.core.outcomes import PlanRecord, Prices
 from ddlbench.core.resources import PACKAGE, SHIPPED, commit
 from ddlbench.core.tasks import (
@@ -29,7 +29,7 @@ from ddlbench.implementations import limits
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.study import checks, crowding, planners, stored
 from ddlbench.study.added_repeats import AddedRepeats
-from ddlbench.study.configurations import PreparedConfig, configurations, models_of, with_samples
+from ddlbench.study.configurations import PreparedConfig, configurations, with_samples
 from ddlbench.study.expansion import combinations
 from ddlbench.study.identity import Identities
 from ddlbench.study.parameters import Study
@@ -37,6 +37,7 @@ from ddlbench.study.refusals import refusal
 from ddlbench.study.sites import Site
 from ddlbench.study.staleness import is_in_doubt
 from ddlbench.study.steps import DefaultSteps
+from ddlbench.study.subjects import models_of
 from ddlbench.workloads import usercode
 from ddlbench.workloads.faults import Fault
 
@@ -205,12 +206,14 @@ def _template(plan: Plan, configuration: PreparedConfig, default_steps: DefaultS
     config, data, model = configuration.config, configuration.data, configuration.model
     description = IMPLEMENTATIONS[config.implementation]
     reason = refusal(config, plan.site, data)
-    inspection = plan.inspections.get((config.model, config.data_label))
+    inspection = plan.inspections.get((config.model_label, config.data_label))
     if isinstance(inspection, str):
         reason = inspection
     elif inspection:
         model, data = inspection.model, inspection.workload.data
-        reason = reason or _model_refusal(inspection, config)
+        if config.layout:
+            config, model = _with_cutter(inspection, config)
+        reason = reason or _model_refusal(inspection, config, model)
         if model.code or data.code:
             was_right = inspection.was_right_in_first_release
             config = plan.identities.identified(
@@ -233,15 +236,32 @@ def _template(plan: Plan, configuration: PreparedConfig, default_steps: DefaultS
     return recast(task, CollectivesTask)
 
 
-def _model_refusal(inspection: "Inspection", config: Config) -> str | None:
+def _with_cutter(inspection: "Inspection", config: Config) -> tuple[Config, Model]:
+    """A pipeline's configuration and its model's record, once it is known how that is cut."""
+    description = IMPLEMENTATIONS[config.implementation]
+    cutters, mesh = inspection.cutters, description.mesh(config)
+    by_blocks = cutters.chooses_blocks(config, description.cutters, mesh, description.rule)
+    if by_blocks and len(description.cutters) > 1 and cutters.is_ambiguous:
+        # Without this, the same `cuts` would count the layers of a trace, as they always have.
+        config = config.with_value(CUTTER, BY_BLOCKS)
+    return config, replace(inspection.model, is_cut_by_blocks=by_blocks)
+
+
+def _model_refusal(inspection: "Inspection", config: Config, model: Model) -> str | None:
     from ddlbench.workloads import refusals
 
     description = IMPLEMENTATIONS[config.implementation]
-    if config.phase == TRAINING:
-        model = inspection.model
-        if reason := limits.of_any(config, model) or description.model_refusal(config, model):
-            return reason
-    return refusals.refusal(inspection, config, description.mesh(config), description.one_process)
+    limit = limits.of_any(config, model) or description.model_refusal(config, model)
+    if limit and config.phase == TRAINING:
+        return limit
+    return refusals.refusal(
+        inspection,
+        config,
+        model,
+        description.mesh(config),
+        description.one_process,
+        description.rule,
+    )
 
 
 def _inspect_models(plan: Plan, everything: Sequence[PreparedConfig], folder: Path | None) -> None:
@@ -249,23 +269,28 @@ def _inspect_models(plan: Plan, everything: Sequence[PreparedConfig], folder: Pa
 
     A fault in the user's code ends planning, unless another model or dataset can still be run.
     """
-    pairs = {(it.config.model, it.config.data_label): it for it in everything if it.model}
+    pairs = {(it.config.model_label, it.config.data_label): it for it in everything if it.model}
     if not pairs:
         return
     # This imports torch, which commands that only read a plan should not have to wait for.
-    from ddlbench.workloads.inspection import inspect
+    from ddlbench.workloads.inspection import check_word_ids, inspect
 
     faults = []
     with tempfile.TemporaryDirectory() as scratch:
         for (name, label), prepared in pairs.items():
             assert prepared.model and prepared.data
             plan.data.setdefault(label, prepared.data)
+            if prepared.misfit:
+                plan.inspections[name, label] = prepared.misfit
+                continue
             data, home = prepared.data, folder
             if folder is None and prepared.model.code:
                 home = Path(scratch)
                 data = with_samples(prepared, plan.study, plan.site, home)
             try:
                 inspection = inspect(prepared.model, data, home, TRAINING in plan.study.phase)
+                if not (plan.study.tokenizer or prepared.config.synthetic):
+                    check_word_ids(inspection)
             except Unsupported as reason:
                 plan.inspections[name, label] = str(reason)
                 if isinstance(reason, Fault):
@@ -326,7 +351,7 @@ def _with_profiles(plan: Plan, tasks: list[SomeTask]) -> tuple[list[SomeTask], l
 def _uses_profile(plan: Plan, task: TrainerTask, is_predicted: bool) -> bool:
     """Pipelines take their cuts from a profile, and the report and the advice their predictions."""
     config = task.config
-    inspection = plan.inspections[config.model, config.data_label]
+    inspection = plan.inspections[config.model_label, config.data_label]
     if isinstance(inspection, str):
         return False
     if not (planners.needs_cuts(config) or (is_predicted and not config.compile)):
@@ -334,4 +359,5 @@ def _uses_profile(plan: Plan, task: TrainerTask, is_predicted: bool) -> bool:
     # Advice is also given on sizes that the site cannot run, and on models that cannot be cut.
     if plan.purpose is Purpose.ADVISE:
         return True
-    return config.id not in plan.unsupported and not isinstance(inspection.layers, str)
+    layers = inspection.cutters.layers(task.model.is_cut_by_blocks)
+    return config.id not in plan.unsupported and not isinstance(layers, str)

@@ -138,10 +138,13 @@ def with_profile(run: SomeRun) -> SomeRun:
     """The same task, with the records that its model's profile is to write for it."""
     config = run.config
     partition = f"partitions/{records.digest([config.id, run.site])}.json"
+    layers = f"{run.profile_path}/layers-{config.samples_per_pass}.json"
+    mesh = IMPLEMENTATIONS[config.implementation].mesh(config)
     return replace(
         run,
         profile=run.profile_path,
-        layers=f"{run.profile_path}/layers-{config.samples_per_pass}.json",
+        # The report takes a worker's compute from these, if it has one range of whole layers.
+        layers=layers if mesh.tensor == mesh.chunks == 1 else None,
         partition=partition if needs_cuts(config) else None,
     )
 

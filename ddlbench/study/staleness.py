@@ -55,8 +55,7 @@ def _expected_environment(task: ProfileTask, site: Site) -> Environment:
         expected["cpu"] = machine.cpu_model()
     if not (site.names_a_python or site.modules or site.setup or site.env):
         expected["python"] = platform.python_version()
-        codes = filter(None, [task.model.code, task.data.code])
-        for package in ["torchvision", "numpy", *(name for it in codes for name in it.packages)]:
+        for package in ["torchvision", "numpy", *task.packages]:
             expected[package] = machine.installed_version(package)
         # torch's own version may end in the name of its build, which that of its package lacks.
         expected["torch"] = importlib.metadata.version("torch").partition("+")[0]

@@ -31,7 +31,7 @@ from ddlbench.worker.session import Session, resume_garbage_collection
 from ddlbench.worker.usage import memory_of_node, process_memory
 from ddlbench.workloads import blocks, skeletons
 from ddlbench.workloads.batches import Batches
-from ddlbench.workloads.layers import Layers
+from ddlbench.workloads.layers import layers_of
 from ddlbench.workloads.workload import Workload
 
 #: Whole steps are timed only where weights and activations take less than this share of memory.
@@ -136,7 +136,8 @@ class _ProfiledModel:
         self.device = device
         self.workload = Workload(task.model, task.data)
         self.skeleton = self.workload.skeleton()
-        if task.model.code and skeletons.weight_bytes(self.skeleton) <= skeletons.MOST_REAL_BYTES:
+        is_small = skeletons.weight_bytes(self.skeleton) <= skeletons.MOST_REAL_BYTES
+        if is_small and not task.model.is_built_in:
             # A user's layers may need their true values, or hold tensors that are not weights.
             self.skeleton = self.workload.build(seed=0)
 
@@ -145,8 +146,8 @@ class _ProfiledModel:
         """A model that cannot be cut counts as one layer."""
         # Planning has already said why, and asks for no cuts.
         with contextlib.suppress(Exception):
-            if not self.task.model.scoring.own_loss:
-                return Layers(self.skeleton, self.workload).named()
+            if self.task.model.is_cut_by_blocks or not self.task.model.scoring.own_loss:
+                return layers_of(self.skeleton, self.workload).named()
         return [(self.task.model.name, self.skeleton)]
 
     def layer_costs(self, batch_size: int) -> list[LayerCost]:
@@ -240,7 +241,7 @@ def _write_partitions(model: _ProfiledModel, link_costs: LinkCosts, study: Path)
             continue
         stages = problem.stage_estimates(mesh)
         record = {
-            "replicas": mesh.replicas,
+            "replicas": config.replicas or mesh.replicas,
             "cuts": mesh.cuts,
             "estimated_seconds": [stage.seconds for stage in stages],
             "estimated_bytes": [stage.memory_bytes for stage in stages],

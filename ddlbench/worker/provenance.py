@@ -72,8 +72,7 @@ def _software(task: Task, world: World) -> Environment:
     if description and description.package:
         packages.append(description.package)
     if isinstance(task, ModelTask):
-        for code in filter(None, [task.model.code, task.data.code]):
-            packages += code.packages
+        packages += task.packages
     for package in packages:
         software[package] = installed_version(package)
     if world.device.type == "cuda":

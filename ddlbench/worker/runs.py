@@ -25,7 +25,7 @@ from ddlbench.core.tasks import (
     VerifyTask,
 )
 from ddlbench.implementations import gpu_tuning, tuning
-from ddlbench.implementations.base import Setup, Trainer, trainer_class
+from ddlbench.implementations.base import Setup, Trainer, model_for, trainer_class
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.world import World
@@ -110,7 +110,7 @@ def setup_of(task: TrainerTask, world: World, study: Path) -> Setup:
     """Build and tune the task's model, and gather everything else that its trainer needs."""
     mesh = _mesh_of(task, study)
     workload = Workload(task.model, task.data)
-    model = workload.build(task.seed)
+    model = model_for(task.config, workload, task.seed)
     planned = task.model.architecture
     if planned and planned != models.architecture(model):
         raise InputError(f"{task.model.name} built another model here than it did at planning")
@@ -176,7 +176,7 @@ def _train(
     figures["parameters"] = parameters
     figures.setdefault("setup_seconds", training.began_at - session.start["started_at"])
     figures |= usage.figures(training, figures)
-    if setup.description.is_pipeline and "timed_seconds" in figures:
+    if setup.config.layout and "timed_seconds" in figures:
         figures["stages"] = stages.figures(trainer, figures["timed_seconds"])
     return training, figures
 
@@ -214,7 +214,8 @@ def _mesh_of(task: TrainerTask, study: Path) -> Mesh:
 
 def _check_same_weights(model: nn.Module, world: World) -> None:
     # NumPy's sums, unlike torch's, do not depend on the number of threads.
-    checksum = sum(float(p.detach().real.float().numpy().sum()) for p in model.parameters())
+    built = [weight for weight in model.parameters() if not weight.is_meta]
+    checksum = sum(float(weight.detach().real.float().numpy().sum()) for weight in built)
     # They are compared as text, because NaN is not equal to itself.
     if len(set(world.gather(str(checksum)))) > 1:
         raise RuntimeError("the ranks built different initial weights; draw them with torch's seed")

@@ -36,7 +36,7 @@ def figures(trainer: Trainer, timed_seconds: float) -> list[StageFigures]:
             sent_bytes=setup.meter.sent_bytes[stage],
             peak_memory_bytes=usage.peak_memory(device, setup.meter),
         )
-        for stage, device in zip(trainer.states(), setup.world.devices, strict=True)
+        for stage, device in enumerate(setup.world.devices, setup.position.stage)
     ]
     all_devices = [_DeviceFigures(*fields) for rank in setup.world.gather(local) for fields in rank]
     # On the CPU, the memory of stages that live in one process cannot be told apart.

@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from ddlbench.core.data import Data, Model
+from ddlbench.core.options import BY_TRACE, TENSOR_PARALLEL
 from ddlbench.implementations.base import Setup
+from ddlbench.workloads import language
+from ddlbench.workloads.catalog import TEXT
 from ddlbench.workloads.userdata import seed_everything
 from ddlbench.workloads.workload import Workload
 
@@ -25,6 +28,20 @@ class _Tiny(Workload):
         return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(4 * 3 * 3, 5))
 
 
+@dataclass(frozen=True)
+class _TinyGPT(Workload):
+    """Tensor parallelism needs a model that has a plan for it."""
+
+    blocks: int = 2
+    heads: int = 2
+
+    def build(self, seed: int) -> nn.Module:
+        seed_everything(seed)
+        (length,) = self.data.shape
+        size = language.DecoderSize(self.blocks, 4 * self.heads, self.heads, length)
+        return language.decoder(size, length, self.data.classes)
+
+
 def tiny(setup: Setup) -> Setup:
     """The same implementation and mesh, on a model that has a block for each stage."""
     config, mesh = setup.config, setup.mesh
@@ -38,13 +55,20 @@ def tiny(setup: Setup) -> Setup:
         fingerprint="tiny",
         recipe="plain",
     )
-    workload = _Tiny(Model("tiny"), data, blocks=max(mesh.stages, 2))
+    stages = mesh.stages * mesh.chunks
+    by_blocks = BY_TRACE not in setup.description.cutters
+    model = Model("tiny", is_cut_by_blocks=by_blocks)
+    workload: Workload = _Tiny(model, data, blocks=max(stages, 2))
+    if (config.value_of(TENSOR_PARALLEL) or 1) > 1:
+        text = replace(TEXT, shape=[5], classes=11, train=data.train, held_out=data.held_out)
+        workload = _TinyGPT(model, text, blocks=stages, heads=mesh.tensor)
+    layers_per_block = 1 if by_blocks else _LAYERS_PER_BLOCK
     return replace(
         setup,
         config=replace(config, scaling="strong", batch_size=batch_size, sequence_length=None),
         workload=workload,
         model=workload.build(seed=0),
-        mesh=replace(mesh, cuts=[_LAYERS_PER_BLOCK * stage for stage in range(1, mesh.stages)]),
+        mesh=replace(mesh, cuts=[layers_per_block * stage for stage in range(1, stages)]),
         channels_last=config.tuned and setup.description.channels_last,
     )
 

@@ -3,7 +3,8 @@
 import copy
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
@@ -21,8 +22,9 @@ from ddlbench.implementations.meter import now
 from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.implementations.world import World
 from ddlbench.worker import heartbeat
-from ddlbench.workloads import nested
+from ddlbench.workloads import deferred, nested
 from ddlbench.workloads.batches import Batch, Inputs
+from ddlbench.workloads.block_layers import BlockStage
 from ddlbench.workloads.copies import arranged
 from ddlbench.workloads.layers import call, forward_keeping
 from ddlbench.workloads.loaders import Loaders
@@ -63,38 +65,35 @@ class LayerTimer:
 
     def _sweep(self, layers: Sequence[nn.Module], batch_size: int) -> list[LayerCost]:
         costs = []
-        inputs = self.workload.example(batch_size, self.device, self.channels_last)
+        x = batch = self.workload.example(batch_size, self.device, self.channels_last)
         for skeleton in layers:
-            layer = _with_weights(skeleton, self.device)
-            tuning.arrange(layer, self.channels_last)
-            cost, output = self._time(layer, inputs)
+            with _with_weights(skeleton, self.device) as layer:
+                tuning.arrange(layer, self.channels_last)
+                cost, output = self._time(layer, x, batch)
             costs.append(cost)
-            # No gradient flows back into layers that are all frozen.
-            inputs = torch.randn_like(output) if output.is_floating_point() else output
+            x = torch.randn_like(output) if output.is_floating_point() else output
             if self.workload.model.code and layer is skeleton:
-                inputs = output.detach()  # A user's layer may need inputs that make sense.
-            inputs.requires_grad_(output.requires_grad)
-            if layer is not skeleton:
-                # A stage refers to itself, so its weights would stay until a garbage collection.
-                layer.to_empty(device="meta")
+                x = output.detach()  # A user's layer may need inputs that make sense.
+            # No gradient flows back into layers that are all frozen.
+            x.requires_grad_(output.requires_grad)
         return costs
 
-    def _time(self, layer: nn.Module, inputs: Inputs) -> tuple[LayerCost, Tensor]:
-        """The layer's cost, and its output."""
+    def _time(self, layer: nn.Module, inputs: Inputs, batch: Inputs) -> tuple[LayerCost, Tensor]:
+        """The layer's cost, and its output. `batch` is the inputs of the whole model."""
         config = self.config
         trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
         is_fused = config.tuned and not self.workload.model.traits.sparse_gradients
         is_fused = is_fused and not any(parameter.is_complex() for parameter in trained)
         optimizer = base.optimizer(replace(config, lr=0), trained, is_fused)
         with autocast(config):
-            results, activation_bytes = forward_keeping(self.workload, layer, inputs)
+            results, activation_bytes = forward_keeping(self.workload, layer, inputs, batch)
         gradients = [torch.randn_like(result) for result in results if result.requires_grad]
         results = [result.detach().requires_grad_(result.requires_grad) for result in results]
         awaiting_backward: list[list[Tensor]] = []
 
         def forward() -> None:
             with autocast(config):
-                awaiting_backward.append(call(self.workload, layer, inputs))
+                awaiting_backward.append(call(self.workload, layer, inputs, batch))
 
         def backward() -> None:
             roots = [result for result in awaiting_backward.pop() if result.requires_grad]
@@ -127,17 +126,47 @@ class LayerTimer:
         return cost, results[0]
 
 
-def _with_weights(skeleton: nn.Module, device: torch.device) -> nn.Module:
-    """The layer on the device. One of meta tensors is copied, and gets small finite values."""
-    if not any(tensor.is_meta for tensor in (*skeleton.parameters(), *skeleton.buffers())):
-        return skeleton.to(device)
-    layer = copy.deepcopy(skeleton).to_empty(device=device)
-    for tensor in (held.data for held in (*layer.parameters(), *layer.buffers())):
-        if tensor.is_floating_point():
-            tensor.uniform_(0.01, 0.1)
-        else:
-            tensor.zero_()
-    return layer
+@contextmanager
+def _with_weights(skeleton: nn.Module, device: torch.device) -> Iterator[nn.Module]:
+    """The layer on the device. One that has no weights is given small finite ones meanwhile."""
+    if isinstance(skeleton, BlockStage):
+        with _hollow_but_for(skeleton, device):
+            yield skeleton
+    elif any(tensor.is_meta for tensor in (*skeleton.parameters(), *skeleton.buffers())):
+        layer = copy.deepcopy(skeleton).to_empty(device=device)
+        for tensor in (*layer.parameters(), *layer.buffers()):
+            tensor.data = _made_up(tensor, device)
+        yield layer
+        # A stage refers to itself, so its weights would stay until a garbage collection.
+        layer.to_empty(device="meta")
+    else:
+        yield skeleton.to(device)
+
+
+@contextmanager
+def _hollow_but_for(stage: BlockStage, device: torch.device) -> Iterator[None]:
+    """Such a stage runs the whole model's code, so it cannot be copied by itself."""
+    model = stage.layers.model
+    for weight in model.parameters():
+        if weight.is_meta:
+            deferred.hollow(weight, device)
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, _made_up(buffer, device) if buffer.is_meta else buffer)
+    hollow = [weight for weight in stage.parameters() if deferred.is_hollow(weight)]
+    model.to(device)
+    for weight in hollow:
+        weight.data = _made_up(weight, device)
+    try:
+        yield
+    finally:
+        for weight in hollow:
+            deferred.hollow(weight, device)
+
+
+def _made_up(like: Tensor, device: torch.device) -> Tensor:
+    tensor = torch.zeros(like.shape, dtype=like.dtype, device=device)
+    return tensor.uniform_(0.01, 0.1) if tensor.is_floating_point() else tensor
 
 
 # Whole steps.

@@ -297,12 +297,12 @@ class Training:
             return Outcome()  # It reached its target, and stopped, during warm-up.
         seconds = self.clock.timed_seconds
         samples = steps * config.global_batch
-        tokens_per_sample = self.setup.workload.tokens_per_sample
+        tokens = self.batches.tokens(range(config.warmup_steps, self.updates))
         return Outcome(
             samples=samples,
             timed_seconds=seconds,
             samples_per_second=samples / seconds,
-            tokens_per_second=samples * tokens_per_sample / seconds if tokens_per_sample else None,
+            tokens_per_second=tokens / seconds if tokens else None,
             step_seconds=seconds / steps,
             data_wait_seconds=self._data_wait_seconds(),
         )

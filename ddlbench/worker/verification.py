@@ -16,7 +16,7 @@ from torch import nn
 from ddlbench.core.errors import one_line
 from ddlbench.core.outcomes import Verdict
 from ddlbench.implementations import gpu_tuning, tuning
-from ddlbench.implementations.base import Setup, State, trainer_class
+from ddlbench.implementations.base import Setup, State, model_for, trainer_class
 from ddlbench.implementations.meter import Meter
 from ddlbench.worker import exactness, oracle, standin, usage
 from ddlbench.worker.comparison import Reference, Result, on_cpu
@@ -173,7 +173,9 @@ class _Check:
 
         limit = LIMITS[dtype]
         if error > limit and (dtype == torch.float32 or self._rounds_to_fp32()):
-            limit = max(LIMITS[torch.float32], _NOISE_MULTIPLE * self._noise(reference))
+            limit = LIMITS[torch.float32]
+            if error > limit:
+                limit = max(limit, _NOISE_MULTIPLE * self._noise(reference))
             remark = remark or "the model or the loss computes partly in fp32"
         mismatch = f"{subject} is off by {error:.2g} of itself"
         is_within_rounding = error <= limit
@@ -210,15 +212,18 @@ class _Check:
         """A new model, since a copy would lose the hooks on its weights."""
         workload = self.setup.workload
         builder = workload.with_dtype(torch.float32)  # Lazy layers are tried in their own type.
-        model = (builder.with_model(unused=[]) if as_built else builder).build(seed=0)
+        if as_built:
+            model = builder.with_model(unused=[]).build(seed=0)
+        else:
+            model = model_for(self.setup.config, builder, seed=0)
         if self.setup.dtype == torch.float64:
             model.double()
         exactness.zero_drop_rates(model)
-        if self._initial:
+        if not self._initial:
+            self._initial = on_cpu(model.state_dict())
+        elif workload.model.library is None:
             # A factory may hand out the same model every time.
             model.load_state_dict(self._initial, strict=False)
-        else:
-            self._initial = on_cpu(model.state_dict())
         _seed()
         return model
 
@@ -267,7 +272,8 @@ class _Check:
         model, history = self._serial()
         weights = {name for name, _ in model.named_parameters(remove_duplicate=False)}
         expected = Result(on_cpu(model.state_dict()), history.eval_losses)
-        has_own_statistics = config.layout and (config.deferred_batch_norm or config.recomputes)
+        is_torchgpipe = config.layout and self.setup.description.one_process
+        has_own_statistics = is_torchgpipe and (config.deferred_batch_norm or config.recomputes)
         if has_own_statistics:
             # torchgpipe then keeps running statistics by rules of its own, so only weights compare.
             state = {name: tensor for name, tensor in expected.state.items() if name in weights}

@@ -12,8 +12,9 @@ def save(trainer: Trainer, task_folder: Path) -> None:
     """Write weights.pt. All ranks must call this together, because shards have to be gathered."""
     setup = trainer.setup
     stage_files = [task_folder / f".stage{stage}.pt" for stage in range(setup.mesh.stages)]
-    states = trainer.states()
-    if setup.position.replica == 0 and setup.speaks_for_replica:
+    writes = setup.position.replica == 0 and setup.speaks_for_replica
+    states = trainer.states_to_save(is_wanted=writes)
+    if writes:
         for stage, state in states.items():
             torch.save(state, stage_files[stage])
     del states

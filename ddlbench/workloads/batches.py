@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ddlbench.core.data import Data
 from ddlbench.core.mesh import Share, split
@@ -124,6 +125,8 @@ class Batches:
         to_label_device = partial(move, device=label_device)
 
         def as_input(tensor: Tensor) -> Tensor:
+            if self.data.image_input:
+                tensor = _resized(tensor.to(dtype), self.data.image_input.shape)
             if not normalisation:
                 return _floats_as(arranged(tensor, channels_last), dtype)
             scale, shift = normalisation
@@ -140,6 +143,12 @@ class Batches:
         for pieces in self._read(numbers, loaders, pinned_for):
             yield as_batch(pieces)
 
+    def tokens(self, steps: Iterable[int]) -> int | None:
+        """Those in these steps' global batches, without padding. It is None unless this is text."""
+        if self.samples is None or not self.data.is_text:
+            return None
+        return sum(self.samples.tokens(self._ids(step)) for step in steps)
+
     @property
     def reads_whole_batches(self) -> bool:
         """Whether every rank reads all samples of a global batch, for a user's `collate`."""
@@ -151,10 +160,13 @@ class Batches:
 
     def _draw(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """The ids of the whole global batch, and a row of random numbers for each."""
-        epoch, index = divmod(step, self.per_epoch)
-        ids = self._order_of(epoch)[index * self.size : (index + 1) * self.size]
-        generator = np.random.default_rng([self.seed, epoch, index, 1])
+        ids = self._ids(step)
+        generator = np.random.default_rng([self.seed, *divmod(step, self.per_epoch), 1])
         return ids, generator.random((len(ids), DRAWS_PER_SAMPLE))
+
+    def _ids(self, step: int) -> np.ndarray:
+        epoch, index = divmod(step, self.per_epoch)
+        return self._order_of(epoch)[index * self.size : (index + 1) * self.size]
 
     def _from_samples(self, ids: np.ndarray, draws: np.ndarray) -> tuple[Inputs, Labels]:
         assert self.samples is not None
@@ -276,17 +288,27 @@ def _made_again(description: bytes) -> Batches:
 
 def _scale_and_shift(data: Data, dtype: torch.dtype) -> list[Tensor]:
     """A byte times the scale, minus the shift, is normalised. It is empty for other data."""
-    if data.mean is None or data.std is None:
+    form = data.image_input or data
+    if form.mean is None or form.std is None:
         return []
 
     # There is a value for every pixel, because a short innermost axis is slow to broadcast over.
     def for_each_pixel(by_channel: list[float]) -> Tensor:
-        other_axes = [1] * (len(data.shape) - 1)
-        return torch.tensor(by_channel).view(-1, *other_axes).expand(1, *data.shape)
+        other_axes = [1] * (len(form.shape) - 1)
+        return torch.tensor(by_channel).view(-1, *other_axes).expand(1, *form.shape)
 
-    mean, std = for_each_pixel(data.mean), for_each_pixel(data.std)
+    mean, std = for_each_pixel(form.mean), for_each_pixel(form.std)
     as_stored = torch.channels_last if data.is_pixels else torch.contiguous_format
     return [term.to(dtype, memory_format=as_stored) for term in (1 / (255 * std), mean / std)]
+
+
+def _resized(images: Tensor, shape: list[int]) -> Tensor:
+    """A grey image is repeated in each of the colours."""
+    channels, *size = shape
+    if list(images.shape[2:]) != size:
+        shrinks = images.shape[2] > size[0]
+        images = functional.interpolate(images, size, mode="bilinear", antialias=shrinks)
+    return images if images.shape[1] == channels else images.repeat(1, channels, 1, 1)
 
 
 def _floats_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ddlbench.core.config import Config
-from ddlbench.core.data import Data
+from ddlbench.core.data import Data, Model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +57,31 @@ RECIPES = {
     "wikitext2": replace(_TEXT_RECIPE, batch_size=32, epochs=10, target=200),
 }
 
+
+def recipe_for(data: Data, model: Model, optimizer: str | None) -> Recipe:
+    """The dataset's recipe, unless the model is a library's or has adapters.
+
+    A rate that suits new weights would wreck pretrained ones, and few of today's architectures
+    train well with SGD.
+    """
+    recipe = RECIPES[data.recipe]
+    if model.library is None and not model.lora:
+        return recipe.under(optimizer or recipe.optimizer)
+    lr = 5e-5 if model.is_pretrained and not model.lora else 3e-4
+    recipe = Recipe(
+        optimizer="adamw",
+        batch_size=8 if data.metric == "perplexity" else 32,
+        lr=lr,
+        weight_decay=0.01,
+        schedule="cosine",
+        epochs=3 if model.is_pretrained else recipe.epochs,
+        target=recipe.target,
+    )
+    if optimizer == "sgd" and model.is_pretrained:
+        return replace(recipe.under(optimizer), lr=20 * lr)
+    return recipe.under(optimizer or recipe.optimizer)
+
+
 _MNIST = Data(
     kind="arrays",
     shape=[1, 28, 28],
@@ -108,6 +133,9 @@ TEXT = Data(
 )
 #: The default number of tokens in a sequence.
 SEQUENCE_LENGTH = 70
+HUGGING_FACE_SEQUENCE_LENGTH = 128
+#: Unless the study sets `sequence_length`, longer texts with labels are cut to this many tokens.
+LONGEST_DEFAULT_TEXT = 256
 
 #: The datasets as they are published. What is found on disk is compared with these.
 DATASETS = {
@@ -146,6 +174,7 @@ LANGUAGE_MODELS = ("lstm", "gpt-tiny", "gpt2")
 BUILT_IN_MODELS = tuple(
     dict.fromkeys([*MODELS, *LENETS, *CIFAR_RESNETS, *RESNETS, *VGGS, *LANGUAGE_MODELS])
 )
+HUB_PREFIX, TIMM_PREFIX = "hf://", "timm://"
 
 # The `step` schedule is that of Goyal et al. (2017).
 _WARMUP_EPOCHS = 5

@@ -1,6 +1,5 @@
 """A model that planning has inspected, and what can then be asked about it."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ import torch
 from torch import nn
 
 from ddlbench.core.data import LayerSummary, Model
-from ddlbench.core.errors import Unsupported, one_line
+from ddlbench.core.errors import Unsupported
 from ddlbench.workloads import (
     flops,
     layers,
@@ -19,6 +18,8 @@ from ddlbench.workloads import (
     outputs,
     skeletons,
 )
+from ddlbench.workloads.block_layers import BlockLayers
+from ddlbench.workloads.cutters import Cutters
 from ddlbench.workloads.faults import Fault
 from ddlbench.workloads.layers import Layers, forward_keeping
 from ddlbench.workloads.models import device_of
@@ -80,21 +81,13 @@ class Inspection:
         return True
 
     @cached_property
-    def layers(self) -> Layers | str:
-        """The model's layers, or the reason why a pipeline cannot have them."""
-        if self.module is None:
-            return "the model cannot be cut, because it cannot be built without its weights"
-        if self.model.calling.needs_gradients:
-            return "the model takes a gradient in its forward pass, which cannot cross a cut"
-        if self.model.scoring.own_loss:
-            return "the model computes its own loss, which a pipeline's last stage has to do"
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return Layers(self.module, self.workload, on_meta=not self.is_tiny)
-        except Unsupported as reason:
-            return str(reason)
-        except Exception as error:
-            return f"the model cannot be cut into layers: {one_line(error)}"
+    def cutters(self) -> Cutters:
+        return Cutters(self.workload, self.module, self.trial, self.is_tiny)
+
+    @property
+    def layers(self) -> Layers | BlockLayers | str:
+        """The model's layers as it is usually cut, or the reason why it cannot be."""
+        return self.cutters.layers(self.model.is_cut_by_blocks)
 
     @cached_property
     def fault_on_one_sample(self) -> str | None:
@@ -124,15 +117,16 @@ class Inspection:
         if self.module is None:
             raise Unsupported("it is too large to build here, and needs real weights")
         parts: list[tuple[str, nn.Module]] = [(self.model.name, self.module)]
-        if isinstance(self.layers, Layers):
+        if not isinstance(self.layers, str):
             parts = self.layers.named()
-        x = self.workload.example(MEASURED_SAMPLES, device_of(self.module))
+        x = inputs = self.workload.example(MEASURED_SAMPLES, device_of(self.module))
+        counted: set[nn.Parameter] = set()  # A tied weight counts in the first layer that has it.
         summaries = []
         for index, (name, part) in enumerate(parts):
             with self.on_its_device():
-                classes = _leaf_classes(self.workload, part, x)
+                classes = _leaf_classes(self.workload, part, x, inputs)
                 part.train()
-                forward = partial(forward_keeping, self.workload, part, x)
+                forward = partial(forward_keeping, self.workload, part, x, inputs)
                 (results, kept_bytes), part_flops = self.count_flops(forward)
             summaries.append(
                 LayerSummary(
@@ -140,12 +134,15 @@ class Inspection:
                     name=name,
                     kind=" ".join(classes),
                     output_shape="x".join(map(str, results[0].shape[1:])),
-                    parameters=sum(parameter.numel() for parameter in part.parameters()),
+                    parameters=sum(
+                        parameter.numel() for parameter in set(part.parameters()) - counted
+                    ),
                     flops=part_flops // MEASURED_SAMPLES,
                     activation_bytes=kept_bytes // MEASURED_SAMPLES,
                     output_bytes=sum(result.nbytes for result in results) // MEASURED_SAMPLES,
                 )
             )
+            counted.update(part.parameters())
             x = results[0].detach().requires_grad_(results[0].is_floating_point())
         return summaries
 
@@ -156,7 +153,7 @@ class Inspection:
 
     def on_its_device(self) -> Any:
         """A user's model may hold tensors that are not its weights, and so are not on meta."""
-        return skeletons.Guessing() if self.model.code else nullcontext()
+        return skeletons.Guessing() if not self.model.is_built_in else nullcontext()
 
     def _fault_on_one_sample(self, training: bool) -> str | None:
         if self.trial is None or not (training or self.workload.data.held_out):
@@ -177,7 +174,7 @@ class Inspection:
         return None
 
 
-def _leaf_classes(workload: Workload, part: nn.Module, x: Any) -> list[str]:
+def _leaf_classes(workload: Workload, part: nn.Module, x: Any, inputs: Any) -> list[str]:
     """The classes of the childless modules that evaluation calls, in the order of first use."""
     classes = []
 
@@ -189,7 +186,7 @@ def _leaf_classes(workload: Workload, part: nn.Module, x: Any) -> list[str]:
     try:
         part.eval()
         with torch.no_grad():
-            layers.call(workload, part, x)
+            layers.call(workload, part, x, inputs)
     finally:
         for hook in hooks:
             hook.remove()

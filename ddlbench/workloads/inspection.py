@@ -21,6 +21,7 @@ from ddlbench.workloads import (
     usercode,
     userdata,
 )
+from ddlbench.workloads.catalog import HUB_PREFIX
 from ddlbench.workloads.faults import Fault
 from ddlbench.workloads.inspected import MEASURED_SAMPLES, Inspection
 from ddlbench.workloads.layers import forward_keeping
@@ -53,7 +54,42 @@ def inspect(
             if is_trained or not _can_infer(inspection):
                 raise _as_reported(fault, inspection) from None
         inspection.module.train()
+        if inspection.cutters.prefers_blocks:
+            inspection.workload = inspection.workload.with_model(is_cut_by_blocks=True)
+        inspection.notes += _notes_on_origin(inspection.workload)
     return inspection
+
+
+def check_word_ids(inspection: Inspection) -> None:
+    """A user's factory may load a pretrained model, which needs the ids of its own tokenizer."""
+    if not (inspection.model.code and inspection.module and inspection.workload.data.has_word_ids):
+        return
+    for part in inspection.module.modules():
+        # transformers notes how it has read the weights, which it does only in `from_pretrained`.
+        if hasattr(part, "_weight_conversions") and hasattr(part.config, "vocab_size"):
+            name = str(part.name_or_path)
+            own = name if Path(name).is_dir() else HUB_PREFIX + name
+            raise InputError(
+                f"{inspection.model.name} loads the pretrained {name}, to which ddlbench's own "
+                f"word ids mean nothing; set tokenizer: {own}, or else tokenizer: words"
+            )
+
+
+def _notes_on_origin(workload: Workload) -> list[str]:
+    library = workload.model.library
+    if library is None:
+        return []
+    origin = library.name + (f" at revision {library.revision}" if library.revision else "")
+    if not library.pretrained:
+        return [f"It is {origin}, with new random weights."]
+    notes = [f"It starts from the weights of {origin}."]
+    if library.library == "transformers" and library.has_weight_files:
+        from ddlbench.workloads import huggingface
+
+        if new := huggingface.new_weights(library, workload.data):
+            names = ", ".join(new if len(new) <= 6 else [*new[:5], f"{len(new) - 5} more"])
+            notes.append(f"These are not among them, and are new: {names}.")
+    return notes
 
 
 def _can_infer(inspection: Inspection) -> bool:
@@ -76,13 +112,15 @@ def _as_reported(fault: Fault, inspection: Inspection) -> Unsupported:
 
 
 def _misfit(workload: Workload, error: BaseException) -> Unsupported:
-    shape = "x".join(map(str, workload.data.shape))
+    shape = "x".join(map(str, workload.data.input_shape))
     return Unsupported(f"{workload.model.name} cannot take {shape} inputs: {one_line(error)}")
 
 
 def _built(workload: Workload) -> Inspection:
     model, data = workload.model, workload.data
     call = f"{model.name}({tuple(data.shape)}, {data.classes})"
+    if model.library:
+        call = f"building {model.name}"
     workload.objective.load()
     observing = usercode.observing(model.code) if model.code else nullcontext()
     with observing, faults.reporting(call, InputError):
@@ -106,9 +144,9 @@ def _built(workload: Workload) -> Inspection:
 
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise Unsupported(f"{model.name} has no parameters to train")
-    if model.code is None and flops.is_small_and_simple(module, data.shape):
+    if model.is_built_in and not model.lora and flops.is_small_and_simple(module, data.shape):
         return Inspection(workload, workload.build(seed=0), is_tiny=True)
-    if data.code:
+    if data.code or data.has_named_inputs:
         inputs = workload.example(MEASURED_SAMPLES, "cpu")
         workload = workload.with_model(calling=calling.calling_of(module, inputs))
     return Inspection(workload, module)
@@ -129,7 +167,7 @@ def _measure(inspection: Inspection) -> None:
             (_, kept_bytes), batch_flops = inspection.count_flops(forward)
         inspection.needs_values = bool(on_meta and on_meta.guesses)
     except (Exception, SystemExit) as error:
-        if workload.model.code:
+        if not workload.model.is_built_in:
             inspection.needs_values = True
             return
         raise _misfit(workload, error) from None
@@ -141,7 +179,7 @@ def _measure(inspection: Inspection) -> None:
 
 def _rehearse(inspection: Inspection, study: Path | None) -> None:
     trial = inspection.trial = _trial_of(inspection, study)
-    is_users_model = inspection.model.code is not None
+    is_users_model = not inspection.model.is_built_in or bool(inspection.model.lora)
     if is_users_model:
         # It counts as dynamic until a backward pass has shown otherwise.
         inspection.workload = inspection.workload.with_model(
@@ -195,7 +233,8 @@ def _trial_of(inspection: Inspection, study: Path | None) -> Trial:
         if size * (model.flops or 0) <= _MOST_TRIAL_FLOPS
         and size * (model.activation_bytes or 0) <= _MOST_TRIAL_BYTES
     ]
-    if model.code and affordable and skeletons.weight_bytes(module) <= skeletons.MOST_REAL_BYTES:
+    is_small = skeletons.weight_bytes(module) <= skeletons.MOST_REAL_BYTES
+    if affordable and is_small and (model.lora or not model.is_built_in):
         with faults.reporting(model.name, InputError):
             if inspection.needs_values:
                 # Its summary and its cuts then get a model that has them.
@@ -215,8 +254,10 @@ def _with_backward_pass(trial: Trial, inspection: Inspection) -> Workload:
         accumulated_twice=backward.accumulated_twice,
         sparse_gradients=sorted({*workload.model.traits.sparse_gradients, *backward.sparse}),
     )
-    if backward.is_reentrant:
-        # DDP cannot look for unused weights in such a model, so it is told that there are none.
+    is_known = workload.model.library and not workload.model.library.runs_own_code
+    if backward.is_reentrant or is_known or (workload.model.lora and workload.model.is_built_in):
+        # DDP cannot look for unused weights in a re-entrant model, so it is told that there are
+        # none. A library's model cannot be traced, but it uses the same weights for every batch.
         is_static = not model_traits.branches
     else:
         # Only a model that can be traced whole is sure to use the same weights for every batch.

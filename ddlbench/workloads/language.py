@@ -32,10 +32,14 @@ def build(name: str, length: int, vocabulary: int) -> nn.Module:
     size = DECODERS[name]
     if length > size.max_length:
         raise Unsupported(f"{name} takes sequences of up to {size.max_length} tokens, not {length}")
+    return decoder(size, length, vocabulary)
+
+
+def decoder(size: DecoderSize, length: int, vocabulary: int) -> nn.Module:
     model = nn.Sequential(
         OrderedDict(
             embedding=_Embedding(vocabulary, size, length),
-            blocks=nn.Sequential(*(_DecoderBlock(size) for _ in range(size.blocks))),
+            blocks=nn.Sequential(*(DecoderBlock(size) for _ in range(size.blocks))),
             norm=nn.LayerNorm(size.width),
             # The head is not tied to the embedding, so that a pipeline can cut between them.
             head=nn.Linear(size.width, vocabulary, bias=False),
@@ -68,7 +72,7 @@ class _Embedding(nn.Module):
         return self.tokens(x) + self.places[: self.length]
 
 
-class _DecoderBlock(nn.Module):
+class DecoderBlock(nn.Module):
     """Causal self-attention and then an MLP, each with a LayerNorm before it."""
 
     def __init__(self, size: DecoderSize) -> None:

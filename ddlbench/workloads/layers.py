@@ -1,61 +1,39 @@
-"""A model as a chain of layers, which pipelines put together into stages.
+"""A traced model as a chain of layers, which pipelines put together into stages.
 
 A layer is everything between two neighbouring cuts. A model is traced once for training and once
 for evaluation, so graphs and cuts are kept by the value of `model.training`.
 """
 
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from ddlbench.workloads import nested, outputs
+from ddlbench.workloads import deferred, nested, outputs
+from ddlbench.workloads.block_layers import BlockLayers, scored_tensors
 from ddlbench.workloads.cuts import Cut, find_cuts
+from ddlbench.workloads.stage import Stage
 from ddlbench.workloads.tracing import trace
 from ddlbench.workloads.workload import Workload
 
 
-class Stage(nn.Module):
-    """Consecutive layers. It shares its weights with the model that it was cut from."""
-
+class TracedStage(Stage):
     def __init__(
         self, model: nn.Module, graphs: dict[bool, fx.Graph], output_templates: dict[bool, Any]
     ) -> None:
-        super().__init__()
-        self.output_templates = output_templates
-        #: A model's own `train` method may keep some of its layers in evaluation mode.
-        self.own_train = model.train if overrides_train(model) else None
         # The code of both modes runs on this one module, so that moving it to a device moves both.
-        self.parts = _holder_of_parts(model, list(graphs.values()))
+        super().__init__(model, _holder_of_parts(model, list(graphs.values())))
+        self.output_templates = output_templates
         self.code: dict[bool, Callable[..., Tensor]] = {
             training: type(fx.GraphModule(model, graph)).forward
             for training, graph in graphs.items()
         }
-        held = {id(tensor): name for name, tensor in self.parts.state_dict(keep_vars=True).items()}
-        #: The name in `parts` of each of the model's entries that this stage holds.
-        self._local_names = {
-            name: held[id(tensor)]
-            for name, tensor in model.state_dict(keep_vars=True).items()
-            if id(tensor) in held
-        }
 
-    def forward(self, x: Any) -> Any:
-        """The first stage takes the model's inputs, and the last one gives its whole output."""
+    def forward(self, x: Any, inputs: Any = None) -> Any:
         output = self.code[self.training](self.parts, x)
         template = self.output_templates.get(self.training)
         return output if template is None else nested.with_tensors(template, list(output))
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.own_train:
-            self.own_train(mode)
-        return self
-
-    def state(self) -> dict[str, Tensor]:
-        """This stage's entries of the uncut model's state dict."""
-        local_state = self.parts.state_dict()
-        return {name: local_state[local_name] for name, local_name in self._local_names.items()}
 
 
 class Layers:
@@ -91,11 +69,17 @@ class Layers:
     def stage(self, layers: range) -> Stage:
         graphs = {training: self._subgraph(training, layers) for training in self.cuts}
         templates = {training: it.output_template for training, it in self.traces.items()}
-        return Stage(self.model, graphs, templates if layers.stop == len(self) else {})
+        return TracedStage(self.model, graphs, templates if layers.stop == len(self) else {})
 
     def named(self) -> list[tuple[str, nn.Module]]:
         """Each layer as a stage of its own, with its name."""
         return [(self.name(i), self.stage(range(i, i + 1))) for i in range(len(self))]
+
+    def keep_only(self, stages: Sequence[nn.Module], device: torch.device) -> None:
+        """Free the weights of all other stages."""
+        held = {weight for stage in stages for weight in stage.parameters()}
+        for weight in set(self.stage(range(len(self))).parameters()) - held:
+            weight.data = torch.empty(0)
 
     def _nodes(self, training: bool, layers: range) -> list[fx.Node]:
         cuts = self.cuts[training]
@@ -113,19 +97,25 @@ class Layers:
         return graph
 
 
-def overrides_train(model: nn.Module) -> bool:
-    return any(
-        getattr(module.train, "__func__", None) is not nn.Module.train for module in model.modules()
-    )
+def layers_of(model: nn.Module, workload: Workload) -> Layers | BlockLayers:
+    """By the cutter that planning has chosen."""
+    if workload.model.is_cut_by_blocks:
+        return BlockLayers(model, workload)
+    deferred.materialise(model.parameters())
+    return Layers(model, workload)
 
 
-def call(workload: Workload, part: nn.Module, x: Any) -> list[Tensor]:
+def call(workload: Workload, part: nn.Module, x: Any, inputs: Any = None) -> list[Tensor]:
     """Run a model or a stage, and give the tensors of its output."""
-    output = part(x) if isinstance(part, Stage) else workload.forward(part, x)
+    output = part(x, inputs) if isinstance(part, Stage) else workload.forward(part, x)
+    if workload.model.library:
+        return scored_tensors(workload, output)  # Its loss does not reach its other outputs.
     return outputs.tensors_of(output)
 
 
-def forward_keeping(workload: Workload, module: nn.Module, x: Any) -> tuple[list[Tensor], int]:
+def forward_keeping(
+    workload: Workload, module: nn.Module, x: Any, inputs: Any = None
+) -> tuple[list[Tensor], int]:
     """The same as `call`, with the bytes that are kept for the backward pass, not counting the
     weights."""
     # Storages are told apart by `_cdata`, because those of meta tensors have no address.
@@ -142,7 +132,7 @@ def forward_keeping(workload: Workload, module: nn.Module, x: Any) -> tuple[list
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        output = call(workload, module, x)
+        output = call(workload, module, x, inputs)
     return output, sum(storage.nbytes() for storage in kept.values())
 
 

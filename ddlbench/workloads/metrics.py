@@ -70,7 +70,7 @@ class Metric:
         data = self.objective.data
         if whole_score is not None:
             score = whole_score
-        elif data.kind == "tokens":
+        elif data.metric == "perplexity" and data.kind != "factory":
             score = point["perplexity"] = math.exp(min(point["eval_loss"], _LARGEST_EXPONENT))
         elif self.scoring.pooling == "loss":
             score = point.get("eval_loss", math.nan)
@@ -128,7 +128,7 @@ class Metric:
             return self._users_sum_and_weight(
                 self.value(self.argument(output), labels), labels, samples
             )
-        if data.kind == "tokens":
+        if data.metric == "perplexity":
             return 0, 0  # Its perplexity comes from its loss.
         predictions = outputs.predictions(self.argument(output))
         if data.metric == "rmse":

@@ -1,13 +1,16 @@
-"""Building a model by name or from a user's factory. The built-in ones are in vision and language.
+"""Building a model: a built-in one, a library's, or one from a user's factory.
 
-Code outside this package asks a `Workload` instead.
+The built-in ones are in vision.py and language.py. Code outside this package asks a `Workload`.
 """
+
+from importlib import import_module
+from pathlib import Path
 
 import torch
 from torch import nn
 
-from ddlbench.core.data import Data, Model
-from ddlbench.core.errors import InputError, Unsupported
+from ddlbench.core.data import Data, LibraryModel, Model
+from ddlbench.core.errors import InputError, Unavailable, Unsupported, one_line
 from ddlbench.core.records import digest
 from ddlbench.workloads import catalog, language, usercode, vision
 from ddlbench.workloads.outputs import logits
@@ -15,17 +18,42 @@ from ddlbench.workloads.userdata import seed_everything
 
 # Plug-ins import `logits` from here.
 __all__ = ["architecture", "build", "device_of", "logits", "torchvision_names"]
+_EXTRAS = ("transformers", "timm", "peft")
 
 
 def build(model: Model, data: Data, seed: int) -> nn.Module:
-    """The model as its factory makes it. Its weights depend on the seed alone."""
-    # The user's file is imported before seeding, because only its first import runs its code.
-    factory = usercode.load(model.code) if model.code else None
+    """The model as its factory makes it. Its weights depend on the seed alone.
+
+    Those of a Hugging Face model are still deferred: see deferred.py.
+    """
+    # The code is imported before seeding, because only its first import runs it.
+    load(model)
     seed_everything(seed)
-    module = factory(tuple(data.shape), data.classes) if factory else _built_in(model.name, data)
+    if model.code:
+        module = usercode.load(model.code)(tuple(data.shape), data.classes)
+    elif model.library:
+        module = _from_library(model.library, data, seed)
+    else:
+        module = _built_in(model.name, data)
     if not isinstance(module, nn.Module):
         raise InputError(f"{model.name} returned {type(module).__name__}, not a torch.nn.Module")
+    if model.lora:
+        from ddlbench.workloads import lora
+
+        lora.add_adapters(module, model, data)
     return module
+
+
+def load(model: Model) -> None:
+    """Import the code that builds it."""
+    if model.code:
+        usercode.load(model.code)
+    for package in model.packages:
+        if package in _EXTRAS:
+            try:
+                import_module(package)
+            except ImportError as error:
+                raise Unavailable(f"{package} is not installed there ({one_line(error)})") from None
 
 
 def architecture(module: nn.Module) -> str:
@@ -43,6 +71,36 @@ def torchvision_names() -> list[str]:
     import torchvision  # It takes a second to import.
 
     return torchvision.models.list_models(torchvision.models)
+
+
+def _from_library(source: LibraryModel, data: Data, seed: int) -> nn.Module:
+    is_skeleton = torch.get_default_device().type == "meta"
+    if source.folder and not Path(source.folder).is_dir():
+        raise InputError(
+            f"the files of {source.name} are not in {source.folder} here; keep models, and "
+            "HF_HOME, on a file system that the compute nodes share"
+        )
+    if source.library == "timm":
+        return _from_timm(source, data, is_skeleton)
+
+    from ddlbench.workloads import huggingface
+
+    # Only the checkpoint shows for certain which weights are tied.
+    if is_skeleton and (source.runs_own_code or not source.has_weight_files):
+        return huggingface.outline(source, data)
+    with torch.device("cpu"):
+        module = huggingface.build(source, data, seed)
+    return module.to("meta") if is_skeleton else module
+
+
+def _from_timm(source: LibraryModel, data: Data, is_skeleton: bool) -> nn.Module:
+    import timm
+
+    options = {"num_classes": data.classes, "in_chans": data.input_shape[0]}
+    if is_skeleton or not source.has_weight_files:
+        return timm.create_model(source.name, **options)
+    weights = {"file": f"{source.folder}/model.safetensors"}
+    return timm.create_model(source.name, True, pretrained_cfg_overlay=weights, **options)
 
 
 def _built_in(name: str, data: Data) -> nn.Module:

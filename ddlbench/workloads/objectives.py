@@ -36,8 +36,6 @@ class Objective:
         self.data = data
         self.scoring = scoring
         self.dtype = dtype
-        #: Only text has tokens.
-        self.tokens_per_sample = data.shape[0] if data.kind == "tokens" else None
         self._placed_losses: dict[torch.device, Callable[..., Any]] = {}
 
     @cached_property
@@ -115,7 +113,7 @@ class Objective:
         if logits.dim() == 2:
             is_flat = labels.shape == logits.shape[:1]
             return cross_entropy(logits, labels if is_flat else labels.reshape(len(logits)))
-        if self.data.kind == "tokens" or self.scoring.class_axis == -1:
+        if self.data.metric == "perplexity" or self.scoring.class_axis == -1:
             return cross_entropy(logits.flatten(0, -2), labels.flatten())
         # A mask may have a channel axis of its own.
         return cross_entropy(logits, labels.squeeze(1) if labels.dim() == logits.dim() else labels)

@@ -1,19 +1,36 @@
 """Why an inspected model cannot be run as a configuration asks. Only planning imports this."""
 
-from torch import nn
+from itertools import pairwise
 
 from ddlbench.core.config import Config
+from ddlbench.core.data import Model
+from ddlbench.core.errors import Unsupported
 from ddlbench.core.mesh import Mesh, Share
-from ddlbench.core.options import TRAINING
+from ddlbench.core.options import TENSOR_PARALLEL, TRAINING
+from ddlbench.core.schedules import Rule
+from ddlbench.workloads import tensor_plans
+from ddlbench.workloads.block_layers import BlockLayers, share_a_layer
 from ddlbench.workloads.blocks import blocks
+from ddlbench.workloads.cutters import has_tied_weights
 from ddlbench.workloads.inspected import Inspection
+from ddlbench.workloads.layers import Layers
+from ddlbench.workloads.stage import parted_weights
 
 
-def refusal(inspection: Inspection, config: Config, mesh: Mesh, one_process: bool) -> str | None:
+def refusal(
+    inspection: Inspection, config: Config, model: Model, mesh: Mesh, one_process: bool, rule: Rule
+) -> str | None:
     """`one_process` is whether one process drives all stages, and splits the batch by itself."""
-    if config.layout and (reason := _refusal_to_cut(inspection, config, one_process)):
+    if config.layout and (
+        reason := _refusal_to_cut(inspection, config, model, mesh, one_process, rule)
+    ):
         return reason
     module = inspection.module
+    if (slices := config.value_of(TENSOR_PARALLEL) or 1) > 1 and module is not None:
+        try:
+            tensor_plans.plan_of(module, config.model, slices)
+        except Unsupported as refused:
+            return str(refused)
     if config.recomputes and not config.layout and module is not None and not blocks(module):
         return f"{config.model} has no blocks of layers to recompute"
     if config.phase != TRAINING:
@@ -50,32 +67,56 @@ def _refusal_to_evaluate(inspection: Inspection, config: Config, replicas: int) 
     return None
 
 
-def _refusal_to_cut(inspection: Inspection, config: Config, one_process: bool) -> str | None:
+def _refusal_to_cut(
+    inspection: Inspection, config: Config, model: Model, mesh: Mesh, one_process: bool, rule: Rule
+) -> str | None:
     data = inspection.workload.data
     if data.is_ragged and not one_process:
         return (
             f"{config.implementation} sends tensors of a fixed shape between its stages, but with "
             "`collate` each batch may have another; pad the samples in the dataset instead"
         )
-    layers = inspection.layers
+    layers = inspection.cutters.layers(model.is_cut_by_blocks)
     if isinstance(layers, str):
+        if one_process and inspection.model.is_cut_by_blocks:
+            return (
+                f"{config.implementation} needs a trace, unlike the other pipelines, but {layers}"
+            )
         return layers
     if one_process and not inspection.is_batch_first:
         return (
             f"{config.implementation} needs the samples along the first axis of all the model's "
             "inputs and outputs, which must be tensors"
         )
-    stages = len(config.replicas or [])
+    stages = len(config.replicas or []) * mesh.chunks
     if stages > len(layers):
         reason = f"{stages} stages are more than the {len(layers)} layers of {config.model}"
-        if _has_tied_weights(layers.model):
-            reason += "; no cut can part its tied weights"
+        if not model.is_cut_by_blocks and has_tied_weights(layers.model):
+            reason += "; no cut of a trace can part its tied weights"
         return reason
     if config.cuts and config.cuts[-1] >= len(layers):
         return f"cut {config.cuts[-1]} is past the {len(layers)} layers of {config.model}"
+    if model.is_cut_by_blocks and config.workers > 1 and stages != 1:
+        return _refusal_to_part(layers, config, model, mesh, rule)
     return None
 
 
-def _has_tied_weights(module: nn.Module) -> bool:
-    with_repeats = list(module.named_parameters(remove_duplicate=False))
-    return len(with_repeats) > len(list(module.parameters()))
+def _refusal_to_part(
+    layers: Layers | BlockLayers, config: Config, model: Model, mesh: Mesh, rule: Rule
+) -> str | None:
+    """If the partitioner is to choose, it may cut anywhere."""
+    edges = [0, *(config.cuts or range(1, len(layers))), len(layers)]
+    stages = [layers.stage(range(*span)) for span in pairwise(edges)]
+    names = {weight: name for name, weight in layers.model.named_parameters()}
+    tied = [names[weight] for weight in parted_weights(stages)]
+    if tied and not rule.can_part_tied_weights:
+        return (
+            f"several stages would train {tied[0]}, but those of {config.implementation} use "
+            "weights of different ages; use pipedream-2bw, or freeze that weight with lora"
+        )
+    if sparse := set(tied).intersection(model.traits.sparse_gradients):
+        return f"several stages would train {min(sparse)}, whose sparse gradient cannot be sent"
+    # The stages of one worker can each have a copy of a tied weight, but not of a whole layer.
+    if mesh.chunks > 1 and share_a_layer(stages):
+        return f"{config.model} uses one layer in several stages, which cannot be interleaved"
+    return None

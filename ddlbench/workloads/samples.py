@@ -11,12 +11,13 @@ import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ddlbench.core.behaviour import PADDING_LABEL
 from ddlbench.core.data import Data
 from ddlbench.core.errors import InputError
 from ddlbench.workloads import bitdepth, images
@@ -45,12 +46,16 @@ class Samples:
 
     def read(
         self, ids: np.ndarray, draws: np.ndarray, wants_inputs: bool, wants_labels: bool
-    ) -> tuple[Tensor | None, Tensor | None]:
+    ) -> tuple[Any, Tensor | None]:
         """The inputs and the labels of these samples. What is not wanted is not read."""
-        inputs = labels = None
+        inputs: Any = None
+        labels = None
         if wants_inputs:
             inputs = self.inputs(ids, draws)
-            if self.data.is_pixels:
+            if self.data.has_named_inputs:
+                targets = torch.from_numpy(self.labels(ids, draws).astype(np.int64))
+                inputs = named_inputs(self.data, inputs, *self.masks(ids), targets)
+            elif self.data.is_pixels:
                 inputs = inputs.permute(0, 3, 1, 2)
             elif self.data.channels_moved:
                 channels, height, width = self.data.shape
@@ -75,6 +80,16 @@ class Samples:
     def labels(self, ids: np.ndarray, draws: np.ndarray) -> np.ndarray:
         return self._all_labels[ids]
 
+    def masks(self, ids: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The attention mask and the token types of these texts."""
+        mask = torch.ones(len(ids), *self.data.shape, dtype=torch.int64)
+        return mask, torch.zeros_like(mask)
+
+    def tokens(self, ids: np.ndarray) -> int:
+        """How many tokens these texts and their target texts have, not counting padding."""
+        targets = self.data.label_shape[0] if self.data.has_target_texts else 0
+        return len(ids) * (self.data.shape[0] + targets)
+
     def array(self, name: str) -> np.ndarray:
         split = "train" if self.training else "test"
         path = self.folder / f"{name}_{split}.npy"
@@ -83,6 +98,18 @@ class Samples:
     @cached_property
     def _all_labels(self) -> np.ndarray:
         return self.array("y")
+
+
+def named_inputs(
+    data: Data, ids: Tensor, mask: Tensor, token_types: Tensor, labels: Tensor
+) -> dict[str, Tensor]:
+    """Padded texts as Hugging Face's models take them."""
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    if data.encoding and data.encoding.has_token_types:
+        inputs["token_type_ids"] = token_types
+    if data.has_target_texts:
+        inputs["labels"] = labels  # The model shifts them into its decoder's inputs.
+    return inputs
 
 
 class ArraySamples(Samples):
@@ -133,8 +160,10 @@ class SyntheticSamples(ArraySamples):
         generator = np.random.default_rng(self.seed)
         if self.data.vocabulary:
             size = sample_size + SYNTHETIC_POOL_BYTES // 8
-            # The id 0 is padding.
-            return torch.from_numpy(generator.integers(1, self.data.vocabulary, size=size))
+            ids = generator.integers(1, self.data.vocabulary, size=size)
+            if self.data.encoding:
+                ids[ids == self.data.encoding.padding_id] = 0  # None of them is to be padding.
+            return torch.from_numpy(ids)
         if self.data.mean is None:
             size = sample_size + SYNTHETIC_POOL_BYTES // 4
             return torch.from_numpy(generator.standard_normal(size, dtype=np.float32))
@@ -167,23 +196,58 @@ class TokenSamples(Samples):
 
 
 class TextSamples(Samples):
-    """Texts that have labels. Each is cut to the sequence length, or padded to it with zeros."""
+    """Texts that have labels. Each is cut to the sequence length, or padded to it at its end.
+
+    All texts are stored in one array. Text i lies from edge i to edge i + 1.
+    """
 
     def inputs(self, ids: np.ndarray, draws: np.ndarray) -> Tensor:
+        padding_id = self.data.encoding.padding_id if self.data.encoding else 0
         (length,) = self.data.shape
-        places = self._edges[ids, np.newaxis] + np.arange(length)
-        is_word = places < self._edges[ids + 1, np.newaxis]
-        batch = np.zeros(places.shape, dtype=np.int64)
-        batch[is_word] = self._words[places[is_word]]
-        return torch.from_numpy(batch)
+        return torch.from_numpy(self._padded("x", "edges", ids, length, padding_id))
+
+    def labels(self, ids: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        if not self.data.has_target_texts:
+            return super().labels(ids, draws)
+        (length,) = self.data.label_shape
+        return self._padded("y", "y_edges", ids, length, PADDING_LABEL)
+
+    def masks(self, ids: np.ndarray) -> tuple[Tensor, Tensor]:
+        (length,) = self.data.shape
+        mask = torch.from_numpy(np.arange(length) < self._lengths("edges", ids)[:, None]).long()
+        if not (self.data.encoding and self.data.encoding.has_token_types):
+            return mask, torch.zeros_like(mask)
+        return mask, torch.from_numpy(self._padded("types", "edges", ids, length, 0))
+
+    def tokens(self, ids: np.ndarray) -> int:
+        count = self._lengths("edges", ids).clip(max=self.data.shape[0]).sum()
+        if self.data.has_target_texts:
+            count += self._lengths("y_edges", ids).clip(max=self.data.label_shape[0]).sum()
+        return int(count)
+
+    def _padded(
+        self, name: str, edges: str, ids: np.ndarray, length: int, padding: int
+    ) -> np.ndarray:
+        starts, stops = self._stored(edges)[ids], self._stored(edges)[ids + 1]
+        places = starts[:, np.newaxis] + np.arange(length)
+        is_token = places < stops[:, np.newaxis]
+        if self.data.encoding and self.data.encoding.keeps_last_token:
+            places[:, -1] = stops - 1
+        batch = np.full(places.shape, padding, dtype=np.int64)
+        batch[is_token] = self._stored(name)[places[is_token]]
+        return batch
+
+    def _lengths(self, edges: str, ids: np.ndarray) -> np.ndarray:
+        return self._stored(edges)[ids + 1] - self._stored(edges)[ids]
+
+    def _stored(self, name: str) -> np.ndarray:
+        if name not in self._arrays:
+            self._arrays[name] = self.array(name)
+        return self._arrays[name]
 
     @cached_property
-    def _words(self) -> np.ndarray:
-        return self.array("x")
-
-    @cached_property
-    def _edges(self) -> np.ndarray:
-        return self.array("edges")
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {}
 
 
 class FileSamples(Samples):

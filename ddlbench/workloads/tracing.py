@@ -107,7 +107,8 @@ def _has_backward_hooks(module: nn.Module) -> bool:
 def _trace_both_modes(
     model: nn.Module, workload: Workload, stop_at_children: bool
 ) -> dict[bool, Trace]:
-    inputs = workload.example(2, "cpu") if workload.data.code else torch.empty(0)
+    has_structure = workload.data.code or workload.data.has_named_inputs
+    inputs = workload.example(2, "cpu") if has_structure else torch.empty(0)
     traces = {}
     try:
         for training in (True, False):

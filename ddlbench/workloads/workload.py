@@ -16,12 +16,13 @@ from torch import Tensor, nn
 
 from ddlbench.core.data import Data, Model
 from ddlbench.core.mesh import Share
-from ddlbench.workloads import models, nested, skeletons, usercode, userdata
+from ddlbench.workloads import deferred, models, nested, skeletons, userdata
 from ddlbench.workloads.batches import Batch, Batches, Inputs, Labels
 from ddlbench.workloads.copies import arranged
 from ddlbench.workloads.metrics import Metric
 from ddlbench.workloads.objectives import Loss, Objective
 from ddlbench.workloads.outputs import Exposed, Watched
+from ddlbench.workloads.samples import named_inputs
 from ddlbench.workloads.torchlosses import TorchLosses
 from ddlbench.workloads.userdata import LABEL_KEYS, Parts
 
@@ -47,11 +48,6 @@ class Workload:
     def metric(self) -> Metric:
         return Metric(self.objective)
 
-    @property
-    def tokens_per_sample(self) -> int | None:
-        """None, unless the data is text."""
-        return self.objective.tokens_per_sample
-
     def with_dtype(self, dtype: torch.dtype) -> Self:
         """The same workload, with its floating-point inputs and its loss in another type."""
         input_type = self.data.dtype
@@ -76,6 +72,20 @@ class Workload:
 
     def build(self, seed: int) -> nn.Module:
         """The model with its initial weights, which depend on the seed alone."""
+        module = self._build(seed)
+        deferred.materialise(module.parameters())
+        return module
+
+    def build_deferred(self, seed: int) -> nn.Module:
+        """The same, but its weights get their values only when they are materialised, if the model
+        allows that. See deferred.py."""
+        return self._build(seed) if self._is_hugging_face else self.build(seed)
+
+    @property
+    def _is_hugging_face(self) -> bool:
+        return self.model.library is not None and self.model.library.library == "transformers"
+
+    def _build(self, seed: int) -> nn.Module:
         module = models.build(self.model, self.data, seed)
         if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
             # Lazy layers make their weights in their first forward pass.
@@ -92,8 +102,10 @@ class Workload:
 
     def skeleton(self) -> nn.Module:
         """The model on meta tensors, which take no memory, if it can be built that way."""
-        if self.model.code:
-            usercode.load(self.model.code)  # What a file makes as it is imported must be real.
+        models.load(self.model)  # What a file makes as it is imported must be real.
+        if self._is_hugging_face:
+            with torch.device("meta"):
+                return self._build(seed=0)
         return skeletons.build(lambda: self.build(seed=0))
 
     def arguments(self, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -162,10 +174,14 @@ class Workload:
                 indices = [index % self.data.train for index in range(samples)]
                 inputs, _ = own.batch([userdata.sample(own.train, it, seed=0) for it in indices])
             inputs = nested.floats_as(inputs, self.dtype)
+        elif self.data.has_named_inputs:
+            ids = torch.ones(samples, *self.data.shape, dtype=torch.int64)
+            labels = torch.ones(samples, *self.data.label_shape, dtype=torch.int64)
+            inputs = named_inputs(self.data, ids, ids.clone(), torch.zeros_like(ids), labels)
         else:
             dtype = getattr(torch, self.data.dtype)
             make = torch.randn if dtype.is_floating_point else torch.zeros
-            inputs = make(samples, *self.data.shape, dtype=dtype, device=device)
+            inputs = make(samples, *self.data.input_shape, dtype=dtype, device=device)
         return nested.map_tensors(lambda it: arranged(it.to(device), channels_last), inputs)
 
     def count(self, inputs_or_labels: Inputs | Labels | None) -> int:

@@ -146,12 +146,11 @@ def _by_text(runs: list[StoredRun]) -> tuple[str, int | None]:
     run = (ok(runs) or runs)[0]
     config = run.config
     if isinstance(run.task, RunTask):
-        code = run.task.model.code
         config = replace(
             config,
             model=Path(config.model).name,
             dataset=Path(config.dataset).name,
-            model_fingerprint=code.fingerprint if code else None,
+            model_fingerprint=run.task.model.fingerprint,
             data_fingerprint=run.task.data.fingerprint,
         )
     return config.id, run.outcome.get("parameters")

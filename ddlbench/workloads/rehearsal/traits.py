@@ -14,10 +14,10 @@ from ddlbench.core.behaviour import Traits
 from ddlbench.core.errors import Unsupported
 from ddlbench.workloads import blocks, flops, nested, outputs
 from ddlbench.workloads.faults import Fault
-from ddlbench.workloads.layers import overrides_train
 from ddlbench.workloads.outputs import Watched
 from ddlbench.workloads.rehearsal.trial import Trial, Unknowable
 from ddlbench.workloads.skeletons import is_asked_by_assertion
+from ddlbench.workloads.stage import overrides_train
 from ddlbench.workloads.workload import Workload
 
 #: At most this many of a forward pass's conditions are tried the other way round.
@@ -70,12 +70,21 @@ def with_forward_traits(trial: Trial) -> Workload:
             continue  # The other way of a condition is often just an error.
         orders.append(uses.weights)
         open_blocks |= uses.open_blocks
-        if len(orders) == 1:
+        if len(orders) == 1 and _may_branch(trial):
             attempts += [(place, it) for it in range(min(uses.conditions, _MOST_CONDITIONS))]
     branches = branches or any(order != orders[0] for order in orders)
     workload = trial.workload.with_traits(branches=branches, open_blocks=sorted(open_blocks))
     # The FLOPs were counted along only one of the ways.
     return workload.with_model(flops=None) if branches else workload
+
+
+def _may_branch(trial: Trial) -> bool:
+    """Many of transformers' models draw a number for each layer, although they never drop any."""
+    library = trial.workload.model.library
+    if library is None or library.library != "transformers" or library.runs_own_code:
+        return True
+    config: Any = trial.module.config
+    return any(rate for name, rate in config.to_dict().items() if name.endswith("layerdrop"))
 
 
 class _WeightUses(TorchFunctionMode):

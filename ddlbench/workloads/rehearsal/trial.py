@@ -43,7 +43,7 @@ class Trial:
     #: How many samples make a whole batch.
     size: int
     #: The samples that have been read from the study folder, by whether they are for training.
-    stored: dict[bool, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    stored: dict[bool, tuple[Any, Tensor]] = field(default_factory=dict)
 
     @property
     def is_real(self) -> bool:
@@ -69,7 +69,7 @@ class Trial:
             self.stored[training] = self._stored_batch(training)
         inputs, labels = self.stored[training]
         rows = [place % len(labels) for place in places]
-        return inputs[rows], labels[rows]
+        return nested.select(inputs, rows), labels[rows]
 
     def forward(self, inputs: Any, training: bool = True) -> Output:
         self.module.train(training)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ddlbench.core.data import Data
+from ddlbench.workloads.sources.hub import Repository
 
 #: What people call the two splits, in the names of files and folders.
 TRAIN_NAMES = ("train", "training")
@@ -19,6 +20,27 @@ TABLE_SUFFIX = re.compile(
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextRequest:
+    """What a model needs of a text."""
+
+    #: Without one, the text is split into words.
+    tokenizer: Repository | None = None
+    trusts_code: bool = False
+    #: The size of the model's vocabulary, which those words have to fit.
+    most_words: int | None = None
+    #: Whether the model writes a text for a text. A table's label is then read as one.
+    wants_target_texts: bool = False
+
+    @property
+    def key(self) -> list[object]:
+        """What is added to the key of the prepared data."""
+        if self == TextRequest():
+            return []
+        tokenizer = self.tokenizer and self.tokenizer.fingerprint(with_weights=False)
+        return [tokenizer, self.most_words, self.wants_target_texts]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request:
     """What the study says about how a dataset is to be read."""
 
@@ -28,6 +50,7 @@ class Request:
     inputs: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
     objective: str | None = None
+    text: TextRequest = field(default_factory=TextRequest)
 
     @property
     def names_columns(self) -> bool:

@@ -11,10 +11,9 @@ from pathlib import Path
 from ddlbench.core import records
 from ddlbench.core.data import Data
 from ddlbench.core.errors import InputError
-from ddlbench.core.options import CAUSAL_LM, CLASSIFICATION, REGRESSION
 from ddlbench.workloads.catalog import DATASETS
 from ddlbench.workloads.sources import formats, published, store
-from ddlbench.workloads.sources.contents import Contents, Request
+from ddlbench.workloads.sources.contents import Contents, Request, TextRequest
 from ddlbench.workloads.sources.synthetic import has_jpeg_pool, synthetic_like
 
 #: This is raised whenever a reader is corrected, so that study folders prepare their data again.
@@ -28,6 +27,7 @@ def prepare(
     study: Path | None,
     columns: Mapping[str, str | list[str]] | None = None,
     objective: str | None = None,
+    text: TextRequest | None = None,
 ) -> Data:
     """Describe a dataset, and store it in the study folder unless that has been done.
 
@@ -41,7 +41,10 @@ def prepare(
         inputs=_as_list((columns or {}).get("input", [])),
         labels=_as_list((columns or {}).get("label", [])),
         objective=objective,
+        text=text or TextRequest(),
     )
+    if entry == "tokens":
+        objective = None  # Random tokens can be given any kind of label.
     if request.as_published:
         _check_objective(entry, request.as_published, objective)
     try:
@@ -65,12 +68,8 @@ def _as_list(names: str | list[str]) -> list[str]:
 
 def _check_objective(entry: str, data: Data, objective: str | None) -> None:
     """Most formats allow only one objective. A dataset factory brings its own loss."""
-    if data.kind == "tokens":
-        actual = CAUSAL_LM
-    else:
-        actual = REGRESSION if data.metric == "rmse" else CLASSIFICATION
-    if objective not in (None, actual) and data.kind != "factory":
-        raise InputError(f"objective: {entry} is data for {actual}, not for {objective}")
+    if objective not in (None, data.objective) and data.kind != "factory":
+        raise InputError(f"objective: {entry} is data for {data.objective}, not for {objective}")
 
 
 def _real(entry: str, data_dir: Path, study: Path | None, request: Request) -> Data:
@@ -111,6 +110,7 @@ def _published(name: str, data_dir: Path, study: Path | None, request: Request) 
 
 def _from_path(entry: str, path: Path, study: Path | None, request: Request) -> Data:
     key = [entry, _READERS_REVISION, request.inputs, request.labels, request.objective]
+    key += request.text.key
     if study:
         # Taking the signature of a large folder is slow, and only storing needs it.
         key.append([store.signature(each) for each in formats.extent(path)])

@@ -93,6 +93,8 @@ def reconcile(on_disk: Data, as_published: Data) -> Data:
         raise InputError(
             f"{name} has shape {as_published.shape}, but its files have {on_disk.shape}"
         )
+    if on_disk.encoding:
+        return on_disk  # Its published counts and its target are those of words.
     notes = list(on_disk.notes)
     if _counts(on_disk) != _counts(as_published):
         notes.append(f"not the published {name}, which has {_counts(as_published)}")

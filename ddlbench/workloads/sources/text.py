@@ -1,16 +1,20 @@
-"""Text, split into words: one file, or a folder with a file for each split.
+"""Text: one file, or a folder with a file for each split.
 
+It goes through a tokenizer if the model has one, and is otherwise split into words.
 Tables of text are numbered by the same `Words`, so that they give the same tokens.
 """
 
 import gzip
 import hashlib
+import io
 import re
 import zlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +23,15 @@ from ddlbench.core.data import Data
 from ddlbench.core.errors import InputError
 from ddlbench.workloads import images
 from ddlbench.workloads.catalog import TEXT
-from ddlbench.workloads.sources.contents import HELD_OUT_NAMES, TABLE_SUFFIX, TRAIN_NAMES, Request
+from ddlbench.workloads.sources import tokenized
+from ddlbench.workloads.sources.contents import (
+    HELD_OUT_NAMES,
+    TABLE_SUFFIX,
+    TRAIN_NAMES,
+    Contents,
+    Request,
+    TextRequest,
+)
 from ddlbench.workloads.sources.tree import Folder, last_part
 
 MAX_BYTES = 2**30
@@ -37,6 +49,7 @@ class TokenStreams:
     test: np.ndarray
     vocabulary_size: int
     notes: list[str]
+    came_as_ids: bool = False
 
     def describe(self) -> Data:
         digest = hashlib.sha256(self.train.tobytes() + b"/" + self.test.tobytes())
@@ -48,6 +61,7 @@ class TokenStreams:
             held_out=len(self.test) - 1,
             fingerprint=digest.hexdigest()[:12],
             notes=self.notes,
+            came_as_ids=self.came_as_ids,
         )
 
     def save(self, prepared: Path) -> None:
@@ -91,21 +105,25 @@ class Words:
         return token_of_word
 
 
-def read(path: Path, request: Request | None = None) -> TokenStreams | None:
+def most_words(request: TextRequest) -> int:
+    return min(MAX_VOCABULARY, request.most_words or MAX_VOCABULARY)
+
+
+def read(path: Path, request: Request | None = None) -> Contents | None:
     """A single file."""
     if not _TEXT_FILE.fullmatch(path.name):
         return None
-    return tokenise(path, [_read_text(Folder(path.parent, []), path.name)], held_out=None, notes=[])
+    return _of_files(path, Folder(path.parent, []), [path.name], request or Request())
 
 
-def read_folder(tree: Folder, request: Request) -> TokenStreams | None:
+def read_folder(tree: Folder, request: Request) -> Contents | None:
     """A folder or an archive with files such as wiki.train.tokens and wiki.valid.tokens."""
     # Beside images, files such as train.txt are lists of those images.
     if any(images.has_image_suffix(name) for name in tree.names):
         return None
     files = sorted(name for name in tree.names if _TEXT_FILE.fullmatch(last_part(name)))
     if len(tree.names) == len(files) == 1 and not tree.path.is_dir():
-        return tokenise(tree.path, [_read_text(tree, files[0])], held_out=None, notes=[])
+        return _of_files(tree.path, tree, files, request)
     # Those at the top are preferred, but an archive usually has its files in a folder.
     named = _files_called(TRAIN_NAMES + HELD_OUT_NAMES, files)
     depth = min((name.count("/") for name in named), default=0)
@@ -119,22 +137,36 @@ def read_folder(tree: Folder, request: Request) -> TokenStreams | None:
             f"{tree.path} needs one train text and a valid or test text, but has "
             f"{', '.join((train_files + held_out_files)[:6])}; or name a single file"
         )
-    return tokenise(
-        tree.path,
-        [_read_text(tree, train_files[0])],
-        [_read_text(tree, held_out_files[0])],
-        notes=[f"{held_out_files[0]} is held out"],
-    )
+    return _of_files(tree.path, tree, [train_files[0], held_out_files[0]], request)
 
 
-def tokenise(
-    path: Path, train: Iterable[str], held_out: Iterable[str] | None, notes: list[str]
+def _of_files(path: Path, tree: Folder, names: list[str], request: Request) -> Contents:
+    """The first file is for training. A second one is held out."""
+    notes = [f"{name} is held out" for name in names[1:]]
+    if request.text.tokenizer is None:
+        train, *held_out = ([_read_text(tree, name)] for name in names)
+        return as_words(path, train, held_out[0] if held_out else None, notes, request.text)
+    for name in names:
+        _check_size(tree, name, tree.place(name).size)
+    tokenizer = tokenized.Tokenizer(request.text)
+    train_ids, *held_out_ids = (_token_ids(tree, name, tokenizer) for name in names)
+    return tokenized.packed(path, tokenizer, train_ids, next(iter(held_out_ids), None), notes)
+
+
+def as_words(
+    path: Path,
+    train: Iterable[str],
+    held_out: Iterable[str] | None,
+    notes: list[str],
+    request: TextRequest,
 ) -> TokenStreams:
     words = Words()
     train_words = words.of_texts(train)
     held_out_words = None if held_out is None else words.of_texts(held_out)
     train_words, test_words, notes = with_held_out(path, train_words, held_out_words, notes)
-    token_of_word = words.tokens(train_words, MAX_VOCABULARY)
+    if request.most_words:
+        notes = [*notes, "the ids are ddlbench's own words"]
+    token_of_word = words.tokens(train_words, most_words(request))
     return TokenStreams(
         train=token_of_word[train_words],
         test=token_of_word[test_words],
@@ -162,20 +194,45 @@ def _files_called(words: tuple[str, ...], files: list[str]) -> list[str]:
 
 
 def _read_text(tree: Folder, name: str) -> str:
-    where = tree.describe(name)
-    too_large = f"{where} is over 1 GiB; use a part of it, or a dataset factory"
-    if tree.place(name).size > MAX_BYTES:
-        raise InputError(too_large)
-    with tree.open(name) as file:
-        stream = gzip.GzipFile(fileobj=file) if name.lower().endswith(".gz") else file
-        try:
-            # The size of a compressed file does not say how much it holds.
-            content = stream.read(MAX_BYTES + 1)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InputError(f"{where} cannot be unpacked ({error}); fetch it again") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(too_large)
+    _check_size(tree, name, tree.place(name).size)
+    with _unpacked(tree, name) as stream:
+        # The size of a compressed file does not say how much it holds.
+        content = stream.read(MAX_BYTES + 1)
+    _check_size(tree, name, len(content))
     text = records.decode(content)
     if "\0" in text:
-        raise InputError(f"{where} is not text; save it as UTF-8")
+        raise _not_text(tree, name)
     return text
+
+
+def _token_ids(tree: Folder, name: str, tokenizer: tokenized.Tokenizer) -> Iterator[Any]:
+    """The file is read once before, so that a fault is reported without the wait for its tokens."""
+    with _unpacked(tree, name) as stream, io.TextIOWrapper(stream, "utf-8-sig") as text:
+        while piece := text.read(tokenized.PIECE_CHARACTERS):
+            _check_size(tree, name, stream.tell())
+            if "\0" in piece:
+                raise _not_text(tree, name)
+    with _unpacked(tree, name) as stream, io.TextIOWrapper(stream, "utf-8-sig") as text:
+        yield from tokenizer.of_text(text)
+
+
+@contextmanager
+def _unpacked(tree: Folder, name: str) -> Iterator[Any]:
+    with tree.open(name) as file:
+        try:
+            yield gzip.GzipFile(fileobj=file) if name.lower().endswith(".gz") else file
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            where = tree.describe(name)
+            raise InputError(f"{where} cannot be unpacked ({error}); fetch it again") from None
+        except UnicodeDecodeError:
+            raise InputError(f"{tree.describe(name)} is not UTF-8; save it as UTF-8") from None
+
+
+def _check_size(tree: Folder, name: str, size: int) -> None:
+    if size > MAX_BYTES:
+        where = tree.describe(name)
+        raise InputError(f"{where} is over 1 GiB; use a part of it, or a dataset factory")
+
+
+def _not_text(tree: Folder, name: str) -> InputError:
+    return InputError(f"{tree.describe(name)} is not text; save it as UTF-8")

@@ -6,6 +6,7 @@
     rows.py        a table as batches of rows, and their cells as numbers or texts
     columnar.py, delimited.py, jsonlines.py    the file formats
     numeric.py, pictures.py, texts.py          the three kinds of input
+    tokenized.py   texts that go through a tokenizer, and pairs of texts
     categories.py, imagepaths.py               one-hot inputs, and the files that rows name
 
 pyarrow is imported only when there is a table to read.

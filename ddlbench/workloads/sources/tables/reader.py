@@ -9,7 +9,7 @@ from ddlbench.workloads.sources import splits
 from ddlbench.workloads.sources.contents import TRAIN_NAMES, Contents, Request
 from ddlbench.workloads.sources.labels import Labels, evident_objective, standard_labels
 from ddlbench.workloads.sources.splits import SplitFiles
-from ddlbench.workloads.sources.tables import format_of, numeric, pictures, texts
+from ddlbench.workloads.sources.tables import format_of, numeric, pictures, texts, tokenized
 from ddlbench.workloads.sources.tables.columnar import ArrowTable, ParquetTable
 from ddlbench.workloads.sources.tables.delimited import DelimitedTable
 from ddlbench.workloads.sources.tables.jsonlines import JsonTable
@@ -52,9 +52,14 @@ def read(tree: Folder, files: SplitFiles, request: Request) -> Contents:
     if not roles.labels and roles.input_kind is Kind.TOKENS:
         return texts.token_streams(train, held_out, roles.inputs[0], notes)
     if not roles.labels:
-        return texts.for_language_modelling(train, held_out, roles.inputs, notes)
+        return texts.for_language_modelling(train, held_out, roles.inputs, notes, request.text)
     if roles.is_language:
         texts.check_size(train + held_out, roles.inputs)
+    if roles.has_target_text:
+        texts.check_size(train + held_out, roles.labels)
+        selection, notes = _select_pairs(train, held_out, roles, notes)
+        (target,) = roles.labels
+        return tokenized.with_their_targets(selection, roles.inputs, target, request.text, notes)
     selection, labels = _select(train, held_out, roles, request.objective, notes)
     if roles.input_kind is Kind.IMAGE:
         return pictures.read(selection, roles.inputs[0], labels, request)
@@ -62,7 +67,8 @@ def read(tree: Folder, files: SplitFiles, request: Request) -> Contents:
         return numeric.read(selection, roles, labels)
     if roles.input_kind is Kind.TOKENS:
         return texts.tokens_with_their_labels(selection, roles.inputs[0], labels)
-    return texts.with_their_labels(selection, roles.inputs, labels)
+    reader = tokenized if request.text.tokenizer else texts
+    return reader.with_their_labels(selection, roles.inputs, labels, request.text)
 
 
 def has_columns(tree: Folder, names: list[str], columns: list[str]) -> bool:
@@ -140,6 +146,24 @@ def _select(
     labels = standard_labels(y[row_splits == TRAIN], y[row_splits == HELD_OUT], objective, where)
     selection = Selection(train + held_out, row_splits)
     return selection, Labels(labels.train, labels.test, notes + labels.notes)
+
+
+def _select_pairs(
+    train: list[Table], held_out: list[Table], roles: Roles, notes: list[str]
+) -> tuple[Selection, list[str]]:
+    """Decide which split each row goes to, where its label is a text."""
+    counts = [
+        sum(len(rows) for table in tables for rows in batches_of(table, roles.labels))
+        for tables in (train, held_out)
+    ]
+    row_splits = np.repeat(np.array([TRAIN, HELD_OUT], np.int8), counts)
+    if not held_out and (stated := _stated_splits(train, roles)) is not None:
+        row_splits = stated
+        notes = [*notes, "its column split says which rows are held out"]
+    elif not held_out:
+        row_splits[splits.draw_held_out(np.zeros(counts[0]), None, train[0].where)] = HELD_OUT
+        notes = [*notes, splits.HELD_OUT_NOTE]
+    return Selection(train + held_out, row_splits), notes
 
 
 def _labels_of(tables: list[Table], roles: Roles, objective: str | None) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ddlbench.core import spelling
 from ddlbench.core.errors import InputError
-from ddlbench.core.options import CAUSAL_LM
+from ddlbench.core.options import CAUSAL_LM, SEQ2SEQ
 from ddlbench.workloads.sources.contents import Request
 from ddlbench.workloads.sources.tables.kinds import (
     NUMERIC,
@@ -26,6 +26,7 @@ _LABEL_NAMES = (
     ("target", "targets", "y", "class"),
     ("category", "sentiment", "outcome", "species", "classindex", "classid", "labelid"),
 )
+_TARGET_NAMES = ("label", "target", "output", "summary", "answer", "response")
 #: A text may have these columns and still be evidently for language modelling.
 _BESIDE_A_TEXT = ("title", "attention_mask", "token_type_ids", "input_ids", "labels")
 #: These columns describe a row, and are not learnt from unless the study names them.
@@ -42,11 +43,15 @@ class Roles:
     labels: list[str]
     #: Of every column.
     kinds: dict[str, Kind]
+    #: Whether the label is a text for the model to write.
+    has_target_text: bool = False
 
     @property
     def input_kind(self) -> Kind:
         """NUMBER for a row of numbers and categories, PROSE for any text, IMAGE or TOKENS."""
         kinds = {self.kinds[name] for name in self.inputs}
+        if self.has_target_text:
+            return Kind.PROSE
         if kinds.intersection(NUMERIC) or (kinds == {Kind.CATEGORY} and len(self.inputs) > 1):
             return Kind.NUMBER
         return Kind.PROSE if kinds.issubset(TEXTUAL) else self.kinds[self.inputs[0]]
@@ -79,6 +84,16 @@ def assign(table: Table, request: Request, held_out: list[Table]) -> Roles:
     if overlap := set(inputs) & set(labels):
         raise InputError(f'columns: "{min(overlap)}" cannot be both the input and the label')
 
+    if request.objective == SEQ2SEQ or (request.text.wants_target_texts and not request.objective):
+        if pair := _source_and_target(table, kinds, inputs, labels):
+            return pair
+        if request.objective:
+            raise InputError(
+                f"{table.where}: seq2seq needs a column of source texts and one of target texts. "
+                f"Its columns are {listed(table.columns)}. Name them, as in "
+                "columns: {input: english, label: german}"
+            )
+
     names_only_a_text = (
         not labels and inputs and Roles(inputs=inputs, labels=[], kinds=kinds).is_language
     )
@@ -98,6 +113,27 @@ def assign(table: Table, request: Request, held_out: list[Table]) -> Roles:
         others = [name for name in _informative(kinds) if name not in (*inputs, *_BESIDE_A_TEXT)]
         if others or request.objective or not roles.is_language:
             raise _unclear(table, "the label")
+    _check(table, roles)
+    return roles
+
+
+def _source_and_target(
+    table: Table, kinds: dict[str, Kind], inputs: list[str], labels: list[str]
+) -> Roles | None:
+    """Of two columns of text that the study does not name, the first is the source."""
+    texts = [name for name in _informative(kinds) if kinds[name] in TEXTUAL]
+    others = [name for name in texts if name not in inputs + labels]
+    # The bookkeeping of other tables has a column of this name too.
+    if len(others) + len(inputs + labels) == 1:
+        others = [it for it in kinds if it.lower() == "source" and it not in inputs] + others
+    if not labels:
+        usual = [name for name in others if spelling.squash(name) in _TARGET_NAMES]
+        is_last_left = len(others) == (1 if inputs else 2)
+        labels = usual or (others[-1:] if is_last_left else [])
+    inputs = inputs or [name for name in others if name not in labels]
+    if not inputs or len(labels) != 1 or any(kinds[it] not in TEXTUAL for it in inputs + labels):
+        return None
+    roles = Roles(inputs=inputs, labels=labels, kinds=kinds, has_target_text=True)
     _check(table, roles)
     return roles
 

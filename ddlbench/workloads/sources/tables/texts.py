@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ddlbench.core.data import Data
+from ddlbench.core.data import Data, Encoding
 from ddlbench.core.errors import InputError
-from ddlbench.workloads.sources import text
+from ddlbench.workloads.catalog import LONGEST_DEFAULT_TEXT
+from ddlbench.workloads.sources import text, tokenized
+from ddlbench.workloads.sources.contents import Contents, TextRequest
 from ddlbench.workloads.sources.labels import Labels, with_labels
 from ddlbench.workloads.sources.tables.rows import Rows, Table
 from ddlbench.workloads.sources.tables.selection import HELD_OUT, TRAIN, Selection, batches_of
 
-#: Unless the study sets `sequence_length`, longer texts are cut to this many words.
-_LONGEST_DEFAULT = 256
 _MASK = "attention_mask"
 
 
@@ -40,6 +40,8 @@ class LabelledTexts:
     vocabulary: int
     #: It says what the ids are.
     note: str
+    encoding: Encoding | None = None
+    came_as_ids: bool = False
 
     def describe(self) -> Data:
         digest = hashlib.sha256()
@@ -49,7 +51,7 @@ class LabelledTexts:
         longest = max(np.diff(texts.edges).max() for texts in (self.train, self.test))
         data = Data(
             kind="texts",
-            shape=[min(int(longest), _LONGEST_DEFAULT)],
+            shape=[min(int(longest), LONGEST_DEFAULT_TEXT)],
             classes=0,
             train=0,
             held_out=0,
@@ -57,6 +59,8 @@ class LabelledTexts:
             recipe="text",
             dtype="int64",
             vocabulary=self.vocabulary,
+            encoding=self.encoding,
+            came_as_ids=self.came_as_ids,
             notes=[*self.labels.notes, f"{self.note}; the longest text has {longest:,}"],
         )
         return with_labels(data, self.labels.train, self.labels.test)
@@ -77,17 +81,28 @@ class LabelledTexts:
 
 
 def for_language_modelling(
-    train: list[Table], held_out: list[Table], columns: list[str], notes: list[str]
-) -> text.TokenStreams:
-    """A cell is a line, or several, of a text file. An empty cell is an empty line."""
+    train: list[Table],
+    held_out: list[Table],
+    columns: list[str],
+    notes: list[str],
+    request: TextRequest,
+) -> Contents:
+    """For a tokenizer, a cell is a document. For words, it is a line, or several, of a file."""
     check_size(train, columns)
     check_size(held_out, columns)
     path = train[0].tree.path / train[0].name
     held_out_lines = _cells(held_out, columns) if held_out else None
-    return text.tokenise(path, _cells(train, columns), held_out_lines, notes)
+    if request.tokenizer is None:
+        return text.as_words(path, _cells(train, columns), held_out_lines, notes, request)
+    tokenizer = tokenized.Tokenizer(request)
+    train_ids = tokenizer.of_documents(_cells(train, columns))
+    held_out_ids = None if held_out_lines is None else tokenizer.of_documents(held_out_lines)
+    return tokenized.packed(path, tokenizer, train_ids, held_out_ids, notes)
 
 
-def with_their_labels(selection: Selection, columns: list[str], labels: Labels) -> LabelledTexts:
+def with_their_labels(
+    selection: Selection, columns: list[str], labels: Labels, request: TextRequest
+) -> LabelledTexts:
     """Several columns, such as a question and an answer, are joined with the end-of-line mark."""
     words = text.Words()
     numbers = {TRAIN: array("i"), HELD_OUT: array("i")}
@@ -103,14 +118,18 @@ def with_their_labels(selection: Selection, columns: list[str], labels: Labels) 
         raise InputError(f'{selection.tables[0].where}: column "{columns[0]}" has no words')
 
     # Every id is one more than a language model's token would be, which leaves 0 for padding.
-    ids = 1 + words.tokens(np.asarray(numbers[TRAIN]), text.MAX_VOCABULARY - 1)
+    ids = 1 + words.tokens(np.asarray(numbers[TRAIN]), text.most_words(request) - 1)
     train, test = (
         _Texts(ids[np.asarray(numbers[split])], np.asarray(edges[split]))
         for split in (TRAIN, HELD_OUT)
     )
     vocabulary = int(ids.max()) + 1
     note = f"words are ids below {vocabulary:,}, in which 0 is padding and 1 an unknown word"
-    return LabelledTexts(train=train, test=test, labels=labels, vocabulary=vocabulary, note=note)
+    # A model that says how many words it has is a Hugging Face model, and takes a mask.
+    encoding = Encoding() if request.most_words else None
+    return LabelledTexts(
+        train=train, test=test, labels=labels, vocabulary=vocabulary, note=note, encoding=encoding
+    )
 
 
 def token_streams(
@@ -128,6 +147,7 @@ def token_streams(
         test=test_ids,
         vocabulary_size=int(max(train_ids.max(), test_ids.max())) + 1,
         notes=notes,
+        came_as_ids=True,
     )
 
 
@@ -135,8 +155,10 @@ def tokens_with_their_labels(selection: Selection, column: str, labels: Labels) 
     texts = _token_ids(selection.tables, column)
     train, test = (texts.part(selection.splits == split) for split in (TRAIN, HELD_OUT))
     vocabulary = int(texts.ids.max()) + 1
-    note = f"its token ids are below {vocabulary:,}, and are padded with 0"
-    return LabelledTexts(train=train, test=test, labels=labels, vocabulary=vocabulary, note=note)
+    note = f"its token ids are below {vocabulary:,}"
+    return LabelledTexts(
+        train=train, test=test, labels=labels, vocabulary=vocabulary, note=note, came_as_ids=True
+    )
 
 
 def _token_ids(tables: list[Table], column: str) -> _Texts:
