@@ -45,6 +45,8 @@ def refusal(config: Config) -> str | None:
             f"nodes of {config.workers_per_node}"
         )
     schedule = config.value_of(PIPELINE_SCHEDULE)
+    if schedule == "zero-bubble" and config.recomputes:
+        return "the zero-bubble schedule would recompute a block once for each of its weights"
     # torch passes the micro-batches through these schedules in rounds of equal size.
     rounds = max(config.passes // stages, 1) if schedule in ("interleaved", "zero-bubble") else 1
     if config.passes % rounds:

@@ -23,6 +23,7 @@ from ddlbench.implementations.mesh_weights import MeshWeights
 from ddlbench.implementations.metered_stage import MeteredStage, StageModule, as_computed, connect
 from ddlbench.implementations.normaliser import Normaliser, scale_gradients
 from ddlbench.implementations.snapshots import Snapshot
+from ddlbench.implementations.split_backward import SplitStage
 from ddlbench.implementations.ties import Tie
 from ddlbench.workloads import blocks, deferred
 from ddlbench.workloads.batches import Batch
@@ -201,11 +202,13 @@ class MeshPipeline(Trainer):
 
     def _schedule(self) -> Any:
         setup, samples = self.setup, self.local_sizes[0]
+        name = setup.config.value_of(PIPELINE_SCHEDULE)
+        stage_class = SplitStage if name == "zero-bubble" else MeteredStage
         stages = []
         for part in self.parts:
             # Without examples, the library would run the part to find its shapes, and BatchNorm
             # would count that pass.
-            stage = MeteredStage(
+            stage = stage_class(
                 part.module,
                 part.number,
                 setup.mesh.stages * setup.mesh.chunks,
@@ -216,7 +219,6 @@ class MeshPipeline(Trainer):
             )
             stage.timed = self.timed
             stages.append(stage)
-        name = setup.config.value_of(PIPELINE_SCHEDULE)
         # The gradients need no scaling, because each loss is its part of the batch's mean.
         options: dict[str, Any] = {"loss_fn": as_computed, "scale_grads": False}
         if name in _SINGLE_SCHEDULES:

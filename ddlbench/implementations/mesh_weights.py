@@ -67,6 +67,8 @@ class MeshWeights:
             placements = getattr(weight, "placements", None)
             if isinstance(weight.grad, DTensor) and weight.grad.placements != placements:
                 weight.grad = weight.grad.redistribute(placements=placements)
+            if weight.grad is not None and not local_gradient(weight).is_contiguous():
+                weight.grad = weight.grad.contiguous()  # The fused step needs the weight's strides.
         for weight in self._on_own_heads:
             dist.all_reduce(local_gradient(weight), group=self.device_mesh.get_group("tensor"))
         return sum(tie.sum_gradients() for tie in self.ties)

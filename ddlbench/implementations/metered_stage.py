@@ -40,10 +40,6 @@ class MeteredStage(PipelineStage):
         with self.timed("backward", bwd_chunk_id):
             return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
 
-    def backward_weight_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        with self.timed("backward", bwd_chunk_id):
-            return super().backward_weight_one_chunk(bwd_chunk_id, *args, **kwargs)
-
     def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
         """torch 2.9 greets a neighbour with an int64 but expects a float32, which Gloo refuses."""
         greetings = super()._get_init_p2p_neighbors_ops()

@@ -31,8 +31,7 @@ class TensorSlices:
         self.mesh = mesh
         self.plan = plans.plan_of(self.model, setup.config.model, mesh.size())
         self._waiting = {self.model.get_submodule(name): name for name in self.plan.styles}
-        for name, attribute in self.plan.counts.items():
-            vars(self.model.get_submodule(name))[attribute] //= mesh.size()
+        self._counts = {self.model.get_submodule(it): name for it, name in self.plan.counts.items()}
         #: By a weight's name, what turns its whole value back into the model's own form.
         self._restorers: dict[str, list[Callable[[Tensor], Tensor]]] = {}
         #: The last input of a column-wise layer, and the DTensor that it was made into.
@@ -40,6 +39,8 @@ class TensorSlices:
 
     def split(self, unit: nn.Module) -> None:
         """Split those of its layers that the plan names. Their weights must have their values."""
+        for module in [it for it in unit.modules() if it in self._counts]:
+            vars(module)[self._counts.pop(module)] //= self.mesh.size()
         slices_of_tied: dict[nn.Parameter, nn.Parameter] = {}
         for layer in [it for it in unit.modules() if it in self._waiting]:
             name = self._waiting.pop(layer)

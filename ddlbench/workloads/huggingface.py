@@ -100,6 +100,7 @@ def _config(source: LibraryModel, data: Data) -> Any:
     )
     # A cache of keys and values serves only generation.
     config.get_text_config().use_cache = False
+    config.architectures = config.architectures or []
     if source.objective not in (CAUSAL_LM, SEQ2SEQ) and data.classes:
         config.num_labels = data.classes
         config.problem_type = None

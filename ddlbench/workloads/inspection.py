@@ -215,7 +215,8 @@ def _rehearse(inspection: Inspection, study: Path | None) -> None:
         evaluation = pooling.cautious_evaluation(inspection.workload)
         is_whole = False
     inspection.workload, inspection.evaluation_refusal, inspection.has_mean_metric = evaluation
-    if not is_whole:
+    # A library's model on prepared data has a loss and a metric that need no rehearsal.
+    if not is_whole and (inspection.model.code or inspection.workload.data.code):
         inspection.notes.append(
             "It was rehearsed only in part, because it is large and its code needs real values."
         )

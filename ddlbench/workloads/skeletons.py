@@ -74,6 +74,9 @@ class OnMeta(TorchFunctionMode):
         given = nested.tensors((args, kwargs))
         if not any(tensor.is_meta for tensor in given):
             return func(*args, **kwargs)
+        if getattr(func, "__name__", "").endswith("grouped_mm") and args[0].dim() < args[1].dim():
+            # Experts use this. On meta it refuses fp32, but one expert has the same shape and FLOPs.
+            return args[0] @ args[1][0]
         if func in (Tensor.cpu, Tensor.cuda):
             return args[0]
         if func is Tensor.to and args[0].is_meta:
@@ -97,7 +100,10 @@ class Guessing(OnMeta):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # The limit ends a loop that waits for a condition to come true.
-        if func is Tensor.__bool__ and args[0].is_meta and self.guesses < _MOST_GUESSES:
+        is_question = func in (Tensor.__bool__, Tensor.__contains__) or (
+            func is Tensor.item and args[0].dtype == torch.bool
+        )
+        if is_question and args[0].is_meta and self.guesses < _MOST_GUESSES:
             self.guesses += 1
             return is_asked_by_assertion()
         return super().__torch_function__(func, types, args, kwargs)
