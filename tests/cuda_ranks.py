@@ -25,11 +25,12 @@ from cuda_stand_in.watch import Watch
 
 from ddlbench.core import records
 from ddlbench.core.errors import Unavailable
-from ddlbench.core.tasks import load_task
+from ddlbench.core.tasks import ModelTask, load_task
 from ddlbench.implementations.base import trainer_class
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.worker import position, ranklogs
 from ddlbench.worker.session import Session
+from ddlbench.workloads.workload import Workload
 
 #: A task takes a few seconds. One that takes this long has deadlocked.
 DEADLOCK_SECONDS = 120
@@ -101,6 +102,9 @@ def main():
     import_everything()
     for line in sys.stdin:
         case = json.loads(line)
+        task = load_task(Path(case["folder"]))
+        if isinstance(task, ModelTask) and task.model.library:
+            Workload(task.model, task.data).skeleton()  # Building it imports much of its library.
         run_case(Path(case["folder"]), Path(case["logs"]), case["patch"])
         answers.write("ended\n")
 

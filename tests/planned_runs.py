@@ -17,7 +17,7 @@ NAMES = [
 _COMMON = {"implementations": NAMES, "workers": 2, "device": "cpu", "repeats": 1}
 
 
-def outcomes(studies, home):
+def outcomes(studies, home, function=ranks.train_as_planned):
     """By "STUDY IMPLEMENTATION": what its run gave, or why planning refused it."""
     refusals, cases = {}, {}
     for study_name, keys in studies.items():
@@ -30,5 +30,5 @@ def outcomes(studies, home):
                 refusals[name] = {"status": "unsupported", "reason": reason}
             else:
                 arguments = {"implementation": implementation, "folder": str(folder / run.path)}
-                cases[name] = ranks.case(ranks.train_as_planned, run.processes, arguments)
+                cases[name] = ranks.case(function, run.processes, arguments)
     return refusals | ranks.run(cases, home)

@@ -28,6 +28,7 @@ from unittest import mock
 import torch
 import toy_trainers
 from torch import nn
+from torch.distributed.tensor.debug import CommDebugMode
 
 from ddlbench.core.config import Config
 from ddlbench.core.data import Data, Model
@@ -136,6 +137,29 @@ def train_as_planned(world, implementation, folder):
     weights.save(training.trainer, folder)
     verdict = verification.verify(setup, study, weight_bytes=0)
     return {"status": status, "weights": str(folder / "weights.pt"), **verdict}
+
+
+def traffic_as_planned(world, implementation, folder):
+    """The collectives of one step of a planned run, and the types of its layers' weights in it."""
+    folder = Path(folder)
+    task, study = load_task(folder), folder.parents[1]
+    setup = runs.setup_of(replace(task, config=replace(task.config, steps=1)), world, study)
+    deferred_weights = sum(weight.is_meta for weight in setup.model.parameters())
+    trainer = trainer_class(implementation)(setup)
+    types = set()
+    for layer in trainer.module.modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_pre_hook(lambda it, _: types.add(str(it.weight.dtype)))
+    with CommDebugMode() as seen:
+        Training(trainer, study, seed=0).run()
+    counts = {str(operation): count for operation, count in seen.get_comm_counts().items()}
+    held = [getattr(it, "_local_tensor", it) for it in trainer.module.parameters()]
+    return {
+        "all_reduces": counts.get("c10d_functional.all_reduce", 0),
+        "types": sorted(types),
+        "stored_types": sorted({str(weight.dtype) for weight in held}),
+        "deferred_weights": deferred_weights,
+    }
 
 
 def keep_outputs(world, implementation, layout, **settings):

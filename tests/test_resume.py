@@ -131,6 +131,9 @@ CASES = [
     case("gpipe", 2, [3, 8], cuts="5", microbatches=2, deferred_batch_norm=True),
     case("gpipe-dist", 2, [6], cuts="5", microbatches=2),
     case("pipedream-flush", 2, [6], cuts="5", microbatches=2),
+    case("mesh", 2, [6], accumulation=2),
+    case("mesh", 4, [4, 7], pipeline_parallel=2, cuts="1", microbatches=2),
+    case("deepspeed", 2, [6], zero_stage=2, offload=True),
     case("pipedream", 3, [1, 4, 7], cuts="3 7"),
     case("pipedream-2bw", 3, [3, 8], layout="2-1", cuts="5"),
 ]

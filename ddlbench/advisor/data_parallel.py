@@ -122,11 +122,17 @@ class FSDPCosts(DataParallelCosts):
     weight_copies = 3
     #: The gradients are copied into the reduce-scatter's buffer, and divided by the workers.
     gradient_copies = 2
+    #: Whether `precision: bf16` halves the weights that are gathered. Gradients stay in fp32.
+    gathers_in_bf16 = True
 
     def buffer_bytes(self) -> float:
         """The root and the largest other unit are whole at the same time, with their gradients."""
-        *blocks, root = self.profile.measured.weights.unit_bytes
+        *blocks, root = self._gathered_bytes()
         return 2 * (root + max(blocks, default=0))
+
+    def _gathered_bytes(self) -> list[float]:
+        share = 0.5 if self.gathers_in_bf16 and self.config.precision == "bf16" else 1
+        return [share * size for size in self.profile.measured.weights.unit_bytes]
 
     def traffic(self) -> dict[str, float]:
         """A pass gathers every unit going forward, and all but the root again going backward.
@@ -135,7 +141,7 @@ class FSDPCosts(DataParallelCosts):
         """
         (layers,) = self.stages
         config, size = self.config, self.gradient_bytes
-        units = self.profile.measured.weights.unit_bytes
+        units = self._gathered_bytes()
         blocks = units[:-1]
         group = range(self.mesh.shards)
         forward_gather = self.transfer("all_gather", sum(units), group, len(units)).seconds
@@ -174,6 +180,7 @@ class ZeROCosts(FSDPCosts):
     unsharded_gradient_copies = 3
     #: Stages 1 and 2 do the same, and then collect and flatten each worker's partition.
     partitioned_gradient_copies = 5
+    gathers_in_bf16 = False
 
     def __init__(
         self, description: Description, profile: Profile, config: Config, mesh: Mesh

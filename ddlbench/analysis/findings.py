@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from ddlbench.analysis import equipment, windows
+from ddlbench.analysis import equipment, statistics, windows
 from ddlbench.analysis.estimates import (
     LATENCIES,
     SCORE,
@@ -15,8 +15,9 @@ from ddlbench.analysis.estimates import (
 )
 from ddlbench.analysis.labels import joined, listed
 from ddlbench.analysis.result_tables import ResultTables
+from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.statistics import Estimate
-from ddlbench.analysis.tables import Cell, Number, Table, Text, with_interval
+from ddlbench.analysis.tables import Cell, Number, Table, Text, figure, percentage, with_interval
 from ddlbench.core.tasks import RunTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
@@ -82,6 +83,7 @@ def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
         "runs": _runs(rate),
         "samples/s": with_interval(rate.estimate),
         "tokens/s": with_interval(estimate(TOKEN_RATE)),
+        **_arithmetic(workload.repeats(rate)),
         "loader cores": equipment.loader_cores(rate),
     }
     for percentile, measure in LATENCIES.items():
@@ -90,6 +92,10 @@ def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
     row["speed-up"] = with_interval(estimate(SPEED_UP))
 
     metric = workload.first_run.metric
+    initial = [run.outcome.get("initial_score") for run in workload.repeats(rate)]
+    if known := [score for score in initial if score is not None]:
+        before = statistics.mean_score(known, metric)
+        row[f"initial {metric}"] = with_interval(before, percent=metric == "accuracy")
     row[f"final {metric}"] = with_interval(estimate(SCORE), percent=metric == "accuracy")
     time = workload.row(rate.configuration, TIME_TO_TARGET)
     has_target = rate.first_run.config.target is not None
@@ -104,6 +110,22 @@ def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
         separator="; ",
     )
     return row
+
+
+def _arithmetic(repeats: Sequence[StoredRun]) -> dict[str, Cell]:
+    """Language models are usually compared by these. MFU is the model FLOPs utilisation."""
+
+    def mean_of(name: Literal["flops_per_second", "share_of_peak"]) -> float | None:
+        values = [value for run in repeats if (value := run.outcome.get(name))]
+        return statistics.geometric_mean(values).value if values else None
+
+    if not any(run.outcome.get("tokens_per_second") for run in repeats):
+        return {}
+    flops, share = mean_of("flops_per_second"), mean_of("share_of_peak")
+    return {
+        "TFLOP/s": figure(flops / 1e12) if flops else None,
+        "MFU": percentage(share) if share else None,
+    }
 
 
 def _runs(rate: EstimateRow) -> Cell:

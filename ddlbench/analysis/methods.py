@@ -77,7 +77,9 @@ def _summary(runs: list[StoredRun]) -> str:
 
 def _settings(workloads: list[ResultTables]) -> list[Text | Table]:
     """A sentence with the settings that all workloads share, and a table of the others."""
-    rows = [_settings_row(workload) for workload in workloads]
+    configs = [workload.first_run.config for workload in workloads]
+    names = setting_names(configs, Role.WORKLOAD)
+    rows = [_settings_row(workload, names) for workload in workloads]
     if not rows:
         return []
     shared = {
@@ -91,14 +93,15 @@ def _settings(workloads: list[ResultTables]) -> list[Text | Table]:
     return parts
 
 
-def _settings_row(workload: ResultTables) -> dict[str, Cell]:
+def _settings_row(workload: ResultTables, names: list[str]) -> dict[str, Cell]:
     run = workload.first_run
     row: dict[str, Cell] = {"workload": workload.label.title}
-    for name in setting_names([run.config], Role.WORKLOAD):
+    for name in names:
         if name not in _UNLISTED_SETTINGS:
             row[_SETTING_WORDS.get(name, name.replace("_", " "))] = setting_of(run.config, name)
     row["tf32"] = equipment.tf32_in_effect(workload)
     row["parameters"] = run.outcome.get("parameters")
+    row["model revision"] = run.outcome.get("model_revision")
     return row
 
 

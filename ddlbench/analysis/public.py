@@ -15,8 +15,9 @@ from ddlbench.analysis.results import COLUMNS, StoredRun
 from ddlbench.core import options, spelling, verdicts
 from ddlbench.core.config import Config, Value, dataset_label
 from ddlbench.core.outcomes import Environment, Outcome, Verdict
-from ddlbench.core.tasks import TrainerTask
+from ddlbench.core.tasks import RunTask, TrainerTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS, all_options
+from ddlbench.workloads.catalog import HUB_PREFIX, TIMM_PREFIX
 
 #: The reason for any other status is Slurm's or a failed rank's, and is left out entirely.
 _STATUSES_WITH_OWN_REASONS = ("unsupported", "diverged")
@@ -24,6 +25,7 @@ _STATUSES_WITH_OWN_REASONS = ("unsupported", "diverged")
 _PLAIN_FIELDS = (
     "status",
     "commit",
+    "model_revision",
     "environment_id",
     "platform_id",
     "data_fingerprint",
@@ -53,7 +55,7 @@ _VERSION = re.compile(r"\d+(\.\d+)*(\.?(a|b|rc|dev|post)\d+)*(\+(cpu|cu\d+|rocm[
 _SWITCH = re.compile(r"-?\d+[kmg]?|true|false|on|off|yes|no", re.IGNORECASE)
 _IDENTIFIES = re.compile("HOST|ADDR|URL|USER|ACCOUNT|ID$")
 #: The study keys whose values may be paths. The last part of each is its name in the report.
-_NAMING_KEYS = ("site", "models", "model", "datasets", "dataset")
+_NAMING_KEYS = ("site", "models", "model", "datasets", "dataset", "tokenizer")
 _HIDDEN_SETTING = "(left out)"
 
 
@@ -62,7 +64,8 @@ def public_runs(runs: Sequence[StoredRun], study_names: Mapping[str, str]) -> li
     nodes = sorted({run.node for run in runs if run.node})
     node_names = {node: f"node {number}" for number, node in enumerate(nodes, 1)}
     # A dataset or model has more of its path in its name if the last part alone is ambiguous.
-    paths = sorted({name for run in runs for name in (run.dataset, run.model) if "/" in name})
+    names = {name for run in runs for name in (run.dataset, run.model)}
+    paths = sorted(name for name in names - set(map(_published_name, runs)) if "/" in name)
     aliases = {path: f"{_last_part(path)} (own {n})" for n, path in enumerate(paths, 1)}
     hidden = sorted({value for run in runs for value in _private_settings(run.config).values()})
     setting_names = {value: f"{_HIDDEN_SETTING} {n}" for n, value in enumerate(hidden, 1)}
@@ -89,6 +92,12 @@ def public_runs(runs: Sequence[StoredRun], study_names: Mapping[str, str]) -> li
             )
         )
     return published
+
+
+def _published_name(run: StoredRun) -> str | None:
+    """The name of a model from the hub or from timm has a slash, but it is no path."""
+    library = run.task.model.library if isinstance(run.task, RunTask) else None
+    return run.model if library and not library.name.startswith("/") else None
 
 
 def public_message(message: str, run: StoredRun) -> str:
@@ -207,6 +216,8 @@ def _public_value(key: str, value: Any) -> Any:
         return _public_keys(value)
     if key == options.EXCLUDE.name:
         return _HIDDEN_SETTING  # Somebody has typed its entries as one text.
+    if key in _NAMING_KEYS and str(value).startswith((HUB_PREFIX, TIMM_PREFIX)):
+        return value
     if key in _NAMING_KEYS:
         name = _last_part(str(value))
         return name if name == value else f"./{name}"

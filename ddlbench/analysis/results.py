@@ -55,6 +55,8 @@ _ADDED_COLUMNS = [
     "loader_cores",
     "transport",
     "asked_tf32",
+    "initial_score",
+    "model_revision",
 ]
 #: The columns that every table of results has. Those of plug-ins' own options follow them.
 COLUMNS = list(dict.fromkeys([*_LEADING_COLUMNS.split(), *FLOAT_COLUMNS, *FIELDS, *_ADDED_COLUMNS]))
@@ -321,7 +323,7 @@ def load_results(*studies: str | Path) -> "pd.DataFrame":
 
     table = rows(*studies)
     frame = pd.DataFrame(table, columns=columns_of(table))
-    return frame.astype(dict.fromkeys(FLOAT_COLUMNS, float))
+    return frame.astype(dict.fromkeys([*FLOAT_COLUMNS, "initial_score"], float))
 
 
 def load_curves(*studies: str | Path) -> "pd.DataFrame":

@@ -7,7 +7,10 @@ Environment = dict[str, str | int | None]
 
 
 class CurvePoint(TypedDict, total=False):
-    """One line of metrics.jsonl. It has the evaluation's fields only if there was one."""
+    """One line of metrics.jsonl. It has the evaluation's fields only if there was one.
+
+    A pretrained model's curve begins with a point at step 0, which has no training loss.
+    """
 
     step: int
     epoch: float
@@ -151,6 +154,8 @@ class Outcome(TypedDict, total=False):
     layout: str
     cuts: list[int]
     parameters: int
+    #: The commit on the hub that a library's model came from.
+    model_revision: str | None
 
     # Speed.
     samples: int
@@ -185,6 +190,8 @@ class Outcome(TypedDict, total=False):
     eval_loss: float | None
     eval_samples: int | None
     score: float | None
+    #: A pretrained model's score before it was trained.
+    initial_score: float | None
     accuracy: float | None
     perplexity: float | None
     seconds_to_target: float | None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ddlbench.core.data import Data, LibraryModel, Model
 from ddlbench.core.errors import InputError, Unsupported
-from ddlbench.core.options import SEQ2SEQ, WORDS
+from ddlbench.core.options import WORDS
 from ddlbench.study.identity import short_names
 from ddlbench.study.names import is_factory
 from ddlbench.study.parameters import Study
@@ -131,7 +131,7 @@ class Subjects:
             tokenizer=tokenizer,
             trusts_code=bool(tokenizer) and study.trust_remote_code,
             most_words=card.vocabulary if card and not tokenizer else None,
-            wants_target_texts=card is not None and card.objectives[0] == SEQ2SEQ,
+            objective=card.objectives[0] if card else None,
         )
 
     def _data(self, choice: Choice, text: TextRequest) -> Data:

@@ -28,7 +28,7 @@ def take(model: nn.Module, gpus: list[torch.device]) -> Snapshot:
         }
     }
     for path, module in model.named_modules():
-        for name, value in (vars(module) | module._buffers).items():
+        for name, value in {**vars(module), **module._buffers}.items():
             if isinstance(value, Tensor) and (name in module._buffers or not value.requires_grad):
                 state[f"{path}/{name}"] = value.detach().clone()
             elif type(value) in (bool, int, float):

@@ -154,6 +154,8 @@ def _prepare(session: Session[TrainerTask], is_for_memory: bool = False) -> tupl
         layout=setup.mesh.name,
         cuts=setup.mesh.cuts,
     )
+    if task.model.library:
+        arrangement["model_revision"] = task.model.library.revision
     return setup, arrangement
 
 

@@ -121,6 +121,7 @@ class Training:
             eval_loss=last.get("eval_loss"),
             eval_samples=last.get("eval_samples"),
             score=last.get("score"),
+            initial_score=self.curve[0].get("score") if self.curve[0]["step"] == 0 else None,
             accuracy=last.get("accuracy"),
             perplexity=last.get("perplexity"),
             seconds_to_target=at_target.get("seconds"),
@@ -157,6 +158,9 @@ class Training:
             yield Batch(batch.inputs, batch.labels, batch.size, lr, until_drain=drain - step)
 
     def _begin(self) -> None:
+        is_fine_tuned = self.setup.workload.model.is_pretrained and not self.is_check
+        if is_fine_tuned and self.held_out and self.updates == 0:
+            self._record(self._starting_point())
         if self.updates >= self.setup.config.warmup_steps:
             self.clock.end_warmup()
         self._start_measuring()
@@ -254,12 +258,20 @@ class Training:
             train_loss=self._take_mean_loss(),
             joules=self._joules(),
         )
-        if self.held_out and math.isfinite(point["train_loss"]):
-            began = time.perf_counter()
-            batches = self._load(self.held_out, self.held_out.per_epoch)
-            point |= evaluate(self.trainer, batches, with_metric=not self.is_check)
-            self.eval_seconds += time.perf_counter() - began
-        return point
+        return point | self._evaluation() if math.isfinite(point["train_loss"]) else point
+
+    def _starting_point(self) -> CurvePoint:
+        """A pretrained model's score before any update. It never counts as reaching the target."""
+        return CurvePoint(step=0, epoch=0, samples=0, seconds=0) | self._evaluation()
+
+    def _evaluation(self) -> CurvePoint:
+        if not self.held_out:
+            return CurvePoint()
+        began = time.perf_counter()
+        batches = self._load(self.held_out, self.held_out.per_epoch)
+        scores = evaluate(self.trainer, batches, with_metric=not self.is_check)
+        self.eval_seconds += time.perf_counter() - began
+        return scores
 
     def _take_mean_loss(self) -> float:
         """The mean loss of the batches since the last drain. The sum then starts again."""
@@ -276,10 +288,13 @@ class Training:
         return sum(by_rank) or None
 
     def _add_to_curve(self, point: CurvePoint) -> None:
-        self.curve.append(point)
+        self._record(point)
         self.has_diverged = not math.isfinite(point["train_loss"] + point.get("eval_loss", 0))
         if self.at_target is None and not self.has_diverged and self._meets_target(point):
             self.at_target = point
+
+    def _record(self, point: CurvePoint) -> None:
+        self.curve.append(point)
         if self.curve_file and self.setup.world.rank == 0:
             with self.curve_file.open("a") as file:
                 file.write(records.dumps(point))

@@ -15,6 +15,7 @@ from ddlbench.core.outcomes import CurvePoint
 
 #: The point that each repeat recorded at one evaluation.
 Evaluation = Sequence[CurvePoint]
+_Axis = Literal["seconds", "samples"]
 _SUBTITLE = "Means of the repeats, with 95% bands. A dotted line is the target."
 
 
@@ -27,10 +28,8 @@ def figures(tables: ResultTables) -> list[Figure]:
     by_samples = []
     for label, repeats in zip(labels, split_runs(runs, "configuration"), strict=True):
         if evaluations := _shared_evaluations(repeats):
-            rows = _score_and_loss(label, repeats, evaluations, _positions(evaluations, "seconds"))
-            samples = _positions(evaluations, "samples")
-            by_time += rows
-            by_samples += [row | {"x": samples} for row in rows]
+            by_time += _score_and_loss(label, repeats, evaluations, "seconds")
+            by_samples += _score_and_loss(label, repeats, evaluations, "samples")
     return [
         *_draw(by_time, "Learning curves against time", "training time (s)"),
         *_draw(by_samples, "Learning curves against samples", "training samples"),
@@ -46,12 +45,12 @@ def _shared_evaluations(repeats: list[StoredRun]) -> list[Evaluation]:
     return [stretch[-1] for stretch in lines.in_stretches(evaluations)]
 
 
-def _positions(evaluations: list[Evaluation], field: Literal["seconds", "samples"]) -> list[float]:
-    return [rounded(mean(point[field] for point in points)) for points in evaluations]
+def _positions(evaluations: list[Evaluation], axis: _Axis) -> list[float]:
+    return [rounded(mean(point[axis] for point in points)) for points in evaluations]
 
 
 def _score_and_loss(
-    label: Label, repeats: list[StoredRun], evaluations: list[Evaluation], xs: list[float]
+    label: Label, repeats: list[StoredRun], evaluations: list[Evaluation], axis: _Axis
 ) -> list[ChartRow]:
     metric = repeats[0].metric
     target = repeats[0].config.target
@@ -61,9 +60,13 @@ def _score_and_loss(
         statistics.mean_score([point["score"] for point in points], metric).times(scale)
         for points in evaluations
     ]
-    losses = [statistics.mean([point["train_loss"] for point in points]) for points in evaluations]
-    score_line = lines.line(label, repeats, xs, scores, heading)
+    score_line = lines.line(label, repeats, _positions(evaluations, axis), scores, heading)
     score_line["target"] = None if target is None else target * scale
+    trained = [points for points in evaluations if points[0]["step"]]
+    if not trained:
+        return [score_line]
+    losses = [statistics.mean([point["train_loss"] for point in points]) for points in trained]
+    xs = _positions(trained, axis)
     return [score_line, lines.line(label, repeats, xs, losses, "training loss")]
 
 

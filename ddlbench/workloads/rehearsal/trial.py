@@ -17,7 +17,8 @@ from ddlbench.workloads.models import device_of
 from ddlbench.workloads.outputs import Watched
 from ddlbench.workloads.workload import Output, Workload
 
-#: Outputs of a model on meta tensors are given random values up to this size.
+#: Outputs of a model on meta tensors are given random values up to this size, so that a user's loss
+#: and metric can be tried. Where there are none, a small share of it is enough.
 _MOST_MADE_UP_BYTES = 2**27
 
 
@@ -86,7 +87,9 @@ class Trial:
         """The output, cut off from the model. Meta tensors get random values, if they are small."""
         if isinstance(output, Watched):
             return output
-        if sum(tensor.nbytes for tensor in nested.tensors(output)) > _MOST_MADE_UP_BYTES:
+        has_users_code = self.workload.model.code or self.workload.data.code
+        most_bytes = _MOST_MADE_UP_BYTES if has_users_code else _MOST_MADE_UP_BYTES // 16
+        if sum(tensor.nbytes for tensor in nested.tensors(output)) > most_bytes:
             return output
 
         def as_leaf(tensor: Tensor) -> Tensor:

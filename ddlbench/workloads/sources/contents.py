@@ -28,8 +28,8 @@ class TextRequest:
     trusts_code: bool = False
     #: The size of the model's vocabulary, which those words have to fit.
     most_words: int | None = None
-    #: Whether the model writes a text for a text. A table's label is then read as one.
-    wants_target_texts: bool = False
+    #: What the model was made for. It decides how a table is read, unless the study does.
+    objective: str | None = None
 
     @property
     def key(self) -> list[object]:
@@ -37,7 +37,7 @@ class TextRequest:
         if self == TextRequest():
             return []
         tokenizer = self.tokenizer and self.tokenizer.fingerprint(with_weights=False)
-        return [tokenizer, self.most_words, self.wants_target_texts]
+        return [tokenizer, self.most_words, self.objective]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -84,7 +84,8 @@ def assign(table: Table, request: Request, held_out: list[Table]) -> Roles:
     if overlap := set(inputs) & set(labels):
         raise InputError(f'columns: "{min(overlap)}" cannot be both the input and the label')
 
-    if request.objective == SEQ2SEQ or (request.text.wants_target_texts and not request.objective):
+    objective = request.objective or request.text.objective
+    if objective == SEQ2SEQ:
         if pair := _source_and_target(table, kinds, inputs, labels):
             return pair
         if request.objective:
@@ -97,7 +98,9 @@ def assign(table: Table, request: Request, held_out: list[Table]) -> Roles:
     names_only_a_text = (
         not labels and inputs and Roles(inputs=inputs, labels=[], kinds=kinds).is_language
     )
-    is_causal = request.objective == CAUSAL_LM or (names_only_a_text and not request.objective)
+    is_causal = request.objective == CAUSAL_LM or (
+        names_only_a_text and objective in (None, CAUSAL_LM)
+    )
     # Even for language modelling the label is looked for, so that it is not taken for the text.
     labels = labels or _evident_labels(table, sample, kinds, inputs, held_out)
     inputs = inputs or _evident_inputs(
