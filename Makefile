@@ -57,13 +57,15 @@ test: setup lint
 quick: setup
 	$(BIN)/pytest -m 'not slow'
 
-bench: $(QUICKSTART) $(call extra,deepspeed lightning)
+bench: $(QUICKSTART) $(call extra,deepspeed lightning transformers peft)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/quickstart.py
 	$(BIN)/python benchmarks/pipeline.py
 	$(BIN)/python benchmarks/partitioner.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/hugging_face.py rate
+	$(BIN)/python benchmarks/hugging_face.py memory
 
 # As root. SET changes study keys, as in SET=data_dir=/my/datasets.
 reference: $(QUICKSTART)

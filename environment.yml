@@ -34,4 +34,4 @@ dependencies:
   - make
   - pip
   - pip:
-      - --editable .[deepspeed,lightning]
+      - --editable .[deepspeed,lightning,transformers,peft,timm]

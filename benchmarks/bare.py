@@ -57,6 +57,29 @@ def hand_written(task: TrainerTask, world: World, channels_last: bool) -> Callab
     return step
 
 
+def hand_written_fsdp(task: TrainerTask, world: World) -> Callable[[], None]:
+    """A step of a Llama as the FSDP2 tutorial has it, with the same tuning."""
+    import transformers
+    from torch.distributed.fsdp import fully_shard
+
+    assert task.model.library is not None
+    config = transformers.AutoConfig.from_pretrained(task.model.library.folder, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for layer in model.model.layers:
+        fully_shard(layer)
+    fully_shard(model)
+    optimizer = torch.optim.AdamW(model.parameters(), task.config.lr, fused=True)
+    size = (task.config.batch_size // world.size, *task.data.shape)
+    ids = torch.randint(config.vocab_size, size, device=world.device)
+
+    def step() -> None:
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 def main(task_folder: Path, turns: int) -> None:
     task = load_task(task_folder)
     assert isinstance(task, TrainerTask)
@@ -66,7 +89,10 @@ def main(task_folder: Path, turns: int) -> None:
     world = placement.join(task, task_folder)
     placement.take_cores(world, task)
     trainer = trainer_class(config.implementation)(runs.setup_of(task, world, study))
-    step = hand_written(task, world, trainer.setup.channels_last)
+    if task.model.library:
+        step = hand_written_fsdp(task, world)
+    else:
+        step = hand_written(task, world, trainer.setup.channels_last)
     gc.freeze()
 
     def bare(_: int) -> float:

@@ -72,7 +72,7 @@ class Case:
 
 
 def plan(folder, **keys):
-    """The tasks of a study on one machine that has eight GPUs, in an order in which they can run."""
+    """The tasks of a study on one machine with eight GPUs, in an order in which they can run."""
     site = write_study(folder.with_suffix(".yaml"), scheduler="local", gpus_per_node=DEVICES)
     common = {"site": str(site), "device": "cuda", "threads": 1, "repeats": 1, "breakdown": False}
     planned = workflow.prepare(Study(**common | keys), folder)

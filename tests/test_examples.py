@@ -9,6 +9,8 @@ from helpers import ROOT, benchmark
 from torch.nn.functional import cross_entropy
 from torch.utils.data import default_collate
 
+from ddlbench import Study
+
 pytestmark = pytest.mark.slow
 
 
@@ -55,7 +57,7 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", [file.parent.name for file in ROOT.glob("examples/*/study.yaml")])
+@pytest.mark.parametrize("name", [file.stem for file in ROOT.glob("examples/*/*.py")])
 def test_an_example(tmp_path, monkeypatch, name):
     monkeypatch.chdir(ROOT / "examples" / name)
     keys = yaml.safe_load((ROOT / "examples" / name / "study.yaml").read_text())
@@ -83,3 +85,12 @@ def test_an_example(tmp_path, monkeypatch, name):
         assert run["score"] == pytest.approx(float(score), rel=1e-4)
         assert run["score"] < 0.3 if name == "regression" else run["score"] > 0.9
         assert run["eval_loss"] == pytest.approx(float(loss), rel=1e-3)
+
+
+def test_the_llama_learns_alike_in_every_layout(tmp_path):
+    keys = Study.load(ROOT / "examples" / "llama" / "study.yaml").given()
+    runs = benchmark(tmp_path, **keys, device="cpu", repeats=1, breakdown=False, cuts=[2])
+    assert [(run["status"], run["verified"]) for run in runs] == [("ok", True)] * 4
+    perplexities = [run["perplexity"] for run in runs]
+    assert perplexities == pytest.approx([perplexities[0]] * 4, rel=1e-3)
+    assert perplexities[0] < 512 / 4

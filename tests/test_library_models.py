@@ -364,6 +364,6 @@ def test_a_whole_study_starts_from_the_perplexity_that_transformers_computes(sub
         assert row["initial_score"] == pytest.approx(expected, rel=1e-5)
         assert row["perplexity"] < 0.7 * expected
         assert row["tokens_per_second"] == pytest.approx(8 * row["samples_per_second"])
-    assert list(load_curves(tmp_path)["step"])[0] == 0
+    assert load_curves(tmp_path)["step"].min() == 0
     table = Analysis(tmp_path).figures()[1]
     assert {"tokens/s", "TFLOP/s", "initial perplexity", "final perplexity"} <= set(table.rows[0])

@@ -80,7 +80,7 @@ def test_a_text_reads_the_same_however_it_was_saved(folders, tmp_path):
         ids = stream_of(tmp_path / name, folders["gpt2"], tmp_path)
         assert ids == own(folders["gpt2"])(TEXT).input_ids
     (tmp_path / "wide.txt").write_bytes(TEXT.encode("utf-16"))
-    with pytest.raises(InputError, match="wide.txt is not UTF-8"):
+    with pytest.raises(InputError, match=r"wide.txt is not UTF-8"):
         stream_of(tmp_path / "wide.txt", folders["gpt2"], tmp_path)
 
 
@@ -181,7 +181,7 @@ def test_a_pretrained_model_is_never_given_word_ids_unasked(folders, tmp_path):
             return transformers.AutoModelForCausalLM.from_pretrained({bare!r})
     """
     (tmp_path / "net.py").write_text(textwrap.dedent(factory))
-    with pytest.raises(InputError, match="loads the pretrained .* set tokenizer"):
+    with pytest.raises(InputError, match=r"loads the pretrained .* set tokenizer"):
         only_run(None, models=f"{tmp_path}/net.py:model", **keys)
     for model in (bare, f"{tmp_path}/net.py:model", "gpt-tiny"):
         run = only_run(None, models=model, tokenizer=folders["llama"], **keys)

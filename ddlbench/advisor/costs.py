@@ -139,7 +139,16 @@ class CostModel:
     def _layers_of_stage(self, stage: int) -> LayerTable:
         parts = self.config.passes * self.mesh.replicas[stage]
         layers = self._layers_at(math.ceil(self.config.global_batch / parts))
-        return layers.part(self.mesh.layers(stage, self.profile.layer_count))
+        held = layers.part(self.mesh.layers(stage, self.profile.layer_count))
+        if stage > 0 or not (tied_bytes := self.profile.measured.weights.tied_bytes):
+            return held
+        # Each layer that uses a tied weight has counted it, but the first stage holds it once.
+        repeated = np.array(tied_bytes[: len(held)])
+        return replace(
+            held,
+            parameter_bytes=held.parameter_bytes - repeated,
+            trained_bytes=np.maximum(held.trained_bytes - repeated, 0),
+        )
 
     def _layers_at(self, batch_size: int) -> LayerTable:
         """All the layers, with only the tuning that this implementation can use."""

@@ -90,6 +90,9 @@ class WeightSizes:
     unit_bytes: list[int]
     #: Whether the model has blocks of layers, which recomputation needs.
     has_blocks: bool
+    #: For each layer, the bytes of the tied weights that an earlier layer has too. It is empty if
+    #: there are none.
+    tied_bytes: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,7 +185,7 @@ def read_measurements(task_folder: Path) -> Measurements | None:
             **{member.name: steps_by_size(member.name) for member in fields(WholeSteps)}
         )
         weights = WeightSizes(
-            **{member.name: record[member.name] for member in fields(WeightSizes)}
+            **{it.name: record[it.name] for it in fields(WeightSizes) if it.name in record}
         )
         links = {
             kind: {operation: OperationCost(**cost) for operation, cost in costs.items()}

@@ -7,6 +7,7 @@ import numpy as np
 
 from ddlbench.advisor.costs import GRADIENT_TRAFFIC, READING, CostModel, StepTime
 from ddlbench.advisor.profile import Transfer, spans_nodes
+from ddlbench.core.errors import Unsupported
 
 UNEVEN_STAGES = "uneven stages"
 BUBBLE = "filling and draining"
@@ -50,15 +51,16 @@ class PipelineCosts(CostModel):
 
         averaging = [self._averaging_seconds(stage) for stage in range(self.mesh.stages)]
         times = replace(times, update=times.update + averaging)
-        step.grow_to(GRADIENT_TRAFFIC, self.schedule_seconds(times))
+        step.grow_to(GRADIENT_TRAFFIC, self.schedule_seconds(times) + self._tying_seconds())
 
         times = self._with_activation_traffic(times)
-        step.grow_to(ACTIVATION_TRAFFIC, self.schedule_seconds(times))
+        step.grow_to(ACTIVATION_TRAFFIC, self.schedule_seconds(times) + self._tying_seconds())
 
         # Only the first stage reads the inputs.
         update = times.update.copy()
         update[0] += reading_seconds
-        step.grow_to(READING, self.schedule_seconds(replace(times, update=update)))
+        times = replace(times, update=update)
+        step.grow_to(READING, self.schedule_seconds(times) + self._tying_seconds())
 
         for cause, seconds in self.overheads().items():
             step.add(cause, seconds)
@@ -88,6 +90,17 @@ class PipelineCosts(CostModel):
         size = self.stages[stage].trained_bytes.sum()
         sending = self.transfer("all_reduce", size, self.mesh.ranks(stage))
         return sending.seconds + self.profile.copy_seconds(self.gradient_copies * size)
+
+    def _tying_seconds(self) -> float:
+        """The time for the first stage and the later ones to add up their tied gradients."""
+        weights = self.profile.measured.weights
+        later = slice(len(self.stages[0]), None)
+        size = sum(map(min, weights.tied_bytes[later], weights.trained_bytes[later]))
+        if not size:
+            return 0
+        if not self.description.rule.can_part_tied_weights:
+            raise Unsupported("its stages cannot share the model's tied weights")
+        return self.transfer("all_reduce", size).seconds
 
     def _with_activation_traffic(self, times: StageTimes) -> StageTimes:
         """A stage loses CPU time to the cuts on both its sides, half of it in each pass."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -110,15 +110,27 @@ class Ranking:
     profile: Profile
 
 
-def rank(runs: Sequence[StudiedRun], profile: Profile, question: Question) -> Ranking:
-    """Rank the ways to run one workload. `runs` are all of its runs, in any state."""
-    search = _Search(runs, profile.with_bandwidth(question.bandwidth), question)
+def rank(
+    runs: Sequence[StudiedRun], profiles: Mapping[bool, Profile], question: Question
+) -> Ranking:
+    """Rank the ways to run one workload. `runs` are all of its runs, in any state.
+
+    Each cutter has layers of its own, so `profiles` is by `Model.is_cut_by_blocks`.
+    """
+    searches = {
+        by_blocks: _Search(runs, profile.with_bandwidth(question.bandwidth), question)
+        for by_blocks, profile in profiles.items()
+    }
+    search = next(iter(searches.values()))
     choices: list[Choice] = []
     unpredicted = []
     for variant, variant_runs in _variants(runs):
         for workers in _sizes(variant, variant_runs, question):
             try:
-                choices += search.choices(variant, variant_runs, workers)
+                own_search = searches.get(variant_runs[0].task.model.is_cut_by_blocks)
+                if own_search is None:
+                    raise Unsupported("the model has no profile of the layers that it would use")
+                choices += own_search.choices(variant, variant_runs, workers)
             except Unsupported as error:
                 unpredicted.append(Unpredicted(variant=variant, workers=workers, reason=str(error)))
     return Ranking(

@@ -149,10 +149,14 @@ def _advice(title: str, runs: list[StoredRun], question: Question) -> Advice:
     advice = Advice(title=title, runs=runs, question=question)
     if runs[0].config.compile:
         return replace(advice, reason="compiled models are not predicted")
-    profile = Profile.load(_profile_folder(runs[0]))
-    if profile is None:
+    first_by_cutter: dict[bool, StoredRun] = {}
+    for run in runs:
+        first_by_cutter.setdefault(_task_of(run).model.is_cut_by_blocks, run)
+    loaded = {cutter: Profile.load(_profile_folder(run)) for cutter, run in first_by_cutter.items()}
+    profiles = {cutter: profile for cutter, profile in loaded.items() if profile}
+    if not profiles:
         return replace(advice, reason=_why_there_is_no_profile(runs))
-    return replace(advice, ranking=rank([_studied(run) for run in runs], profile, question))
+    return replace(advice, ranking=rank([_studied(run) for run in runs], profiles, question))
 
 
 def _task_of(run: StoredRun) -> RunTask:

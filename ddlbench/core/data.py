@@ -86,6 +86,8 @@ class LibraryModel:
     revision: str | None
     fingerprint: str
     pretrained: bool
+    #: The files of the folder that it is made from. Those of its weights come last.
+    files: list[str]
     #: Whether the published weights are in the folder. A plan that is only shown fetches none.
     has_weight_files: bool
     #: It decides which head the model gets.

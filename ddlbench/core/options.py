@@ -172,7 +172,8 @@ PHASE = _declare(
 IMPLEMENTATIONS = _declare(
     "implementations",
     text,
-    "The ways of parallelising to compare, or `all`. `pytorch` always has one worker.",
+    "The ways of parallelising to compare, or `all`, which leaves out `mesh`. `pytorch` always "
+    "has one worker.",
     "pytorch",
     role=Role.SUBJECT,
     phases=ALL_PHASES,

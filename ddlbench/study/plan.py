@@ -357,7 +357,8 @@ def _uses_profile(plan: Plan, task: TrainerTask, is_predicted: bool) -> bool:
     if not (planners.needs_cuts(config) or (is_predicted and not config.compile)):
         return False
     # Advice is also given on sizes that the site cannot run, and on models that cannot be cut.
-    if plan.purpose is Purpose.ADVISE:
+    by_blocks = task.model.is_cut_by_blocks
+    if plan.purpose is Purpose.ADVISE and by_blocks == inspection.model.is_cut_by_blocks:
         return True
-    layers = inspection.cutters.layers(task.model.is_cut_by_blocks)
-    return config.id not in plan.unsupported and not isinstance(layers, str)
+    can_run = plan.purpose is Purpose.ADVISE or config.id not in plan.unsupported
+    return can_run and not isinstance(inspection.cutters.layers(by_blocks), str)

@@ -14,6 +14,7 @@ from ddlbench.workloads import channels, usercode
 from ddlbench.workloads.catalog import (
     BUILT_IN_MODELS,
     DATASETS,
+    HUB_PREFIX,
     LANGUAGE_MODELS,
     SEQUENCE_LENGTH,
     TIMM_PREFIX,
@@ -80,6 +81,11 @@ class Subjects:
             model_cards.require("peft", "lora")
         model = replace(self.models[choice.model], lora=choice.lora or None)
         card = self._card(choice.model, wants_weights=choice.pretrained is not False)
+        if card is None and choice.pretrained:
+            raise InputError(
+                f"pretrained: {model.name} has no published weights here; that key is for models "
+                f"that are named {HUB_PREFIX}NAME or {TIMM_PREFIX}NAME, or by their folder"
+            )
         if card is None:
             data = channels.arranged_for(model, self._data(choice, self._text_request(None)))
             return Subject(model, at_length(data, choice.sequence_length, SEQUENCE_LENGTH))
@@ -176,6 +182,7 @@ def _library_model(
         revision=repository.revision if repository else None,
         fingerprint=repository.fingerprint(is_pretrained) if repository else card.name,
         pretrained=is_pretrained,
+        files=repository.files(is_pretrained) if repository else [],
         has_weight_files=bool(
             is_pretrained and repository and repository.has(repository.weight_files)
         ),

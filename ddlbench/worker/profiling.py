@@ -205,7 +205,13 @@ class _ProfiledModel:
         units = blocks.shards(self.skeleton, self.task.model.traits.open_blocks)
         block_bytes = [_parameter_bytes(unit) for unit in units]
         root_bytes = _parameter_bytes(self.skeleton) - sum(block_bytes)
+        seen: set[nn.Parameter] = set()
+        tied_bytes = []
+        for _, layer in self.named_layers:
+            tied_bytes.append(sum(it.nbytes for it in seen.intersection(layer.parameters())))
+            seen.update(layer.parameters())
         return WeightSizes(
+            tied_bytes=tied_bytes if any(tied_bytes) else [],
             trained_tensors=sum(len(trained) for trained in trained_by_layer),
             trained_bytes=[
                 sum(tensor.nbytes for tensor in trained) for trained in trained_by_layer

@@ -110,6 +110,7 @@ def setup_of(task: TrainerTask, world: World, study: Path) -> Setup:
     """Build and tune the task's model, and gather everything else that its trainer needs."""
     mesh = _mesh_of(task, study)
     workload = Workload(task.model, task.data)
+    models.check_files(task.model)
     model = model_for(task.config, workload, task.seed)
     planned = task.model.architecture
     if planned and planned != models.architecture(model):

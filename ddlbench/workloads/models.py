@@ -13,6 +13,7 @@ from ddlbench.core.data import Data, LibraryModel, Model
 from ddlbench.core.errors import InputError, Unavailable, Unsupported, one_line
 from ddlbench.core.records import digest
 from ddlbench.workloads import catalog, language, usercode, vision
+from ddlbench.workloads.observation import digest_of_files
 from ddlbench.workloads.outputs import logits
 from ddlbench.workloads.userdata import seed_everything
 
@@ -56,6 +57,20 @@ def load(model: Model) -> None:
                 raise Unavailable(f"{package} is not installed there ({one_line(error)})") from None
 
 
+def check_files(model: Model) -> None:
+    """A job may start long after it was planned, and on a node that sees other files."""
+    source = model.library
+    if source is None or source.folder is None:
+        return
+    if missing := [name for name in source.files if not Path(source.folder, name).is_file()]:
+        raise InputError(
+            f"{source.folder} has no {missing[0]} here; keep models, and HF_HOME, on a file system "
+            "that the compute nodes share"
+        )
+    if not source.revision and digest_of_files(source.folder, source.files) != source.fingerprint:
+        raise InputError(f"{source.folder} has changed since planning; run the study again")
+
+
 def architecture(module: nn.Module) -> str:
     """A digest of what was built: its modules' classes, and its weights' names and shapes."""
     classes = [[name, type(part).__name__] for name, part in module.named_modules()]
@@ -75,11 +90,6 @@ def torchvision_names() -> list[str]:
 
 def _from_library(source: LibraryModel, data: Data, seed: int) -> nn.Module:
     is_skeleton = torch.get_default_device().type == "meta"
-    if source.folder and not Path(source.folder).is_dir():
-        raise InputError(
-            f"the files of {source.name} are not in {source.folder} here; keep models, and "
-            "HF_HOME, on a file system that the compute nodes share"
-        )
     if source.library == "timm":
         return _from_timm(source, data, is_skeleton)
 
@@ -99,7 +109,7 @@ def _from_timm(source: LibraryModel, data: Data, is_skeleton: bool) -> nn.Module
     options = {"num_classes": data.classes, "in_chans": data.input_shape[0]}
     if is_skeleton or not source.has_weight_files:
         return timm.create_model(source.name, **options)
-    weights = {"file": f"{source.folder}/model.safetensors"}
+    weights = {"file": f"{source.folder}/{source.files[-1]}"}
     return timm.create_model(source.name, True, pretrained_cfg_overlay=weights, **options)
 
 

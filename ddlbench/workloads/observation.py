@@ -176,6 +176,10 @@ def digest_of(name: str) -> str | None:
     return sampled.hexdigest()[:12]
 
 
+def digest_of_files(folder: str, names: Iterable[str]) -> str:
+    return digest([[name, digest_of(f"{folder}/{name}")] for name in names])
+
+
 def file_of(module_name: str) -> str | None:
     # Asking a lazy module for an attribute could make it import something.
     file = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")

@@ -75,7 +75,7 @@ class OnMeta(TorchFunctionMode):
         if not any(tensor.is_meta for tensor in given):
             return func(*args, **kwargs)
         if getattr(func, "__name__", "").endswith("grouped_mm") and args[0].dim() < args[1].dim():
-            # Experts use this. On meta it refuses fp32, but one expert has the same shape and FLOPs.
+            # Experts use this. On meta it refuses fp32, and one expert gives the same FLOPs.
             return args[0] @ args[1][0]
         if func in (Tensor.cpu, Tensor.cuda):
             return args[0]

@@ -14,7 +14,7 @@ from pathlib import Path
 from ddlbench.core import records
 from ddlbench.core.errors import InputError, one_line
 from ddlbench.workloads.catalog import HUB_PREFIX
-from ddlbench.workloads.observation import digest_of
+from ddlbench.workloads.observation import digest_of_files
 
 #: Settings and vocabularies. Files in subfolders are other formats of the same model.
 _SMALL_FILE = re.compile(r"[^/]*\.(json|txt|model|spm|tiktoken|codes)")
@@ -45,8 +45,10 @@ class Repository:
     def fingerprint(self, with_weights: bool) -> str:
         if self.revision:
             return records.digest([self.name, self.revision, with_weights])
-        names = [*self.small_files, *(self.weight_files if with_weights else [])]
-        return records.digest([[name, digest_of(f"{self.folder}/{name}")] for name in names])
+        return digest_of_files(self.folder, self.files(with_weights))
+
+    def files(self, with_weights: bool) -> list[str]:
+        return [*self.small_files, *(self.weight_files if with_weights else [])]
 
     def has(self, names: Iterable[str]) -> bool:
         return all(Path(self.folder, name).is_file() for name in names)

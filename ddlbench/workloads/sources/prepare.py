@@ -43,8 +43,8 @@ def prepare(
         objective=objective,
         text=text or TextRequest(),
     )
-    if entry == "tokens":
-        objective = None  # Random tokens can be given any kind of label.
+    if entry == "tokens" and request.text.objective:
+        objective = None  # For a library's model, random tokens can be given any kind of label.
     if request.as_published:
         _check_objective(entry, request.as_published, objective)
     try:
