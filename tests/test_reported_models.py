@@ -18,13 +18,13 @@ PIPELINES = ["gpipe", "gpipe-dist", "pipedream", "pipedream-2bw", "pipedream-flu
 REFUSALS = {
     "Siamese": {},
     "MovingAverage": {},
-    "KeptPenalty": dict.fromkeys(PIPELINES, "self.penalty"),
+    "KeptPenalty": {"gpipe": "self.penalty"},
     "WeightNorm": {},
-    "ComplexWeights": dict.fromkeys(["fsdp", "deepspeed", "horovod"], "middle.weight"),
+    "ComplexWeights": dict.fromkeys(["fsdp", "mesh", "deepspeed", "horovod"], "middle.weight"),
     "OddBuffers": {},
     "Forces": dict.fromkeys([*PIPELINES, "deepspeed"], "gradient"),
     "Reentrant": dict.fromkeys(PIPELINES, "reported_models.py:"),
-    "Sparse": dict.fromkeys(["fsdp", "deepspeed"], "sparse=False"),
+    "Sparse": dict.fromkeys(["fsdp", "mesh", "deepspeed"], "sparse=False"),
     "ChangedView": {},
 }
 #: These two pass each batch through the model whole.

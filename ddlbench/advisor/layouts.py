@@ -146,7 +146,8 @@ def _layouts(config: Config) -> list[str | None]:
 def _with_microbatches(config: Config) -> list[Config]:
     """The default number comes first, so that the cuts are chosen for it."""
     description = description_of(config)
-    if MICROBATCHES.name not in description.option_names:
+    has_no_pipeline = description.is_pipeline and not config.layout  # `mesh` may have none.
+    if MICROBATCHES.name not in description.option_names or has_no_pipeline:
         return [config]
     replicas = config.replicas or [1] * config.workers
     stages = len(replicas)

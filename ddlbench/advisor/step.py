@@ -9,7 +9,7 @@ from ddlbench.advisor.profile import Profile
 from ddlbench.core.config import Config, usual_backend
 from ddlbench.core.errors import Unsupported, one_line
 from ddlbench.core.mesh import Mesh
-from ddlbench.core.options import OFFLOAD, TRAINING
+from ddlbench.core.options import OFFLOAD, PIPELINE_PARALLEL, TENSOR_PARALLEL, TRAINING
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS, Description
 
 #: A cause is said to limit a step only if it takes at least this share of it.
@@ -78,6 +78,8 @@ def _refusal(description: Description, profile: Profile, config: Config) -> str 
         return "only training without compile is predicted"
     if config.recomputes and not config.layout and not profile.measured.weights.has_blocks:
         return "the model has no blocks of layers to recompute"
+    if max(config.value_of(TENSOR_PARALLEL) or 1, config.value_of(PIPELINE_PARALLEL) or 1) > 1:
+        return "tensor_parallel and pipeline_parallel are measured, but not predicted"
     if config.value_of(OFFLOAD):
         return "the time of an update on the host is not predicted"
     if config.backend not in (None, usual_backend(config.device)):

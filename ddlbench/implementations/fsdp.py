@@ -26,9 +26,11 @@ class FSDP(Distributed):
         return self.module
 
     def states(self) -> dict[int, State]:
-        return self.states_to_save(is_wanted=True)
+        return {0: sharding.gathered(self.module.state_dict())}
 
     def states_to_save(self, is_wanted: bool) -> dict[int, State]:
+        if type(self).states is not FSDP.states:
+            return self.states()  # A subclass has more to gather.
         return {0: sharding.gathered(self.module.state_dict(), is_wanted)}
 
     def snapshot(self) -> Snapshot:
