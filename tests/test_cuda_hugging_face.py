@@ -34,13 +34,8 @@ STUDIES = {
 }
 #: transformers looks at a batch's mask and its padding, as it does for its own users.
 MODELS_OWN_WAITS = ("masking_utils.py:", "modeling_utils.py:warn_if_padding")
-#: torch's split embedding masks the other slices' tokens in a hook, for which the watch names the
-#: caller. DeepSpeed's update on the host has to wait for the gradients.
-OWN_WAITS = {
-    "cube": ("block_layers.py:handle",),
-    "tied-cube": ("block_layers.py:handle",),
-    "offload": ("stage3.py:",),
-}
+#: DeepSpeed's update on the host has to wait for the gradients.
+OWN_WAITS = {"offload": ("stage3.py:",)}
 RUNS = [
     (study, name)
     for study, (_, _, names) in STUDIES.items()

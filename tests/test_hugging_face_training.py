@@ -42,6 +42,7 @@ STUDIES = {
     "llama-slices": ("llama", MESH | {"tensor_parallel": 2}),
     "llama-slices-lora": ("llama", MESH | {"tensor_parallel": 2, "lora": 2, "accumulation": 2}),
     "llama-slices-shards": ("llama", MESH | {"workers": 4, "tensor_parallel": 2}),
+    "gemma2-slices": ("gemma2", MESH | {"tensor_parallel": 2}),
     "gpt2-slices": ("gpt2", MESH | {"tensor_parallel": 2}),
     "qwen3-slices": ("qwen3", MESH | {"workers": 4, "tensor_parallel": 2, "sharding": "none"}),
     "t5-interleaved": (

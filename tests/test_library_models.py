@@ -21,7 +21,7 @@ from ddlbench import Study, load_curves
 from ddlbench.analysis.sections import Analysis
 from ddlbench.app import model_summary, workflow
 from ddlbench.core.errors import InputError
-from ddlbench.workloads import blocks, deferred
+from ddlbench.workloads import blocks, deferred, models
 from ddlbench.workloads.workload import Workload
 
 pytestmark = pytest.mark.slow
@@ -164,6 +164,21 @@ def test_a_models_own_code_runs_only_if_the_study_asks(subjects, tmp_path, monke
         assert type(built(only_run(**keys, trust_remote_code=True))).__name__ == "OwnModel"
 
 
+def test_a_job_refuses_a_folder_that_has_changed_since_planning(subjects, tmp_path):
+    folder = tiny_models.save(tmp_path / "llama", "llama")
+    run = only_run(**subjects["llama"] | {"models": folder})
+    models.check_files(run.model)
+    tiny_models.save(folder, "llama", initializer_range=0.5)
+    with pytest.raises(InputError, match="has changed since planning"):
+        models.check_files(run.model)
+    assert only_run(**subjects["llama"] | {"models": folder}).config.id != run.config.id
+
+
+def test_a_built_in_model_is_not_taken_for_a_pretrained_one():
+    with pytest.raises(InputError, match="resnet18 has no published weights here"):
+        planned(models="resnet18", datasets="imagenet", synthetic=True, pretrained=True)
+
+
 # Building.
 
 
@@ -230,7 +245,11 @@ def test_the_flops_count_attention(subjects):
     projections = 2 * width * width + 2 * width * width // 2 + 3 * width * hidden
     attention = 2 * length * width
     by_hand = 2 * length * (2 * (projections + attention) + width * tokens)
-    assert only_run(**subjects["llama"]).model.flops == by_hand
+    plan = planned(**subjects["llama"])
+    (inspection,) = plan.inspections.values()
+    assert plan.runs[0].model.flops == by_hand
+    # Each layer of the summary computes the table of positions again.
+    assert sum(layer.flops for layer in inspection.summary()) == pytest.approx(by_hand, rel=0.005)
 
 
 def test_a_model_of_seven_billion_weights_is_planned_without_them(tmp_path):
@@ -295,6 +314,29 @@ def test_recipes_suit_fine_tuning(subjects):
 def test_what_cannot_work_is_unsupported(subjects, model, data, keys, reason):
     keys = subjects[data] | {"models": subjects[model]["models"]} | keys
     assert reason in refusal(**keys, implementations="mesh", workers=4)
+
+
+def test_a_plan_that_the_model_cannot_follow_is_refused(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 64}
+    transformers.CohereConfig(**sizes, num_attention_heads=4, use_qk_norm=True).save_pretrained(
+        tmp_path
+    )
+    keys = {"implementations": "mesh", "workers": 2, "tensor_parallel": 2}
+    assert "split as its tp_plan says" in refusal(models=str(tmp_path), datasets="tokens", **keys)
+
+
+def test_roberta_has_two_positions_fewer_than_its_table(tmp_path):
+    sizes = {"hidden_size": 12, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 64}
+    transformers.RobertaConfig(**sizes, max_position_embeddings=20).save_pretrained(tmp_path)
+    assert only_run(models=str(tmp_path), datasets="tokens").data.shape == [18]
+    assert "up to 18 tokens" in refusal(models=str(tmp_path), datasets="tokens", sequence_length=19)
+
+
+def test_a_configuration_that_disagrees_with_its_weights_is_an_error(subjects, tmp_path):
+    folder = tiny_models.save(tmp_path, "llama")
+    tiny_models.save(tmp_path, "llama", weights=False, intermediate_size=48)
+    with pytest.raises(InputError, match="another shape than its weights have"):
+        planned(**subjects["llama"] | {"models": folder})
 
 
 def test_random_tokens_take_the_form_and_the_vocabulary_of_each_model(subjects):

@@ -173,6 +173,19 @@ def test_every_built_in_that_trains_is_predicted_and_sends_nothing_on_one_worker
             assert step(profile, name, 1, layout=layout).seconds == 4, name
 
 
+def test_a_tied_weight_counts_once_and_costs_a_pipeline_an_all_reduce(profile_of):
+    tied = profile_of([layer(weights=8 * MIB)] * 2, tied_bytes=[0, 8 * MIB])
+    once = profile_of([layer(weights=8 * MIB), layer()])
+    assert step(tied, "allreduce", 2) == step(once, "allreduce", 2)
+
+    apart = profile_of([layer(weights=8 * MIB)] * 2)
+    flush = [step(it, "pipedream-flush", 2, cuts=[1], microbatches=2) for it in (tied, apart)]
+    all_reduce = tied.transfer("all_reduce", 8 * MIB, range(2), replace(made_up.BASE, workers=2))
+    assert flush[0].seconds - flush[1].seconds == pytest.approx(all_reduce.seconds)
+    with pytest.raises(Unsupported, match="tied weights"):
+        step(tied, "pipedream", 2, cuts=[1])
+
+
 # Data parallelism.
 
 

@@ -183,6 +183,9 @@ def test_a_pretrained_model_is_never_given_word_ids_unasked(folders, tmp_path):
     (tmp_path / "net.py").write_text(textwrap.dedent(factory))
     with pytest.raises(InputError, match=r"loads the pretrained .* set tokenizer"):
         only_run(None, models=f"{tmp_path}/net.py:model", **keys)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match="set tokenizer"):
+        patch.setattr("ddlbench.workloads.skeletons.MOST_REAL_BYTES", 1)
+        only_run(None, models=f"{tmp_path}/net.py:model", **keys)
     for model in (bare, f"{tmp_path}/net.py:model", "gpt-tiny"):
         run = only_run(None, models=model, tokenizer=folders["llama"], **keys)
         assert run.data.classes == len(own(folders["llama"])) and not run.data.has_word_ids

@@ -37,6 +37,7 @@ _DECODER = {**_TEXT, **_LAYERS, "num_attention_heads": 4, "num_key_value_heads":
 #: By name: the class that is saved, and its configuration.
 MODELS = {
     "llama": ("LlamaForCausalLM", {**_DECODER, "tie_word_embeddings": True}),
+    "gemma2": ("Gemma2ForCausalLM", {**_DECODER, "head_dim": 4}),
     "qwen3": ("Qwen3ForCausalLM", {**_DECODER, "head_dim": 4}),
     "gpt2": (
         "GPT2LMHeadModel",
@@ -116,6 +117,7 @@ def write_all(folder):
     labels = [("cat" in text) + ("dog" in text) for text in texts]
     data = {
         "llama": plain_text,
+        "gemma2": plain_text,
         "qwen3": plain_text,
         "gpt2": plain_text,
         "bert": {"datasets": write_table(folder / "reviews.csv", text=texts, label=labels)},

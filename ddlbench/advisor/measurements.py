@@ -163,6 +163,8 @@ def write_measurements(task_folder: Path, measured: Measurements) -> None:
     # The file is flat: it has the fields of these two groups at its top level.
     record.update(record.pop("steps"))
     record.update(record.pop("weights"))
+    if not record["tied_bytes"]:
+        del record["tied_bytes"]
     records.write(task_folder / "costs.json", record)
 
 

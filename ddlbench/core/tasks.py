@@ -14,7 +14,7 @@ from typing import Any, ClassVar, TypeVar
 from ddlbench.core import records, replacement, specs
 from ddlbench.core.config import Config, dataset_label
 from ddlbench.core.data import Data, Model
-from ddlbench.core.options import BY_BLOCKS
+from ddlbench.core.options import BY_BLOCKS, PIPELINE_PARALLEL, TENSOR_PARALLEL
 
 SomeTask = TypeVar("SomeTask", bound="Task")
 
@@ -119,6 +119,9 @@ class Task:
 
     def _titled(self, subject: str, purpose: str) -> str:
         parts = [f"{self.config.implementation} x{self.config.workers}", subject, purpose]
+        for option in (TENSOR_PARALLEL, PIPELINE_PARALLEL):
+            if (size := self.config.value_of(option) or 1) > 1:
+                parts[0] += f" {option.name}={size}"
         if self.node:
             parts.append(self.node)
         return ", ".join(parts)

@@ -177,7 +177,10 @@ class Description:
             return f"{self.name} needs at least as many micro-batches as its {mesh.stages} stages"
         stages = mesh.stages * mesh.chunks
         if config.cuts and len(config.cuts) != stages - 1:
-            return f"cuts {config.cuts} make {len(config.cuts) + 1} stages, not {stages}"
+            made = f"cuts {config.cuts} make {len(config.cuts) + 1}"
+            if mesh.chunks > 1:
+                return f"{made} parts, but {mesh.stages} interleaved stages need {stages}"
+            return f"{made} stages, not {stages}"
         return None
 
     def _can_split(self, batch: int, microbatches: int) -> bool:

@@ -7,10 +7,13 @@ forward pass, for its output, and one in the backward pass, for the gradient of 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, distribute_module
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from ddlbench.implementations.base import Setup, State
@@ -21,7 +24,6 @@ _STYLES: dict[str, Callable[[], Any]] = {
     plans.COLUMNS_GATHERED: partial(ColwiseParallel, output_layouts=Replicate()),
     plans.ROWS: RowwiseParallel,
     plans.ROWS_OF_WHOLE: partial(RowwiseParallel, input_layouts=Replicate()),
-    plans.VOCABULARY: partial(RowwiseParallel, input_layouts=Replicate()),
 }
 
 
@@ -48,7 +50,10 @@ class TensorSlices:
             if style == plans.ON_OWN_HEADS:
                 continue
             whole = plans.base_layer(layer).weight
-            sliced = self._split_layer(name, style)
+            if style == plans.VOCABULARY:
+                sliced = _split_vocabulary(layer, self.mesh)
+            else:
+                sliced = self._split_layer(name, style)
             # torch gives each layer a new weight, which would untie a head from its embedding.
             sliced.weight = slices_of_tied.setdefault(whole, sliced.weight)
 
@@ -79,7 +84,10 @@ class TensorSlices:
             if name in self.plan.fused:
                 self._group_by_rank(part)
             module = self.model.get_submodule(part)
+            is_trained = [weight.requires_grad for weight in module.parameters()]
             parallelize_module(module, self.mesh, _STYLES[style](), src_data_rank=None)
+            for weight, was_trained in zip(module.parameters(), is_trained, strict=True):
+                weight.requires_grad_(was_trained)  # torch 2.9 unfreezes what it splits.
         hook = self._share_input if is_by_columns else self._forget_input
         self.model.get_submodule(name).register_forward_pre_hook(hook, prepend=True)
         return self.model.get_submodule(base_name)
@@ -118,3 +126,40 @@ class TensorSlices:
             weight.data = regrouped(weight.data, (3, slices))
             restore = partial(regrouped, groups=(slices, 3))
             self._restorers.setdefault(f"{name}.{attribute}", []).append(restore)
+
+
+def _split_vocabulary(embedding: Any, mesh: DeviceMesh) -> Any:
+    """Each slice looks up the tokens that it has, and the results are added up.
+
+    torch's own style gives every slice a gradient for the whole table, and waits for the device.
+    """
+    table = distribute_tensor(embedding.weight.data, mesh, [Shard(0)], src_data_rank=None)
+    embedding.weight = nn.Parameter(table, embedding.weight.requires_grad)
+    size = embedding.num_embeddings // mesh.size()
+    first = size * mesh.get_local_rank()
+    has_padding = embedding.padding_idx in range(first, first + size)
+    embedding.padding_idx = embedding.padding_idx - first if has_padding else None
+    own_forward = embedding.forward  # Gemma's also scales what it has looked up.
+
+    def forward(ids: Tensor) -> Tensor:
+        is_elsewhere = (ids < first) | (ids >= first + size)
+        with mock.patch.dict(embedding._parameters, weight=embedding.weight.to_local()):
+            found = own_forward((ids - first).masked_fill(is_elsewhere, 0))
+        return _SumOverSlices.apply(found.masked_fill(is_elsewhere[..., None], 0), mesh)
+
+    vars(embedding)["forward"] = forward
+    return embedding
+
+
+class _SumOverSlices(torch.autograd.Function):
+    """All slices go on with the same sum, so each already has the whole gradient of its part."""
+
+    @staticmethod
+    def forward(context: Any, part: Tensor, mesh: DeviceMesh) -> Tensor:
+        total = part.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=mesh.get_group())
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

@@ -89,6 +89,8 @@ def _model_folder(typed: str) -> str | None:
 
 def _why_not_a_model(typed: str) -> str:
     path = spelling.path(typed)
+    if (path / "adapter_config.json").is_file():
+        return f"{path} holds only an adapter; merge it into its base model, and save that"
     if path.is_dir():
         return f"{path} has no config.json, which the folder of a Hugging Face model has"
     if path.exists():

@@ -1,5 +1,6 @@
 """The plan of a study: its data, its models, and every task that it calls for."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -161,6 +162,8 @@ def make_plan(
         raise InputError(f"stage_data needs `scratch` in the site file; {site.name} has none")
     if purpose is not Purpose.ADVISE:
         crowding.check(combinations(study), site)
+    # In a notebook, those bars are widgets, which the process that plans cannot show.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # A model file that cannot be imported is reported before any download begins.
     for model in models_of(study).values():
         if model.code:
@@ -179,7 +182,7 @@ def make_plan(
         possible = [task for task in templates if task.config.id not in plan.unsupported]
         plan.notes += crowding.warnings([task.config for task in possible], site)
         plan.notes += planners.notes_on_warmup(possible) + default_steps.notes
-        plan.notes += planners.notes_on_repeats(study)
+        plan.notes += planners.notes_on_repeats(study) + planners.notes_on_unused_keys(study)
     return plan
 
 
@@ -273,7 +276,7 @@ def _inspect_models(plan: Plan, everything: Sequence[PreparedConfig], folder: Pa
     if not pairs:
         return
     # This imports torch, which commands that only read a plan should not have to wait for.
-    from ddlbench.workloads.inspection import check_word_ids, inspect
+    from ddlbench.workloads.inspection import inspect
 
     faults = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -287,10 +290,11 @@ def _inspect_models(plan: Plan, everything: Sequence[PreparedConfig], folder: Pa
             if folder is None and prepared.model.code:
                 home = Path(scratch)
                 data = with_samples(prepared, plan.study, plan.site, home)
+            is_trained = TRAINING in plan.study.phase
+            has_asked = plan.study.tokenizer or prepared.config.synthetic
+            guards_word_ids = bool(prepared.model.code and data.has_word_ids and not has_asked)
             try:
-                inspection = inspect(prepared.model, data, home, TRAINING in plan.study.phase)
-                if not (plan.study.tokenizer or prepared.config.synthetic):
-                    check_word_ids(inspection)
+                inspection = inspect(prepared.model, data, home, is_trained, guards_word_ids)
             except Unsupported as reason:
                 plan.inspections[name, label] = str(reason)
                 if isinstance(reason, Fault):

@@ -120,6 +120,17 @@ def notes_on_repeats(study: Study) -> list[str]:
     ]
 
 
+def notes_on_unused_keys(study: Study) -> list[str]:
+    """These ask for a way of parallelising, which the user would otherwise believe was measured."""
+    used = {key for name in study.implementations for key in IMPLEMENTATIONS[name].option_names}
+    owners = {"tensor_parallel": "mesh", "pipeline_parallel": "mesh", "offload": "deepspeed"}
+    return [
+        f"WARNING: {key} is ignored, because only {owner} uses it."
+        for key, owner in owners.items()
+        if getattr(study, key) and key not in used
+    ]
+
+
 def verifications(runs: Sequence[RunTask]) -> Iterator[VerifyTask]:
     """For `ddlbench verify`: one task for all the configurations that share a verdict."""
     training = [run for run in runs if run.config.phase == TRAINING]

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -17,6 +18,22 @@ T = TypeVar("T")
 _SIMPLE_MODULES = (nn.Sequential, nn.Conv2d, nn.Linear, nn.ReLU, nn.MaxPool2d, nn.Flatten)
 _MOST_WEIGHTS = 2**20
 _MOST_INPUTS = 2**14
+
+
+def _attention(query: list[int], key: list[int], value: list[int], *_: Any, **__: Any) -> int:
+    """The arguments are shapes. Each query meets each key, and then each value."""
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+def _attention_backward(gradient: list[int], *shapes: Any, **_: Any) -> int:
+    return 2 * _attention(*shapes)
+
+
+#: torch's counter takes these for free. With them, real tensors give what meta tensors do.
+_ATTENTION_ON_CPU = {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
+}
 
 
 def is_small_and_simple(module: nn.Module, input_shape: list[int]) -> bool:
@@ -28,7 +45,7 @@ def is_small_and_simple(module: nn.Module, input_shape: list[int]) -> bool:
 
 def count(forward: Callable[[], T]) -> tuple[T, int]:
     """The result of a forward pass, and its FLOPs."""
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False, custom_mapping=_ATTENTION_ON_CPU) as counter:
         result = forward()
     return result, counter.get_total_flops()
 

@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from ddlbench.core.data import Data, LibraryModel
-from ddlbench.core.errors import Unsupported
+from ddlbench.core.errors import InputError, Unsupported
 from ddlbench.core.options import CAUSAL_LM, SEQ2SEQ
 from ddlbench.core.records import digest
 from ddlbench.workloads import deferred
@@ -57,9 +57,17 @@ def build(source: LibraryModel, data: Data, seed: int) -> nn.Module:
 
 
 def new_weights(source: LibraryModel, data: Data) -> list[str]:
-    """The weights that the checkpoint does not have, or has in another shape."""
-    _, loading = _load(source, data)
-    return sorted({*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])})
+    """Those that the checkpoint lacks. Only a classifier's head may have another shape there."""
+    model, loading = _load(source, data)
+    reshaped = sorted(entry[0] for entry in loading["mismatched_keys"])
+    is_classifier = source.objective not in (CAUSAL_LM, SEQ2SEQ)
+    for name in reshaped:
+        if not is_classifier or name.startswith(f"{model.base_model_prefix}."):
+            raise InputError(
+                f"the config.json of {source.name} gives {name} another shape than its weights "
+                "have; correct it, or set pretrained: false"
+            )
+    return sorted({*loading["missing_keys"], *reshaped})
 
 
 def _from_config(source: LibraryModel, data: Data) -> Any:
@@ -100,6 +108,8 @@ def _config(source: LibraryModel, data: Data) -> Any:
     )
     # A cache of keys and values serves only generation.
     config.get_text_config().use_cache = False
+    if "/" in str(config._attn_implementation):
+        config._attn_implementation = None  # It names a kernel on the hub.
     config.architectures = config.architectures or []
     if source.objective not in (CAUSAL_LM, SEQ2SEQ) and data.classes:
         config.num_labels = data.classes

@@ -17,6 +17,7 @@ from ddlbench.workloads import (
     nested,
     outputs,
     skeletons,
+    tensor_plans,
 )
 from ddlbench.workloads.block_layers import BlockLayers
 from ddlbench.workloads.cutters import Cutters
@@ -24,6 +25,7 @@ from ddlbench.workloads.faults import Fault
 from ddlbench.workloads.layers import Layers, forward_keeping
 from ddlbench.workloads.models import device_of
 from ddlbench.workloads.rehearsal.trial import Trial, Unknowable
+from ddlbench.workloads.userdata import keeping_random_state
 from ddlbench.workloads.workload import Workload
 
 T = TypeVar("T")
@@ -48,6 +50,8 @@ class Inspection:
     needs_values: bool = False
     #: What the plan says about it.
     notes: list[str] = field(default_factory=list)
+
+    _slicing_refusals: dict[int, str | None] = field(default_factory=dict)
 
     @property
     def model(self) -> Model:
@@ -111,6 +115,28 @@ class Inspection:
             return True
         output = replace(trial, workload=self.workload).forward(inputs)
         return all(it.shape[:1] == (trial.size,) for it in outputs.tensors_of(output))
+
+    def refusal_to_slice(self, slices: int) -> str | None:
+        """Why its layers cannot be split among so many workers, if they cannot."""
+        if slices not in self._slicing_refusals:
+            self._slicing_refusals[slices] = self._try_slices(slices)
+        return self._slicing_refusals[slices]
+
+    def _try_slices(self, slices: int) -> str | None:
+        if self.trial is None:
+            return "its tp_plan is not known, because it cannot be built without its weights"
+        trial = replace(self.trial, workload=self.workload)
+        try:
+            plan = tensor_plans.plan_of(trial.module, self.model.name, slices)
+            with tensor_plans.as_one_slice(trial.module, plan, slices), keeping_random_state():
+                trial.forward(trial.batch(range(MEASURED_SAMPLES))[0])
+        except Unknowable:
+            return None
+        except Fault as fault:
+            return f"when it is split as its tp_plan says, {fault}"
+        except Unsupported as reason:
+            return str(reason)
+        return None
 
     def summary(self) -> list[LayerSummary]:
         """The figures of each layer. A model that cannot be cut counts as one layer."""

@@ -20,8 +20,8 @@ from ddlbench.workloads import (
     skeletons,
     usercode,
     userdata,
+    word_ids,
 )
-from ddlbench.workloads.catalog import HUB_PREFIX
 from ddlbench.workloads.faults import Fault
 from ddlbench.workloads.inspected import MEASURED_SAMPLES, Inspection
 from ddlbench.workloads.layers import forward_keeping
@@ -38,15 +38,26 @@ _MOST_TRIAL_BYTES = 2**29
 
 
 def inspect(
-    model: Model, data: Data, study: Path | None = None, is_trained: bool = True
+    model: Model,
+    data: Data,
+    study: Path | None = None,
+    is_trained: bool = True,
+    guards_word_ids: bool = False,
 ) -> Inspection:
     """Try the model on this data. Raises `Unsupported` if they do not fit, or a `Fault` if the
-    user's code fails. `study` is the folder that holds the prepared data."""
+    user's code fails. `study` is the folder that holds the prepared data.
+
+    With `guards_word_ids`, a factory that loads a pretrained model is an `InputError`.
+    """
+    guard = word_ids.refusing_pretrained(model.name) if guards_word_ids else nullcontext()
     with userdata.keeping_random_state(), warnings.catch_warnings(action="ignore"):
         userdata.seed_everything(0)
-        inspection = _built(Workload(model, data))
+        with guard:
+            inspection = _built(Workload(model, data))
         if inspection.module is None:
             return inspection
+        if guards_word_ids:
+            word_ids.check(inspection.module, model.name)
         _measure(inspection)
         try:
             _rehearse(inspection, study)
@@ -58,21 +69,6 @@ def inspect(
             inspection.workload = inspection.workload.with_model(is_cut_by_blocks=True)
         inspection.notes += _notes_on_origin(inspection.workload)
     return inspection
-
-
-def check_word_ids(inspection: Inspection) -> None:
-    """A user's factory may load a pretrained model, which needs the ids of its own tokenizer."""
-    if not (inspection.model.code and inspection.module and inspection.workload.data.has_word_ids):
-        return
-    for part in inspection.module.modules():
-        # transformers notes how it has read the weights, which it does only in `from_pretrained`.
-        if hasattr(part, "_weight_conversions") and hasattr(part.config, "vocab_size"):
-            name = str(part.name_or_path)
-            own = name if Path(name).is_dir() else HUB_PREFIX + name
-            raise InputError(
-                f"{inspection.model.name} loads the pretrained {name}, to which ddlbench's own "
-                f"word ids mean nothing; set tokenizer: {own}, or else tokenizer: words"
-            )
 
 
 def _notes_on_origin(workload: Workload) -> list[str]:

@@ -4,11 +4,9 @@ from itertools import pairwise
 
 from ddlbench.core.config import Config
 from ddlbench.core.data import Model
-from ddlbench.core.errors import Unsupported
 from ddlbench.core.mesh import Mesh, Share
 from ddlbench.core.options import TENSOR_PARALLEL, TRAINING
 from ddlbench.core.schedules import Rule
-from ddlbench.workloads import tensor_plans
 from ddlbench.workloads.block_layers import BlockLayers, share_a_layer
 from ddlbench.workloads.blocks import blocks
 from ddlbench.workloads.cutters import has_tied_weights
@@ -26,11 +24,9 @@ def refusal(
     ):
         return reason
     module = inspection.module
-    if (slices := config.value_of(TENSOR_PARALLEL) or 1) > 1 and module is not None:
-        try:
-            tensor_plans.plan_of(module, config.model, slices)
-        except Unsupported as refused:
-            return str(refused)
+    slices = config.value_of(TENSOR_PARALLEL) or 1
+    if slices > 1 and (reason := inspection.refusal_to_slice(slices)):
+        return reason
     if config.recomputes and not config.layout and module is not None and not blocks(module):
         return f"{config.model} has no blocks of layers to recompute"
     if config.phase != TRAINING:

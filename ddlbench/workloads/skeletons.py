@@ -1,6 +1,7 @@
 """Building and running a model on meta tensors, which have shapes but no values and no memory."""
 
 import linecache
+import os
 import re
 import sys
 import traceback
@@ -125,6 +126,9 @@ def _without_values() -> Iterator[None]:
         return load(file, "meta", *more, **options)
 
     modules_before = set(sys.modules)
+    # transformers' `from_pretrained` would look for kernels for the meta device, and fail.
+    kernels_before = os.environ.get("USE_HUB_KERNELS")
+    os.environ["USE_HUB_KERNELS"] = "0"
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -132,6 +136,9 @@ def _without_values() -> Iterator[None]:
         ):
             yield
     finally:
+        del os.environ["USE_HUB_KERNELS"]
+        if kernels_before is not None:
+            os.environ["USE_HUB_KERNELS"] = kernels_before
         # A file that was first imported in here has made meta tensors, which are of no later use.
         for name in filter(is_users_module, sys.modules.keys() - modules_before):
             del sys.modules[name]

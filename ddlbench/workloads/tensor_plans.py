@@ -6,10 +6,14 @@ theirs are here.
 
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ddlbench.core.errors import Unsupported
 from ddlbench.workloads.language import DecoderBlock
@@ -48,6 +52,29 @@ def plan_of(model: nn.Module, name: str, slices: int) -> TensorPlan:
         if style != ON_OWN_HEADS and _split_size(model.get_submodule(layer_name), style) % slices:
             raise Unsupported(f"tensor_parallel {slices} does not divide the width of {layer_name}")
     return plan
+
+
+@contextmanager
+def as_one_slice(model: nn.Module, plan: TensorPlan, slices: int) -> Iterator[None]:
+    """The code between the split layers then sees tensors of the shapes that a slice has."""
+
+    def narrowed(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return output[..., : output.shape[-1] // slices].contiguous()
+
+    def widened(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat([inputs[0]] * slices, dim=-1)
+
+    with ExitStack() as changes:
+        for name, style in plan.styles.items():
+            if style == COLUMNS:
+                changes.enter_context(model.get_submodule(name).register_forward_hook(narrowed))
+            elif style == ROWS:
+                changes.enter_context(model.get_submodule(name).register_forward_pre_hook(widened))
+        for name, attribute in plan.counts.items():
+            module = model.get_submodule(name)
+            count = getattr(module, attribute) // slices
+            changes.enter_context(mock.patch.object(module, attribute, count))
+        yield
 
 
 def base_layer(layer: nn.Module) -> Any:

@@ -6,6 +6,7 @@ Downloads go to the hub's own cache, which HF_HOME moves. Only planning imports 
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class Repository:
             if not self.has([name]) and self.revision is None:
                 raise InputError(f"{self.folder} lacks {name}, which its index lists")
             if not self.has([name]):
+                print(f"Downloading {name} of {self.name}.", file=sys.stderr, flush=True)
                 _download(self.name, name, self.revision)
 
 

@@ -185,7 +185,7 @@ def _of_transformers(repository: Repository, trusts_code: bool) -> ModelCard:
         repository=repository,
         objectives=objectives,
         runs_own_code=runs_own_code,
-        **_of_text(config.get_text_config(), repository) or _of_images(config, repository),
+        **_of_text(config.get_text_config()) or _of_images(config, repository),
     )
 
 
@@ -222,14 +222,12 @@ def _objectives(config: Any, own_classes: set[str]) -> list[str]:
     return sorted(objectives, key=lambda it: not (is_classifier and it == CLASSIFICATION))
 
 
-def _of_text(config: Any, repository: Repository) -> dict[str, Any]:
+def _of_text(config: Any) -> dict[str, Any]:
     if not getattr(config, "vocab_size", None):
         return {}
-    # RoBERTa has two positions more than it can use, which only its tokenizer says.
     positions = getattr(config, "max_position_embeddings", None)
-    usable = _json(repository, "tokenizer_config.json").get("model_max_length")
-    if positions and usable and positions - 2 <= usable < positions:
-        positions = usable
+    if positions and not getattr(config, "auto_map", None):
+        positions -= _unusable_positions(config)
     special = [getattr(config, name, None) for name in ("pad_token_id", "eos_token_id")]
     padding = [it for it in special if isinstance(it, int) and 0 <= it < config.vocab_size]
     return {
@@ -238,6 +236,19 @@ def _of_text(config: Any, repository: Repository) -> dict[str, Any]:
         "padding_id": padding[0] if padding else 0,
         "classes": max(config.num_labels, 2),
     }
+
+
+def _unusable_positions(config: Any) -> int:
+    """RoBERTa and its kin count their positions from after the id of their padding."""
+    import torch
+    import transformers
+
+    if type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        return 0
+    with torch.device("meta"):
+        embeddings = getattr(transformers.AutoModel.from_config(config), "embeddings", None)
+    padding_id = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return 0 if padding_id is None else padding_id + 1
 
 
 def _of_images(config: Any, repository: Repository) -> dict[str, Any]:

@@ -60,6 +60,14 @@ def read(tree: Folder, files: SplitFiles, request: Request) -> Contents:
         selection, notes = _select_pairs(train, held_out, roles, notes)
         (target,) = roles.labels
         return tokenized.with_their_targets(selection, roles.inputs, target, request.text, notes)
+    has_prose_label = roles.kinds[roles.labels[0]] is Kind.PROSE
+    if has_prose_label and request.text.objective and not request.objective:
+        both = ", ".join([*roles.inputs, *roles.labels])
+        raise InputError(
+            f'{train[0].where}: the label "{roles.labels[0]}" holds sentences, which only an '
+            "encoder-decoder can learn to write. If they are classes, set objective: "
+            f"classification; a language model can learn both with columns: {{input: [{both}]}}"
+        )
     selection, labels = _select(train, held_out, roles, request.objective, notes)
     if roles.input_kind is Kind.IMAGE:
         return pictures.read(selection, roles.inputs[0], labels, request)
