@@ -156,6 +156,7 @@ def traffic_as_planned(world, implementation, folder):
     held = [getattr(it, "_local_tensor", it) for it in trainer.module.parameters()]
     return {
         "all_reduces": counts.get("c10d_functional.all_reduce", 0),
+        "all_gathers": counts.get("c10d._allgather_base_", 0),
         "types": sorted(types),
         "stored_types": sorted({str(weight.dtype) for weight in held}),
         "deferred_weights": deferred_weights,

@@ -11,7 +11,7 @@ from scipy import stats
 
 from ddlbench.analysis.compare import compare, speed, text
 from ddlbench.analysis.compare.judgement import worst
-from ddlbench.analysis.statistics import welch_difference
+from ddlbench.analysis.statistics import mean_score, welch_difference
 from ddlbench.core import folder as folders
 from ddlbench.core import records
 from ddlbench.core.options import OPERATIONS
@@ -383,3 +383,7 @@ def test_long_names_and_reasons_fit_a_terminal(old, new):
     add(new, [{}, {}, LOST | {"reason": "a long story " * 30}], model=model)
     lines = list(text.lines(compare(old, new, 0.05)))
     assert max(map(len, lines)) <= 80 and "1 of 3 failed" in "".join(lines)
+
+
+def test_the_interval_of_a_perplexity_does_not_go_below_one():
+    assert mean_score([20, 30], "perplexity") == pytest.approx((25, 1, 88.531), abs=1e-3)

@@ -58,6 +58,24 @@ def test_bf16_gathers_in_bf16_and_keeps_fp32_weights(traffic, implementation):
 
 
 @pytest.mark.slow
+def test_a_large_vocabulary_is_gathered_once_in_a_step(tmp_path, text):
+    sizes = {"vocab_size": 70_000, "tie_word_embeddings": False}
+    keys = ONE_STEP | text | {"models": tiny_models.save(tmp_path / "llama", "llama", **sizes)}
+    counted = {"counted": keys | {"implementations": "fsdp"}}
+    seen = planned_runs.outcomes(counted, tmp_path, ranks.traffic_as_planned)["counted fsdp"]
+    # Each of two layers twice; the embedding, the head and the last norm once.
+    assert seen["all_gathers"] == 2 * 2 + 3
+
+    keys |= {"steps": 2, "checkpoint": "always"}
+    studies = {
+        "accumulated": keys | {"implementations": "fsdp", "accumulation": 2},
+        "sliced": keys | {"workers": 4, "tensor_parallel": 2},
+    }
+    outcomes = planned_runs.outcomes(studies, tmp_path)
+    assert [(it["status"], it.get("verified")) for it in outcomes.values()] == [("ok", True)] * 2
+
+
+@pytest.mark.slow
 def test_built_in_models_are_verified(tmp_path, text):
     pixels = np.random.default_rng(0).integers(256, size=(90, 8, 8, 3), dtype="u1")
     np.savez(tmp_path / "images.npz", x=pixels, y=np.arange(90) % 3)

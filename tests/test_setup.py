@@ -55,7 +55,7 @@ def installed_by(tmp_path):
     [
         ("study", QUICKSTART),
         ("study-slurm", QUICKSTART),
-        ("bench", [*QUICKSTART, "deepspeed", "lightning"]),
+        ("bench", [*QUICKSTART, "deepspeed", "lightning", "transformers", "peft"]),
         ("reference", QUICKSTART),
         ("lab", [*QUICKSTART, "lab"]),
         ("lint", ["ddlbench", "dev"]),
@@ -73,7 +73,7 @@ def test_a_later_target_adds_only_what_is_missing(installed_by):
     assert installed_by("lint") == ["ddlbench", "dev"]
     assert installed_by("study") == ["horovod"]
     assert installed_by("lab") == ["lab"]
-    assert installed_by("test") == ["deepspeed", "lightning"]
+    assert installed_by("test") == ["deepspeed", "lightning", "transformers", "peft", "timm"]
     assert installed_by("setup") == []
 
 

@@ -36,10 +36,12 @@ def mean(values: Sequence[float]) -> Estimate:
 
 
 def mean_score(scores: Sequence[float], metric: str | None) -> Estimate:
-    """The interval of an accuracy is clipped, because it cannot leave the range from 0 to 1."""
+    """The interval is clipped to what can be: an accuracy of 0 to 1, a perplexity of 1 or more."""
     estimate = mean(scores)
     if metric == "accuracy":
         return Estimate(*(min(max(number, 0), 1) for number in estimate))
+    if metric == "perplexity":
+        return Estimate(*(max(number, 1) for number in estimate))
     return estimate
 
 

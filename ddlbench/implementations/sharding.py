@@ -58,6 +58,21 @@ def shard(
                 torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=unit is not root
             )
         fully_shard(unit, mesh=mesh, **options)
+    if setup.mesh.stages == 1 and hasattr(setup.model, "get_output_embeddings"):
+        _gather_vocabulary_once(setup.model)
+
+
+def _gather_vocabulary_once(model: Any) -> None:
+    """Spare a Hugging Face model's embeddings and head their second gathering in each step.
+
+    The backward pass begins at the head, and that of an embedding does not read its weight.
+    """
+    head = model.get_output_embeddings()
+    if isinstance(head, FSDPModule):
+        head.set_reshard_after_forward(False)
+    for module in model.modules():
+        if isinstance(module, FSDPModule) and type(module).forward is nn.Embedding.forward:
+            module.set_unshard_in_backward(False)
 
 
 def reshard(root: nn.Module) -> None:
