@@ -71,7 +71,7 @@ def _gather_vocabulary_once(model: Any) -> None:
     if isinstance(head, FSDPModule):
         head.set_reshard_after_forward(False)
     for module in model.modules():
-        if isinstance(module, FSDPModule) and type(module).forward is nn.Embedding.forward:
+        if type(module).forward is nn.Embedding.forward and isinstance(module, FSDPModule):
             module.set_unshard_in_backward(False)
 
 
