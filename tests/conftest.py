@@ -73,3 +73,13 @@ def lab():
     """A real three-node Slurm cluster, which this process and its children talk to."""
     with lab_cluster("--nodes=3") as folder:
         yield folder
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _forget_what_libraries_tell_torch():
+    """Importing a framework can set torch's variables, and later ranks could then not be forked."""
+    before = set(os.environ)
+    yield
+    for name in set(os.environ) - before:
+        if name.startswith(("TORCH_", "PYTORCH_")):
+            del os.environ[name]
