@@ -8,7 +8,15 @@ from ddlbench.advisor import layouts
 from ddlbench.advisor.profile import Profile
 from ddlbench.advisor.step import Prediction, predict
 from ddlbench.core.errors import Unsupported
-from ddlbench.core.tasks import RunTask, Task, TorchProfilerTask, TraceTask, TrainerTask, VerifyTask
+from ddlbench.core.tasks import (
+    RunTask,
+    Task,
+    TorchProfilerTask,
+    TraceTask,
+    TrainerTask,
+    TrialTask,
+    VerifyTask,
+)
 
 #: The steps beyond its warm-up that are assumed of an untimed task that does not make `steps`.
 UNTIMED_STEPS = 10
@@ -43,15 +51,18 @@ class Forecast:
             return None
         if config.stage_data or isinstance(task, VerifyTask):
             return None  # The profile times neither staging nor the serial reference.
-        return self._start_seconds[config.id] + _step_count(task) * self.steps[config.id].seconds
+        return self._start_seconds[config.id] + step_count(task) * self.steps[config.id].seconds
 
 
-def _step_count(task: TrainerTask) -> float:
+def step_count(task: TrainerTask) -> float:
+    """Its training steps, and as many more as its evaluations are worth."""
     config = task.config
     if config.epochs and isinstance(task, RunTask):
         evaluated = task.data.held_out * (config.evals_per_epoch or 0)
         samples_per_epoch = task.data.train + evaluated * EVALUATION_SHARE
         return config.epochs * samples_per_epoch / config.global_batch
+    if isinstance(task, TrialTask):
+        return config.warmup_steps + task.timed_steps
     if isinstance(task, TraceTask | TorchProfilerTask):
         return config.warmup_steps + UNTIMED_STEPS
     return config.warmup_steps + (config.steps or UNTIMED_STEPS)

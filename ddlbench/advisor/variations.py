@@ -64,6 +64,8 @@ class Variations:
     slice_counts: Sequence[int]
     layer_count: int
     may_offload: bool = False
+    #: None tries them all.
+    most_pass_counts: int | None = MOST_PASS_COUNTS
 
     @property
     def description(self) -> Description:
@@ -118,4 +120,5 @@ class Variations:
         samples = max(config.global_batch // replicas, 1)
         counts = [math.ceil(samples / 2**power) for power in range(samples.bit_length())]
         option = options.OPTIONS[key]
-        return [config.with_value(option, it) for it in sorted({1, *counts[:MOST_PASS_COUNTS]})]
+        counts = sorted({1, *counts[: self.most_pass_counts]})
+        return [config.with_value(option, count) for count in counts]

@@ -119,7 +119,10 @@ def _answer(workload: ResultTables, repeating: Repeating) -> Answer:
     times = [workload.row(number, TIME_TO_TARGET) for number in eligible]
     measure = TIME_TO_TARGET if any(time.estimate for time in times) else RATE
     for number in eligible:
-        if reason := _reason_in_learning(workload, number, measure):
+        is_stale = learning.is_stale(workload.row(number, RATE).first_run)
+        if repeating.is_autotuned and is_stale and measure == RATE:
+            reasons[number] = "its weights are stale, and nothing has reached the target"
+        elif reason := _reason_in_learning(workload, number, measure):
             reasons[number] = reason
 
     contenders = [workload.row(number, measure) for number in eligible if number not in reasons]

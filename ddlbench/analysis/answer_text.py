@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from ddlbench.analysis import equipment, learning, windows
+from ddlbench.analysis import equipment, learning, search, windows
 from ddlbench.analysis.answer import Answer, LeftOut
 from ddlbench.analysis.decision import EQUIVALENT, FASTER, UNDECIDED
 from ddlbench.analysis.estimates import RATE, SPEED_UP, TARGET_SPEED_UP, TIME_TO_TARGET, EstimateRow
 from ddlbench.analysis.labels import counted, joined, listed
 from ddlbench.analysis.learning import Learning
 from ddlbench.analysis.tables import Cell, Table, Text, figure, with_interval
+from ddlbench.core.config import dataset_label
 from ddlbench.core.options import TRAINING
 
 #: With more workloads than this, the answer is a table, and its sentences move to the findings.
@@ -117,7 +118,10 @@ def _why_undecided(answer: Answer, margin: str) -> str:
     rivals = [answer.contenders[index] for index in decision.rivals(UNDECIDED)]
     if once := [row.label.name for row in (leader, *rivals) if len(row.observations) < 2]:
         who = "" if len(once) == len(answer.contenders) else f" for {listed(once)}"
-        return f"Verdict: undecided. One repeat gives no interval{who}; use repeats: auto."
+        text = f"Verdict: undecided. One repeat gives no interval{who}"
+        if answer.repeating.is_autotuned and answer.repeating.why_stopped:
+            return f"{text}. {answer.repeating.why_stopped}"
+        return f"{text}; use repeats: auto."
     names = listed([row.label.name for row in rivals], "or")
     text = (
         f"Verdict: undecided. {leader.label.name} is not shown to be faster than {names}, nor "
@@ -140,6 +144,10 @@ def _cautions(answer: Answer) -> list[str]:
     if unfinished:
         runs = counted(unfinished, "planned run")
         cautions.append(f"This may change, with {runs} of the ranked configurations unfinished.")
+    if answer.repeating.is_autotuned:
+        config = answer.run.config
+        dataset = dataset_label(config.dataset, config.synthetic)
+        cautions.append(search.caution(answer.run.study_folder, config.model, dataset))
     if answer.decision.contrasts.is_adjusted:
         cautions.append("The ratios allow for a drift between the repeats; the plain means do not.")
     if answer.measure == TIME_TO_TARGET:

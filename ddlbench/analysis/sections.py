@@ -19,6 +19,7 @@ from ddlbench.analysis import (
     nodes,
     outcomes,
     results,
+    search,
     stages,
 )
 from ddlbench.analysis.answer import Answer, answers
@@ -94,6 +95,10 @@ class Analysis:
         for workload in self.tables.collectives if with_answer else []:
             parts += [_heading(workload), *map(Text, collectives.sentences(workload))]
         return parts
+
+    def search(self) -> Section:
+        """What `ddlbench tune` tried, and what it did not."""
+        return [part for study in self.studies for part in search.section(study, self.public)]
 
     def figures(self) -> Section:
         """A table of each workload's numbers."""

@@ -74,10 +74,10 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(command=function)
         return command
 
-    run = add(commands.run)
-    _add_study(run)
-    run.add_argument("--out", required=True, metavar="DIR", help="the study folder")
-    run.add_argument("--detach", action="store_true", help="submit everything, and return")
+    for run in (add(commands.run), add(commands.tune)):
+        _add_study(run)
+        run.add_argument("--out", required=True, metavar="DIR", help="the study folder")
+        run.add_argument("--detach", action="store_true", help="submit the jobs, and return")
 
     plan = add(commands.plan)
     _add_study(plan)

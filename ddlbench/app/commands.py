@@ -29,10 +29,22 @@ if TYPE_CHECKING:
 
 def run(arguments: Namespace) -> int:
     """run a study's notebooks and write its report; only what is missing or failed is run"""
+    return _run_study(_study(arguments), arguments)
+
+
+def tune(arguments: Namespace) -> int:
+    """search for the best configuration within a budget, and write the study's report"""
+    from ddlbench.study.parameters import Study
+
+    study = Study.load(arguments.study, **_changes(arguments) | {"autotune": True})
+    return _run_study(study, arguments)
+
+
+def _run_study(study: "Study", arguments: Namespace) -> int:
     from ddlbench.app import workflow
     from ddlbench.launch.queue import Queue
 
-    folder = workflow.run_notebooks(_study(arguments), arguments.out, arguments.detach)
+    folder = workflow.run_notebooks(study, arguments.out, arguments.detach)
     page = documents.report_place(folder)
     if Queue(folder).is_detached:
         print(f"Follow it with `ddlbench status`. The last job writes {page}")
@@ -44,6 +56,7 @@ def run(arguments: Namespace) -> int:
 
     analysis = Analysis(folder)
     print()
+    _print_section(_wrapped(analysis.search()))
     _print_section(analysis.figures())
     _print_section(_wrapped(analysis.findings(with_answer=False)))
     _print_section(analysis.problems())
@@ -76,6 +89,11 @@ def plan(arguments: Namespace) -> int:
     if folder:
         folders.plan(folder)  # This reports a folder that holds no study.
     plan = workflow.plan_study(study, earlier=folder)
+    if study.autotune:
+        _print_section(overview.datasets(plan))
+        _print_section(overview.runs(plan))
+        print("Nothing is submitted.")
+        return 0
     tasks = plan.to_do(folder)
     jobs = execution.jobs_of(plan, tasks, folder)
     _print_section(overview.datasets(plan))

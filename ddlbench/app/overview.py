@@ -1,6 +1,6 @@
 """What a plan will do, in tables: for `ddlbench plan`, the first notebook and the front end."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ddlbench.advisor.step import Prediction
@@ -9,9 +9,11 @@ from ddlbench.core.config import Config, Value, dataset_label, role_of
 from ddlbench.core.data import Data
 from ddlbench.core.options import OPTIONS, TRAINING, Role
 from ddlbench.core.tasks import ModelTask, Resources, RunTask
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.launch.jobs import Job
 from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan
+from ddlbench.study.search_space import SearchPlan
 from ddlbench.study.sites import Site
 
 _AUGMENTATIONS = {"none": "none", "crop": "pad, crop, flip", "resized_crop": "resized crop, flip"}
@@ -24,7 +26,7 @@ def datasets(plan: Plan) -> list[Text | Table]:
     # Models may be given one dataset in different shapes, and each of those has a row.
     forms: dict[tuple[str, str], Data] = {}
     configs: dict[tuple[str, str], list[Config]] = {}
-    for task in plan.runs:
+    for task in plan.space if isinstance(plan, SearchPlan) else plan.runs:
         if isinstance(task, ModelTask):
             key = (task.config.data_label, task.data.fingerprint)
             forms[key] = task.data
@@ -75,6 +77,8 @@ def _either(values: Iterable[str]) -> str:
 
 def runs(plan: Plan) -> list[Text | Table]:
     """A row for each configuration. The settings that all of them share are stated above it."""
+    if isinstance(plan, SearchPlan):
+        return _search_space(plan)
     configs = {task.config.id: task.config for task in plan.runs}
     run_counts = Counter(task.config.id for task in plan.runs)
     settings = {config_id: _listed_settings(config) for config_id, config in configs.items()}
@@ -103,6 +107,34 @@ def runs(plan: Plan) -> list[Text | Table]:
         for config_id, config in configs.items()
     ]
     heading = Text(f"Site {plan.site.name}; {', '.join(shared)}.")
+    return [heading, *map(Text, plan.notes), Table(rows)]
+
+
+def _search_space(plan: SearchPlan) -> list[Text | Table]:
+    """A row for each implementation, with the values that the search may give its keys."""
+    possible, reasons = defaultdict(list), defaultdict(list)
+    for task in plan.space:
+        possible[task.config.implementation].append(task.config)
+    for config, reason in plan.passed_over:
+        reasons[config.implementation].append(reason)
+    rows = []
+    for name in dict.fromkeys([*possible, *reasons]):
+        configs = possible[name]
+        keys = IMPLEMENTATIONS[name].option_names
+        varied = [key for key in keys if len({str(it.settings().get(key)) for it in configs}) > 1]
+        rows.append(
+            {
+                "implementation": name,
+                "workers": ", ".join(map(str, sorted({config.workers for config in configs}))),
+                "configurations": len(configs),
+                "searched keys": ", ".join(varied),
+                "why none": None if configs else reasons[name][0],
+            }
+        )
+    heading = Text(
+        f"Site {plan.site.name}. The search chooses among {len(plan.space):,} configurations, and "
+        f"uses at most {_cost(plan.study.budget / 3600, plan.site)}."
+    )
     return [heading, *map(Text, plan.notes), Table(rows)]
 
 

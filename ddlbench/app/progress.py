@@ -11,7 +11,7 @@ from ddlbench.app.status import jobs_table
 from ddlbench.core import folder as folders
 from ddlbench.core import records, replacement
 from ddlbench.core.outcomes import Environment, Outcome
-from ddlbench.core.tasks import RunTask, Task
+from ddlbench.core.tasks import RunTask, Task, TrialTask
 from ddlbench.launch.queue import Queue
 from ddlbench.study.plan import Plan, Purpose
 
@@ -124,7 +124,7 @@ def _summary(task: Task, outcome: Outcome) -> str:
         facts.append(reason)
     if disturbance := outcome.get("disturbed"):
         facts.append(f"DISTURBED ({disturbance})")
-    if isinstance(task, RunTask) and (rate := outcome.get("samples_per_second")):
+    if isinstance(task, RunTask | TrialTask) and (rate := outcome.get("samples_per_second")):
         facts.append(f"{figure(rate)} samples/s")
     if (accuracy := outcome.get("accuracy")) is not None:
         facts.append(f"{accuracy:.1%} accuracy")

@@ -4,6 +4,7 @@ analysis/decision.py says which they are. This module keeps them within the limi
 into the plan. A round's launches share their repeat numbers, and therefore their seeds.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -42,12 +43,17 @@ class Round:
     why_stopped: str | None = None
 
 
-def next_round(plan: Plan, folder: Path) -> Round:
+def next_round(plan: Plan, folder: Path, is_budgeted_elsewhere: bool = False) -> Round:
     """This only reads. There is no round while any planned run is unfinished or cancelled."""
     analysis = Analysis(folder)
     if any(run.status in UNFINISHED for run in analysis.stored_runs):
         return Round()
-    planner = _RoundPlanner(plan, folder, analysis.stored_runs)
+    seconds_left: float | None = None
+    if is_budgeted_elsewhere:
+        seconds_left = math.inf
+    elif plan.study.budget:
+        seconds_left = plan.study.budget - spent_seconds(plan, folder)
+    planner = _RoundPlanner(plan, analysis.stored_runs, seconds_left)
     # Where the budget is short, the workloads that have had the fewest launches come first.
     for answer in sorted(analysis.answers, key=_launches):
         planner.consider(answer)
@@ -83,7 +89,7 @@ def _launches(answer: Answer) -> int:
 
 
 class _RoundPlanner:
-    def __init__(self, plan: Plan, folder: Path, runs: list[StoredRun]) -> None:
+    def __init__(self, plan: Plan, runs: list[StoredRun], seconds_left: float | None) -> None:
         self._plan = plan
         self.round = Round()
         self._tasks: dict[str, list[Task]] = {}
@@ -94,8 +100,7 @@ class _RoundPlanner:
             if run.is_finished:
                 self._finished.setdefault(run.config.id, []).append(run)
         self._runs_left = MAX_RUNS - len(plan.runs)
-        budget = plan.study.budget
-        self._seconds_left = budget - spent_seconds(plan, folder) if budget else None
+        self._seconds_left = seconds_left
 
     def consider(self, answer: Answer) -> None:
         positions, times = answer.decision.next_round() if answer.decision else ([], 0)

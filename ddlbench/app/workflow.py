@@ -27,9 +27,10 @@ from ddlbench.core.outcomes import Verdict
 from ddlbench.core.tasks import ProfileTask, RunTask, Task, VerifyTask
 from ddlbench.launch import doctor, execution, finishing, launchers
 from ddlbench.launch.queue import Queue
-from ddlbench.study import expansion, files, reuse, sites, stored
+from ddlbench.study import expansion, files, reuse, search_space, sites, stored
 from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan, Purpose, make_plan
+from ddlbench.study.search_space import SearchPlan
 from ddlbench.study.sites import Site
 
 if TYPE_CHECKING:
@@ -58,13 +59,16 @@ def run(study: Study | str | Path, out: str | Path, /, **changes: Any) -> "pd.Da
 def run_notebooks(study: Study, out: str | Path, detach: bool = False) -> Path:
     """Execute the four notebooks for this study, and return its folder."""
     expansion.combinations(study)  # This refuses too large a study before anything is started.
+    if study.autotune:
+        search_space.check(study)
     if detach:
         execution.check_can_detach(sites.read(study.site))
     folders.check_notebooks_are_replaceable(out, _NOTEBOOKS)
     additions = folders.additions(out)
     folder = folders.claim(out)
-    # Parameters that name the implementations are a whole study; see notebook.choose_study.
-    study = Study(**{"implementations": study.implementations, **study.given()})
+    # Parameters that have either of these keys are a whole study; see notebook.choose_study.
+    named = "models" if study.autotune else "implementations"
+    study = Study(**{named: getattr(study, named), **study.given()})
     parameters = {**study.given(), "out": str(folder)}
     with locked(folder, "run"):
         if not detach and _is_up_to_date(study, folder):
@@ -103,6 +107,8 @@ def plan_study(
     site = _site_of(study)
     if folder:
         site.check_account()
+    if study.autotune and purpose is Purpose.BENCHMARK:
+        return search_space.make_search_plan(study, site, folder, earlier)
     is_in_service = launchers.node_states(site) if study.each_node else {}
     nodes = [name for name, is_up in is_in_service.items() if is_up]
     if is_in_service and not nodes:
@@ -153,6 +159,9 @@ def benchmark(plan: Plan, out: str | Path, detach: bool = False) -> None:
         for note in plan.notes:
             if note.startswith("WARNING"):
                 print(note)
+        if isinstance(plan, SearchPlan):
+            _search(plan, folder, detach)
+            return
         if plan.study.has_auto_repeats and not plan.to_do(folder):
             _add_round(plan, folder)
         if detach:
@@ -165,6 +174,27 @@ def benchmark(plan: Plan, out: str | Path, detach: bool = False) -> None:
             _check_again(plan, folder, first_checks)
             while added := _add_round(plan, folder):
                 _execute(added, folder)
+
+
+def _search(plan: SearchPlan, folder: Path, detach: bool) -> None:
+    """Jobs that an earlier driver has left end first, because the next round depends on them."""
+    from ddlbench.app.search.rounds import Search  # This imports pandas.
+
+    nothing = replace(plan, tasks=[])
+    if not detach:
+        with signals.leaving_jobs(folder), signals.telling_shutdown_from_interrupt():
+            execution.execute(nothing, folder)
+    elif execution.detach(nothing, folder):
+        print("The search's earlier jobs are still in the queue. It goes on after them.")
+        return
+    search = Search(plan, folder)
+    search.resume()
+    while launches := search.next_round():
+        if not detach:
+            _execute(launches, folder)
+        elif queued := execution.detach(launches, folder):
+            print(f"{queued} jobs are in the queue.")
+            return
 
 
 def _add_round(plan: Plan, folder: Path) -> Plan | None:
@@ -190,13 +220,20 @@ def finish(folder: Path) -> Path | None:
 
 
 def _detach_next_round(folder: Path) -> bool:
-    """Whether `repeats: auto` has queued more runs, and another last job after them."""
-    if not folders.planned_repeating(folder).has_auto_repeats:
+    """Whether `repeats: auto` or a search has queued more, and another last job after that."""
+    repeating = folders.planned_repeating(folder)
+    if not (repeating.has_auto_repeats or repeating.is_autotuned):
         return False
     from ddlbench.app import rounds
+    from ddlbench.app.search.rounds import Search
 
     study = Study(**files.parse(stored.planned_text(folder) or ""))
-    added = _add_round(rounds.plan_from_records(study, _site_of(study), folder), folder)
+    if repeating.is_autotuned:
+        plan = _plan_apart(study, folder, Purpose.BENCHMARK)
+        assert isinstance(plan, SearchPlan)
+        added = Search(plan, folder).next_round()
+    else:
+        added = _add_round(rounds.plan_from_records(study, _site_of(study), folder), folder)
     return added is not None and execution.detach(added, folder) > 0
 
 
@@ -291,7 +328,7 @@ def _execute(plan: Plan, folder: Path, can_take_over: bool = True) -> None:
 
 def _is_up_to_date(study: Study, folder: Path) -> bool:
     """Whether running the notebooks again would change nothing. If so, this says what is reused."""
-    if not reuse.has_current_report(study, folder) or Queue(folder).jobs:
+    if study.autotune or not reuse.has_current_report(study, folder) or Queue(folder).jobs:
         return False
     plan = apart(lambda: reuse.stored_plan(study, _site_of(study), folder))
     if plan is None or plan.to_do(folder):

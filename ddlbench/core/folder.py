@@ -132,6 +132,8 @@ class Repeating:
     margin: float
     has_auto_repeats: bool
     why_stopped: str | None
+    #: Whether a search has chosen its configurations.
+    is_autotuned: bool = False
 
 
 def planned_repeating(folder: Path) -> Repeating:
@@ -140,6 +142,7 @@ def planned_repeating(folder: Path) -> Repeating:
         margin=record.get("margin", options.DEFAULT_MARGIN),
         has_auto_repeats=record.get("has_auto_repeats", False),
         why_stopped=record.get("why_stopped"),
+        is_autotuned=record.get("is_autotuned", False),
     )
 
 

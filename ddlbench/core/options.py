@@ -609,8 +609,15 @@ MARGIN = _declare(
 BUDGET = _declare(
     "budget",
     _budget,
-    "The device time, as in `20h`, within which `repeats: auto` may add repeats. A bare number "
-    "is seconds.",
+    "The device time, as in `20h`, within which `repeats: auto` may add repeats, and which a "
+    "search never exceeds. A bare number is seconds.",
+    role=Role.STUDY,
+)
+AUTOTUNE = _declare(
+    "autotune",
+    boolean,
+    "Whether to search for the best configuration, as `ddlbench tune` does. It needs a `budget`.",
+    False,
     role=Role.STUDY,
 )
 SEED = _declare(

@@ -248,3 +248,5 @@ class PlanRecord(TypedDict, total=False):
     has_auto_repeats: bool
     #: Why it has added no more although an answer is undecided, as a sentence.
     why_stopped: str | None
+    #: Whether a search chooses the tasks. See core/search_record.py.
+    is_autotuned: bool

@@ -293,6 +293,21 @@ class RunTask(TrainerTask):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrialTask(TrainerTask):
+    """A few timed steps, by which a search chooses what to run. They are no part of the results."""
+
+    kind = "trial"
+    subfolder = "trials"
+    runner = "ddlbench.worker.runs:briefly"
+
+    timed_steps: int = 10
+
+    @property
+    def title(self) -> str:
+        return self._titled(self.subject, "trial")
+
+
+@dataclass(frozen=True, kw_only=True)
 class TraceTask(TrainerTask):
     """A few steps of a pipeline, in which every pass is recorded for the timeline."""
 
@@ -348,6 +363,7 @@ _CLASSES: dict[str, type[Task]] = {
     task_class.kind: task_class
     for task_class in (
         RunTask,
+        TrialTask,
         TraceTask,
         MemoryTask,
         TorchProfilerTask,

@@ -47,7 +47,10 @@ def check_saves_in_time(job: Job) -> None:
 
 def after(job: OpenJob, state: JobState) -> Continuation:
     study = job.study
-    planned = set(folders.plan(study)["tasks"])
+    plan = folders.plan(study)
+    if plan.get("is_autotuned"):
+        return Continuation([])  # Only the search knows whether its budget allows another launch.
+    planned = set(plan["tasks"])
     paths = [path for path in job.tasks if path in planned]
     statuses = {path: _status(study / path) for path in paths}
     was_cancelled = state.ending == "cancelled" and not state.is_cut_off

@@ -158,8 +158,8 @@ class Job:
 
     def _wanted_seconds(self) -> float | None:
         """The time limit that it would have, whatever the partitions allow."""
-        timeout = self.tasks[0].timeout
-        seconds = (timeout + TASK_MARGIN_SECONDS) * len(self.tasks) if timeout else None
+        limits = [task.timeout + TASK_MARGIN_SECONDS for task in self.tasks if task.timeout]
+        seconds = sum(limits) if limits else None
         if not self.site.enforces_time_limits:
             return seconds
         # A prediction sets no limit on a retry, since it may be what cut the first attempt off.

@@ -151,11 +151,11 @@ def _with_length(config: Config, keys: Combination, recipe: Recipe, data: Data) 
         # compared with the timed steps.
         steps = max(DEFAULT_STEPS[config.phase], 10 * data.read_ahead(config.threads))
         config = replace(config, steps=keys.get(options.STEPS, steps))
-    warmup_steps = keys.get(options.WARMUP_STEPS, _default_warmup_steps(config, data))
+    warmup_steps = keys.get(options.WARMUP_STEPS, default_warmup_steps(config, data))
     return replace(config, warmup_steps=warmup_steps)
 
 
-def _default_warmup_steps(config: Config, data: Data) -> int:
+def default_warmup_steps(config: Config, data: Data) -> int:
     stages = warmup.most_stages(config)
     usual = max(DEFAULT_WARMUP_STEPS, stages, 2 * data.read_ahead(config.threads))
     needed = warmup.fewest_steps(config, data, stages)

@@ -139,7 +139,7 @@ class Study(_Keys):
         changes = cls.by_key(changes)
         with files.naming(path.name):
             keys = cls.by_key(keys)
-        replaced = {*changes, *_keys_displaced_by(changes)}
+        replaced = {*changes, *_keys_displaced_by(changes, keys)}
         kept = {key: value for key, value in keys.items() if key not in replaced}
         folder = path.resolve().parent
         study = cls.from_values(kept, path, None if folder == SHIPPED / "studies" else folder)
@@ -147,7 +147,8 @@ class Study(_Keys):
 
     @property
     def has_auto_repeats(self) -> bool:
-        return bool(self.repeats == options.AUTO)
+        is_left_to_search = self.autotune and "repeats" not in self.model_fields_set
+        return bool(self.repeats == options.AUTO or is_left_to_search)
 
     @property
     def first_repeats(self) -> int:
@@ -192,10 +193,10 @@ def _study_file(source: str | Path) -> Path:
     raise InputError(unknown("study", str(source), shipped))
 
 
-def _keys_displaced_by(changes: dict[str, Any]) -> tuple[str, ...]:
+def _keys_displaced_by(changes: dict[str, Any], in_file: dict[str, Any]) -> tuple[str, ...]:
     """Asking for a speed run drops the file's keys for a convergence run, and the reverse.
 
-    Asking for a number of repeats drops its budget.
+    Asking for a number of repeats drops its budget, unless a search may need that.
     """
     given = {key for key, value in changes.items() if not spelling.is_blank(value)}
     displaced: tuple[str, ...] = ()
@@ -203,6 +204,7 @@ def _keys_displaced_by(changes: dict[str, Any]) -> tuple[str, ...]:
         displaced = CONVERGENCE_KEYS
     elif given & set(CONVERGENCE_KEYS):
         displaced = ("steps",)
-    if "repeats" in given and not spelling.match(str(changes["repeats"]), [options.AUTO]):
+    is_fixed = "repeats" in given and not spelling.match(str(changes["repeats"]), [options.AUTO])
+    if is_fixed and "autotune" not in in_file | changes:
         displaced += ("budget",)
     return displaced

@@ -58,6 +58,7 @@ class Purpose(Enum):
     VERIFY = "Only verify each implementation on the study's own models."
     ADVISE = "Only make the profiles that advice needs. The runs are listed, but not started."
     ESTIMATE = "Only list the runs, for advice on hardware that is not at hand."
+    SEARCH = "Only list a template for each configuration. A search varies those."
 
     def counts_samples(self, config: Config) -> bool:
         """Whether a batch has to fit in the dataset. An estimate can have any amount of noise."""
@@ -152,6 +153,8 @@ class Plan:
             margin=self.study.margin,
             has_auto_repeats=self.study.has_auto_repeats,
         )
+        if self.study.autotune and self.purpose is Purpose.BENCHMARK:
+            record["is_autotuned"] = True
         records.write(folder / "plan.json", record)
 
 
@@ -192,6 +195,8 @@ def make_plan(
     templates = [_template(plan, configuration, default_steps) for configuration in everything]
     if purpose is Purpose.VERIFY:
         plan.tasks = _verification_tasks(plan, templates)
+    elif purpose is Purpose.SEARCH:
+        plan.tasks = templates
     else:
         plan.tasks = _benchmark_tasks(plan, templates, nodes, AddedRepeats(earlier or folder))
     if purpose is Purpose.BENCHMARK:

@@ -72,11 +72,12 @@ def as_asked(run: RunTask, study: Study) -> RunTask:
     if config.phase != TRAINING:
         return run
     verdict = f"{verdicts.FOLDER}/{config.implementation}-{config.id}.json"
+    saves = IMPLEMENTATIONS[config.implementation].can_resume and not study.autotune
     return replace(
         run,
         verdict=verdict if study.verify else None,
         save_weights=study.save_weights,
-        save_every=study.save_every if IMPLEMENTATIONS[config.implementation].can_resume else None,
+        save_every=study.save_every if saves else None,
     )
 
 
@@ -112,7 +113,7 @@ def notes_on_warmup(templates: Sequence[Task]) -> list[str]:
 
 def notes_on_repeats(study: Study) -> list[str]:
     if not study.has_auto_repeats:
-        warning = "WARNING: budget limits only `repeats: auto`, so it is ignored."
+        warning = "WARNING: budget limits only `repeats: auto` and `tune`, so it is ignored."
         return [warning] if study.budget else []
     limit = f"a configuration has had {MOST_AUTOMATIC_REPEATS} launches; set a budget to limit that"
     if study.budget:

@@ -22,6 +22,7 @@ from ddlbench.core.tasks import (
     TorchProfilerTask,
     TraceTask,
     TrainerTask,
+    TrialTask,
     VerifyTask,
 )
 from ddlbench.implementations import gpu_tuning, tuning
@@ -58,6 +59,14 @@ def timed(session: Session[RunTask]) -> None:
     if session.task.verdict and not session.world.gather(has_verdict)[0]:
         gc.collect()  # A trainer refers to itself, and holds the first model's memory.
         _verify(session, setup, outcome, figures["parameters"])
+
+
+def briefly(session: Session[TrialTask]) -> None:
+    """A speed run of a few steps, which is neither evaluated nor verified."""
+    setup, arrangement = _prepare(session)
+    config = replace(setup.config, steps=session.task.timed_steps, epochs=None)
+    _, figures = _train(session, replace(setup, config=config))
+    session.finish(arrangement | figures)
 
 
 def traced(session: Session[TraceTask]) -> None:

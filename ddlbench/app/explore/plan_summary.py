@@ -26,6 +26,8 @@ def summary(study: Study, folder: Path, hardware: str | None = None) -> list[Tex
     """`folder` is where the study would run, and is only read. `hardware` replaces the site's."""
     earlier = folder if folders.is_study(folder) else None
     plan = workflow.plan_study(study, earlier=earlier)
+    if study.autotune:
+        return [Text("The plan: a search", "h4"), *overview.runs(plan)]
     jobs = jobs_of(plan, plan.to_do(earlier), earlier)
     runs = counted(len(plan.runs), "run")
     parts: list[Text | Table] = [*_advice(plan, hardware or plan.site.hardware, earlier)]

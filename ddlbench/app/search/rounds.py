@@ -1,0 +1,348 @@
+"""The rounds of a search. Each is the first of these steps that has something to launch:
+
+    launch again what was cut short -> profile -> trials -> finalists -> other sizes -> repeats
+
+A round follows from the folder's records alone, so a search can go on in any later process.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, groupby, zip_longest
+from pathlib import Path
+from typing import TypeVar
+
+from ddlbench.advisor.profile import is_covered
+from ddlbench.advisor.tuner import OUT_OF_MEMORY, Entrant
+from ddlbench.analysis.labels import counted
+from ddlbench.app import rounds as repeat_rounds
+from ddlbench.app.search import findings
+from ddlbench.app.search.budget import Budget, Request, seconds_of_launch
+from ddlbench.app.search.entrants import Contest
+from ddlbench.app.search.forecasts import Forecaster
+from ddlbench.core import folder as folders
+from ddlbench.core import records
+from ddlbench.core.spelling import as_duration
+from ddlbench.core.tasks import ProfileTask, RunTask, Task, TrialTask, VerifyTask
+from ddlbench.study import checks, planners
+from ddlbench.study.plan import Plan, Purpose
+from ddlbench.study.search_space import SearchPlan, workload_of
+from ddlbench.study.staleness import is_in_doubt
+
+T = TypeVar("T")
+#: The profiles may take half of the budget between them. One that cannot get these seconds is
+#: left out, and none gets more than an hour.
+PROFILE_SHARE = 0.5
+PROFILE_SECONDS = 20
+MOST_PROFILE_SECONDS = 3600
+#: A second profile, for another cutter, is made if it costs no more than this share of the budget.
+SECOND_PROFILE_SHARE = 0.1
+#: After running out of memory, a profile is tried again with a quarter of the samples.
+MOST_PROFILE_ATTEMPTS = 3
+TRIAL_SHARE = 0.5
+#: The sizes that cannot win may take this share of what is left, to show how the workload scales.
+SIZES_SHARE = 0.5
+#: Another attempt would end in the same way.
+_FINAL_STATUSES = (*records.FINISHED, OUT_OF_MEMORY, "unsupported")
+
+
+@dataclass(frozen=True)
+class _Round:
+    requests: Sequence[Request]
+    #: What the tasks are, for the user.
+    purpose: str
+    #: The device time that their limits must leave for later rounds.
+    kept_back: float = 0
+
+
+class Search:
+    """Hold the folder's lock, and use this only while no job is open."""
+
+    def __init__(self, plan: SearchPlan, folder: Path) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._budget = Budget(plan, folder)
+        by_workload = defaultdict(list)
+        for template in plan.space:
+            by_workload[records.digest(workload_of(template.config))].append(template)
+        self._contests = [Contest(plan, folder, space) for space in by_workload.values()]
+        self._retries: list[Task] = []
+        self._why_stopped: str | None = None
+
+    def resume(self) -> None:
+        """The user has asked again, so whatever failed or was cancelled gets another chance."""
+        self._budget.settle()
+        kept: list[Task] = []
+        for task in self._plan.tasks:
+            status = self._status(task)
+            if isinstance(task, ProfileTask):
+                is_kept = status == "ok" and not is_in_doubt(task, self._plan.site, self._folder)
+            else:
+                # A run's failure stays in the results until another attempt has replaced it.
+                is_failed_run = isinstance(task, RunTask) and status in ("failed", "timeout")
+                is_kept = status in _FINAL_STATUSES or is_failed_run
+            if is_kept:
+                kept.append(task)
+        self._plan.tasks = kept
+        self._retries = [
+            task
+            for task in self._plan.runs
+            if self._status(task) not in (OUT_OF_MEMORY, "unsupported")
+            and not task.is_done(self._folder)
+        ]
+        self._retries += checks.missing(self._plan.runs, self._folder)
+
+    def next_round(self) -> Plan | None:
+        """Add the next tasks to the plan, and return a plan of those alone. None ends it."""
+        self._budget.settle()
+        self._why_stopped = None
+        if any(self._status(task) == "cancelled" for task in self._plan.tasks):
+            self._update()
+            self._save()
+            return None
+        while chosen := self._choose():
+            # What an earlier study has left in the folder costs nothing.
+            if reused := [it.task for it in chosen.requests if self._is_reusable(it.task)]:
+                self._add(reused)
+                continue
+            print(self._news(chosen), flush=True)
+            tasks = self._budget.grant(chosen.requests, chosen.kept_back)
+            self._add(tasks)
+            self._save()
+            is_profiling = isinstance(tasks[0], ProfileTask)
+            purpose = Purpose.ADVISE if is_profiling else Purpose.BENCHMARK
+            return replace(self._plan, tasks=tasks, purpose=purpose)
+        self._save()
+        return None
+
+    def _choose(self) -> _Round | None:
+        self._update()
+        steps: list[Callable[[], _Round]] = [
+            self._second_attempts,
+            self._profiles,
+            self._trials,
+            self._further_launches,
+            self._finalists,
+            self._other_sizes,
+            self._repeats,
+        ]
+        return next((chosen for step in steps if (chosen := step()).requests), None)
+
+    # The steps.
+
+    def _second_attempts(self) -> _Round:
+        """A disturbed run is repeated once, as in any study."""
+        disturbed = [
+            task
+            for task in self._plan.runs
+            if self._status(task) == "ok"
+            and not task.is_done(self._folder)
+            and self._budget.launches_of(task) == 1
+        ]
+        requests = []
+        for task in {it.path: it for it in (*self._retries, *disturbed)}.values():
+            contest, entrant = self._entrant_of(task)
+            request = Forecaster(contest, self._folder).run(entrant, task.repeat)
+            earlier = min(seconds_of_launch(self._folder / task.path), task.timeout or 0)
+            requests.append(Request(task, max(request.expected_seconds, earlier)))
+        self._retries = []
+        return _Round(self._budget.affordable(requests), "another attempt at")
+
+    def _profiles(self) -> _Round:
+        firsts, seconds = [], []
+        for contest in self._contests:
+            first, *others = contest.profiled_spaces
+            firsts += self._profile_of(first)
+            took = seconds_of_launch(self._folder / first[0].profile_path)
+            has_a_chance = any(it.may_fit and not it.obstacle for it in contest.templates)
+            for request in chain(*map(self._profile_of, others)):
+                cost = self._budget.cost([replace(request, expected_seconds=took)])
+                is_cheap = cost <= SECOND_PROFILE_SHARE * self._budget.total
+                if contest.profiles[first[0].profile_path] and (is_cheap or not has_a_chance):
+                    seconds.append(request)
+        requests = list({it.task.path: it for it in firsts or seconds}.values())
+        kept_back = (1 - PROFILE_SHARE) * self._budget.left
+        # Once there are runs, a profile would come too late to choose them.
+        has_begun = bool(self._plan.runs) and not any(map(self._would_help, self._contests))
+        affordable = [] if has_begun else self._budget.affordable(requests, kept_back)
+        return _Round(affordable, "a profile for", kept_back)
+
+    def _trials(self) -> _Round:
+        """Enough is kept back to launch two finalists of each workload."""
+        wanted = [
+            [Forecaster(contest, self._folder).trial(it) for it in contest.tuner.next_trials()]
+            for contest in self._contests
+        ]
+        for_finalists = sum(
+            self._budget.cost(self._missing_launches(contest, entrant))
+            for contest in self._contests
+            for entrant in contest.tuner.finalists()[:2]
+        )
+        # If even the finalists cannot be paid for, trials are all that the budget can buy.
+        kept_back = for_finalists if for_finalists <= self._budget.left else 0
+        share_left = TRIAL_SHARE * self._budget.total - self._budget.spent_on(TrialTask.subfolder)
+        taken: list[Request] = []
+        for request in self._budget.affordable(_in_turns(wanted), kept_back):
+            if self._budget.cost([*taken, request]) <= share_left:
+                taken.append(request)
+        return _Round(taken, "a trial of", kept_back)
+
+    def _further_launches(self) -> _Round:
+        """A finalist's launches are made one round at a time, because each teaches their length."""
+        wanted = [
+            [
+                request
+                for entrant, history in contest.histories.items()
+                if history.runs and not entrant.problem
+                for request in self._missing_launches(contest, entrant)[:1]
+            ]
+            for contest in self._contests
+        ]
+        return _Round(self._budget.affordable(_in_turns(wanted)), "a further run of")
+
+    def _finalists(self) -> _Round:
+        wanted = [self._newcomers(it, it.tuner.finalists()) for it in self._contests]
+        requests = self._first_launches(_in_turns(wanted), self._budget.left)
+        # A workload that cannot have two launches of anything still gets one, of its best.
+        for contest, newcomers in zip(self._contests, wanted, strict=True):
+            has_runs = any(
+                it.runs and not entrant.problem for entrant, it in contest.histories.items()
+            )
+            if not requests and not has_runs:
+                requests = self._budget.affordable([launches[0] for launches in newcomers])[:1]
+        return _Round(requests, "the first run of")
+
+    def _other_sizes(self) -> _Round:
+        wanted = []
+        for contest in self._contests:
+            histories = contest.histories.items()
+            sizes = {
+                it.config.workers for it, history in histories if history.runs and not it.problem
+            }
+            best = [
+                it for it in contest.tuner.best_of_each_size() if it.config.workers not in sizes
+            ]
+            wanted.append(self._newcomers(contest, best))
+        requests = self._first_launches(_in_turns(wanted), SIZES_SHARE * self._budget.left)
+        return _Round(requests, "the first run of")
+
+    def _repeats(self) -> _Round:
+        """The launches of one repeat number are made together or not at all."""
+        if not self._plan.study.has_auto_repeats or not self._plan.runs:
+            return _Round([], "")
+        self._plan.save(self._folder)  # The analysis reads the plan from there.
+        wanted = repeat_rounds.next_round(self._plan, self._folder, is_budgeted_elsewhere=True)
+        self._why_stopped = wanted.why_stopped
+        requests: list[Request] = []
+        for _, tasks in groupby(wanted.tasks, key=lambda task: task.repeat):
+            group = []
+            for task in tasks:
+                contest, entrant = self._entrant_of(task)
+                group.append(Forecaster(contest, self._folder).run(entrant, task.repeat))
+            if len(self._budget.affordable([*requests, *group])) == len(requests) + len(group):
+                requests += group
+        if wanted.tasks and not requests:
+            self._why_stopped = (
+                f"The budget does not allow another round: {as_duration(self._budget.spent)} of "
+                f"its {as_duration(self._budget.total)} of device time are spent, and each launch "
+                "needs some to spare. Raise it, and run the study again."
+            )
+        return _Round(requests, "a repeat of")
+
+    # Their parts.
+
+    def _profile_of(self, space: list[RunTask]) -> list[Request]:
+        """The profile that these templates share, unless it has been tried."""
+        served = [replace(template, profile=template.profile_path) for template in space]
+        (task,) = planners.profiles(served, self._plan.study, self._plan.site, for_advice=False)
+        largest, smallest = task.batch_sizes[-1], task.batch_sizes[0]
+        if earlier := next((it for it in self._plan.tasks if it.path == task.path), None):
+            assert isinstance(earlier, ProfileTask)
+            attempts = self._budget.launches_of(task)
+            if self._status(task) != OUT_OF_MEMORY or attempts >= MOST_PROFILE_ATTEMPTS:
+                return []
+            largest = max(earlier.batch_sizes[-1] // 4, smallest)
+        halves = {max(largest >> power, smallest) for power in range(largest.bit_length())}
+        task = replace(task, batch_sizes=sorted(halves))
+        return [Request(task, PROFILE_SECONDS, MOST_PROFILE_SECONDS)]
+
+    def _would_help(self, contest: Contest) -> bool:
+        """Whether a profile could still lead to a trial."""
+        trials = self._budget.spent_on(TrialTask.subfolder)
+        is_unprofiled = not all(contest.profiles.values())
+        return is_unprofiled and self._budget.left > self._budget.total / 2 > trials
+
+    def _missing_launches(self, contest: Contest, entrant: Entrant) -> list[Request]:
+        """Those that it lacks of the launches that every finalist gets."""
+        history = contest.histories.get(entrant)
+        made = {task.repeat for task, _ in history.runs} if history else set()
+        wanted = self._plan.study.first_repeats
+        numbers = [it for it in range(wanted + len(made)) if it not in made]
+        forecaster = Forecaster(contest, self._folder)
+        return [
+            forecaster.run(entrant, number, is_verified=position > 0)
+            for position, number in enumerate(numbers[: max(wanted - len(made), 0)])
+        ]
+
+    def _newcomers(self, contest: Contest, entrants: Iterable[Entrant]) -> list[list[Request]]:
+        """The launches of each of these that has no run yet."""
+        return [
+            self._missing_launches(contest, entrant)
+            for entrant in entrants
+            if entrant not in contest.histories or not contest.histories[entrant].runs
+        ]
+
+    def _first_launches(self, newcomers: list[list[Request]], allowed: float) -> list[Request]:
+        """One launch says nothing of the noise, so only those enter that can be paid for twice."""
+        firsts = []
+        for launches in newcomers:
+            if (cost := self._budget.cost(launches[:2])) <= allowed:
+                allowed -= cost
+                firsts.append(launches[0])
+        return self._budget.affordable(firsts)
+
+    def _entrant_of(self, task: Task) -> tuple[Contest, Entrant]:
+        return next(
+            (contest, entrant)
+            for contest in self._contests
+            for entrant in contest.histories
+            if entrant.config == task.config
+        )
+
+    def _is_reusable(self, task: Task) -> bool:
+        if isinstance(task, ProfileTask):
+            site, folder = self._plan.site, self._folder
+            return is_covered(task, folder) and not is_in_doubt(task, site, folder)
+        return not isinstance(task, VerifyTask) and task.is_done(self._folder)
+
+    def _status(self, task: Task) -> str:
+        return folders.outcome(self._folder / task.path)["status"]
+
+    def _update(self) -> None:
+        for contest in self._contests:
+            contest.update()
+
+    def _add(self, tasks: Sequence[Task]) -> None:
+        """A verification is never part of a plan."""
+        by_path = {task.path: task for task in (*self._plan.tasks, *tasks)}
+        self._plan.tasks = [it for it in by_path.values() if not isinstance(it, VerifyTask)]
+
+    def _save(self) -> None:
+        self._budget.save(findings.of(self._contests, self._plan))
+        self._plan.save(self._folder)
+        if self._why_stopped:
+            record = folders.plan(self._folder)
+            records.write(self._folder / "plan.json", {**record, "why_stopped": self._why_stopped})
+
+    def _news(self, chosen: _Round) -> str:
+        noun = "model" if isinstance(chosen.requests[0].task, ProfileTask) else "configuration"
+        count = len({request.task.config.id for request in chosen.requests})
+        return (
+            f"Search: {chosen.purpose} {counted(count, noun)}, with "
+            f"{as_duration(self._budget.left)} of the budget left."
+        )
+
+
+def _in_turns(lists: Sequence[Sequence[T]]) -> list[T]:
+    """The first of each list, then the second of each, so that the workloads share the budget."""
+    return [item for turn in zip_longest(*lists) for item in turn if item is not None]
