@@ -36,7 +36,7 @@ from ddlbench.core.errors import InputError
 from ddlbench.core.mesh import Mesh
 from ddlbench.core.options import TRAINING, Role
 from ddlbench.core.records import Record
-from ddlbench.core.tasks import RunTask
+from ddlbench.core.tasks import RunTask, ScriptTask
 
 T = TypeVar("T")
 
@@ -165,6 +165,8 @@ def _workloads(runs: list[StoredRun]) -> Iterator[tuple[str, list[StoredRun]]]:
 
 def _advice(title: str, runs: list[StoredRun], question: Question) -> Advice:
     advice = Advice(title=title, runs=runs, question=question)
+    if isinstance(runs[0].task, ScriptTask):
+        return replace(advice, reason="ddlbench does not know a script's model")
     if runs[0].config.compile:
         return replace(advice, reason="compiled models are not predicted")
     first_by_cutter: dict[bool, StoredRun] = {}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ddlbench.analysis import equipment, learning, windows
+from ddlbench.analysis import equipment, learning, scripts, windows
 from ddlbench.analysis.answer import Answer, LeftOut
 from ddlbench.analysis.decision import EQUIVALENT, FASTER, UNDECIDED
 from ddlbench.analysis.estimates import RATE, SPEED_UP, TARGET_SPEED_UP, TIME_TO_TARGET, EstimateRow
@@ -11,6 +11,7 @@ from ddlbench.analysis.labels import counted, joined, listed
 from ddlbench.analysis.learning import Learning
 from ddlbench.analysis.tables import Cell, Table, Text, figure, with_interval
 from ddlbench.core.options import TRAINING
+from ddlbench.core.script import is_script
 
 #: With more workloads than this, the answer is a table, and its sentences move to the findings.
 MOST_IN_WORDS = 4
@@ -32,11 +33,13 @@ def in_full(answer: Answer) -> list[Text]:
 
 def sentences(answer: Answer) -> list[str]:
     if answer.recommended is None:
-        return ["Nothing can be recommended, because nothing can be ranked.", _left_out(answer)]
+        nothing = "Nothing can be recommended, because nothing can be ranked."
+        return [nothing, *_about_script(answer), _left_out(answer)]
     paragraphs = [
         _recommendation(answer, answer.recommended),
         joined(_certainty(answer), *_cautions(answer), separator=" "),
         *_reservations(answer),
+        *_about_script(answer),
         _learning(answer, answer.recommended),
         _left_out(answer),
     ]
@@ -166,6 +169,12 @@ def _reservations(answer: Answer) -> list[str]:
     return about_windows + equipment.loader_sentences(answer.contenders)
 
 
+def _about_script(answer: Answer) -> list[str]:
+    if not (answer.workload and is_script(answer.run.config)):
+        return []
+    return [*scripts.sentences(answer.workload), scripts.NOT_OF_EQUAL_WORK]
+
+
 def _reservations_in_brief(answer: Answer) -> str:
     if answer.workload is None:
         return ""
@@ -177,7 +186,7 @@ def _reservations_in_brief(answer: Answer) -> str:
 
 def _learning(answer: Answer, best: EstimateRow) -> str | None:
     compared = answer.learning
-    if compared is None or answer.run.config.phase != TRAINING:
+    if compared is None or answer.run.config.phase != TRAINING or is_script(answer.run.config):
         return None
     if compared.verdict == learning.NOT_MEASURED:
         return _unmeasured_learning(answer, best, compared)

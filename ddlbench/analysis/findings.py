@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from ddlbench.analysis import equipment, statistics, windows
+from ddlbench.analysis import equipment, scripts, statistics, windows
 from ddlbench.analysis.estimates import (
     LATENCIES,
     SCORE,
@@ -18,7 +18,7 @@ from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.analysis.tables import Cell, Number, Table, Text, figure, percentage, with_interval
-from ddlbench.core.tasks import RunTask
+from ddlbench.core.tasks import RunTask, ScriptTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 #: More workers pay off if they bring at least this share of the gain that ideal scaling would.
@@ -77,11 +77,13 @@ def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
     def estimate(measure: str) -> Estimate | None:
         return workload.row(rate.configuration, measure).estimate
 
+    repeats = workload.repeats(rate)
     row: dict[str, Cell] = {
         "implementation": rate.series,
         "workers": rate.workers,
         "runs": _runs(rate),
         "samples/s": with_interval(rate.estimate),
+        **(scripts.cells(repeats) if isinstance(rate.first_run.task, ScriptTask) else {}),
         "tokens/s": with_interval(estimate(TOKEN_RATE)),
         **_arithmetic(workload.repeats(rate)),
         "loader cores": equipment.loader_cores(rate),

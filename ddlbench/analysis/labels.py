@@ -8,6 +8,7 @@ recomputes its activations and another does not, they are "ddp (checkpoint alway
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ddlbench.core import script
 from ddlbench.core.config import FIELDS, Config, Value, role_of
 from ddlbench.core.options import COLLECTIVES, INFERENCE, STEPS, Role
 
@@ -25,6 +26,8 @@ def setting_names(configs: Iterable[Config], *roles: Role) -> list[str]:
 
 def setting_of(config: Config, name: str) -> Setting:
     """The value of a field of the configuration, or of a plug-in's own option."""
+    if script.ignores(config, name):
+        return None
     return as_setting(getattr(config, name) if name in FIELDS else config.extra.get(name))
 
 
@@ -115,7 +118,8 @@ class Label:
         elif self.phase == COLLECTIVES:
             subject = COLLECTIVES
         origin = self.origin if with_origin else None
-        return bracketed(subject, in_words(self.workload_settings, without), origin)
+        mark = "not of equal work" if self.implementation == script.NAME else None
+        return bracketed(subject, mark, in_words(self.workload_settings, without), origin)
 
     def series(self, without: Iterable[str] = (), with_origin: bool = False) -> str:
         """What it shares with its other sizes, as in "deepspeed (zero stage 3)"."""

@@ -36,8 +36,9 @@ _PLAIN_FIELDS = (
     "stages",
     "measurements",
     "restarts",
+    "samples_source",
 )
-_MESSAGE_FIELDS = ("disturbed", "repeated_because")
+_MESSAGE_FIELDS = ("disturbed", "repeated_because", "samples_note")
 #: A network plug-in may give itself any name, so only these parts of a transport are published.
 _PLAIN_TRANSPORT = re.compile(
     r"(P2P|SHM|NVLS|COLLNET|NET)(/(Socket|IB|IBext(_v\d+)?|(AWS )?Libfabric|OFI|UCX|SHARP))?\b"
@@ -119,6 +120,8 @@ def _private_settings(config: Config) -> dict[str, str]:
 
 def _is_public_setting(name: str, value: Value) -> bool:
     """A plug-in's option may take any text, unless it is a choice among fixed names."""
+    if name == options.SCRIPT.name:
+        return False  # Its arguments may hold paths, accounts and tokens.
     if name in options.OPTIONS or _is_numeric(value):
         return True
     option = all_options().get(name)

@@ -13,12 +13,12 @@ from ddlbench.analysis.labels import Setting, as_setting
 from ddlbench.analysis.tables import csv_text
 from ddlbench.analysis.verdicts import NOT_ASKED_FOR, StudyVerdicts
 from ddlbench.core import folder as folders
-from ddlbench.core import paths, records, replacement
+from ddlbench.core import paths, records, replacement, script
 from ddlbench.core.config import FIELDS, Config, dataset_label
 from ddlbench.core.errors import InputError
 from ddlbench.core.mesh import Mesh
 from ddlbench.core.outcomes import CurvePoint, Environment, Outcome, Verdict
-from ddlbench.core.tasks import CollectivesTask, MemoryTask, RunTask, Task, load_task
+from ddlbench.core.tasks import CollectivesTask, MemoryTask, RunTask, ScriptTask, Task, load_task
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -57,6 +57,10 @@ _ADDED_COLUMNS = [
     "asked_tf32",
     "initial_score",
     "model_revision",
+    "samples_per_step",
+    "samples_per_epoch",
+    "samples_source",
+    "samples_note",
 ]
 #: The columns that every table of results has. Those of plug-ins' own options follow them.
 COLUMNS = list(dict.fromkeys([*_LEADING_COLUMNS.split(), *FLOAT_COLUMNS, *FIELDS, *_ADDED_COLUMNS]))
@@ -66,7 +70,7 @@ COLUMNS = list(dict.fromkeys([*_LEADING_COLUMNS.split(), *FLOAT_COLUMNS, *FIELDS
 class StoredRun:
     """One planned repeat, in whatever state its folder shows."""
 
-    task: RunTask | CollectivesTask
+    task: RunTask | CollectivesTask | ScriptTask
     task_folder: Path
     outcome: Outcome
     #: How it compared with serial training. It is None if there was nothing to compare.
@@ -130,6 +134,27 @@ class StoredRun:
     @property
     def environment(self) -> Environment:
         return self.outcome.get("environment", {})
+
+    @property
+    def global_batch(self) -> int | None:
+        """The samples of a usual step. A script's are known only once it has run."""
+        if isinstance(self.task, ScriptTask):
+            return self.outcome.get("global_batch")
+        return self.config.global_batch
+
+    @property
+    def samples_per_step(self) -> float | None:
+        """The mean over the timed steps. In a script, an epoch's last step may be short."""
+        if isinstance(self.task, RunTask):
+            return self.config.global_batch if self.outcome.get("samples") else None
+        return self.outcome.get("samples_per_step")
+
+    @property
+    def samples_per_epoch(self) -> int | None:
+        """The size of the training set, if it is known."""
+        if isinstance(self.task, RunTask):
+            return self.task.data.train
+        return self.outcome.get("samples_per_epoch")
 
     @property
     def metric(self) -> str | None:
@@ -224,7 +249,7 @@ def _runs_of(study: Path, name: str, earlier: bool) -> Iterator[StoredRun]:
         for task, outcome in stored_tasks(study, MemoryTask)
     }
     for task_folder, task, outcome in stored:
-        assert isinstance(task, RunTask | CollectivesTask)
+        assert isinstance(task, RunTask | CollectivesTask | ScriptTask)
         config = task.config
         run = StoredRun(
             task=task,
@@ -270,13 +295,17 @@ def rows_of(runs: Sequence[StoredRun]) -> list[Row]:
 def _row(run: StoredRun) -> Row:
     task, config, outcome = run.task, run.config, run.outcome
     # What the run recorded, such as its layout, cuts and TF32, replaces what the study asked for.
-    values: dict[str, Any] = {name: getattr(config, name) for name in FIELDS}
+    values: dict[str, Any] = {
+        name: None if script.ignores(config, name) else getattr(config, name) for name in FIELDS
+    }
     values.update(outcome)
     values.update(
         run_id=task.id,
         config_id=config.id,
         nodes=config.nodes,
-        global_batch=config.global_batch,
+        global_batch=run.global_batch,
+        samples_per_step=run.samples_per_step,
+        samples_per_epoch=run.samples_per_epoch,
         repeat=task.repeat,
         seed=task.seed,
         study=run.study,
@@ -323,7 +352,7 @@ def load_results(*studies: str | Path) -> "pd.DataFrame":
 
     table = rows(*studies)
     frame = pd.DataFrame(table, columns=columns_of(table))
-    return frame.astype(dict.fromkeys([*FLOAT_COLUMNS, "initial_score"], float))
+    return frame.astype(dict.fromkeys([*FLOAT_COLUMNS, "initial_score", "samples_per_step"], float))
 
 
 def load_curves(*studies: str | Path) -> "pd.DataFrame":

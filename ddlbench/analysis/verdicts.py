@@ -9,13 +9,14 @@ from ddlbench.core import folder as folders
 from ddlbench.core import records, verdicts
 from ddlbench.core.options import TRAINING
 from ddlbench.core.outcomes import Outcome, Verdict
-from ddlbench.core.tasks import RunTask, Task, VerifyTask, load_task
+from ddlbench.core.tasks import RunTask, ScriptTask, Task, VerifyTask, load_task
 
 _RELEASED_CHECK = "the first release checked the implementation only on a generated model"
 _RELEASED_WITHOUT_CHECK = "it was made by the first release, without a check"
 _TURNED_OFF = "verify was off when it ran"
+_OWN_WORK = "a script is not of equal work: it brings its own model, data and optimiser"
 #: The reasons of the runs that nobody asked to have verified.
-NOT_ASKED_FOR = (_RELEASED_WITHOUT_CHECK, _TURNED_OFF)
+NOT_ASKED_FOR = (_RELEASED_WITHOUT_CHECK, _TURNED_OFF, _OWN_WORK)
 
 
 class StudyVerdicts:
@@ -29,6 +30,8 @@ class StudyVerdicts:
 
     def of(self, task: Task, outcome: Outcome) -> Verdict | None:
         """None if the run trains nothing, or has not got as far as a result."""
+        if isinstance(task, ScriptTask) and outcome["status"] in records.FINISHED:
+            return _of_script(task)
         if not isinstance(task, RunTask) or task.config.phase != TRAINING:
             return None
         is_released = "software_id" not in outcome
@@ -66,6 +69,17 @@ class StudyVerdicts:
                 reason = verdict.get("reason") or _RELEASED_CHECK
                 by_name[verdict["implementation"]] = verdict | {"reason": reason}
         return by_name
+
+
+def _of_script(task: ScriptTask) -> Verdict:
+    return Verdict(
+        verified=None,
+        reason=_OWN_WORK,
+        implementation=task.config.implementation,
+        model=task.config.model,
+        workers=task.config.workers,
+        checked="nothing",
+    )
 
 
 def _why_none(run: RunTask, is_released: bool, check: Outcome | None) -> str:

@@ -56,7 +56,7 @@ def advise(arguments: Namespace, changes: dict[str, object], print_section: Prin
 def _for_hardware(
     arguments: Namespace, changes: dict[str, object], question: Question, print_section: Printer
 ) -> int:
-    from ddlbench.study import appraisal, hardware_files, sites
+    from ddlbench.study import appraisal, hardware_files, scripts, sites
     from ddlbench.study.parameters import Study, study_in
 
     source = paths.absolute(arguments.study)
@@ -74,6 +74,8 @@ def _for_hardware(
     question = _with_links(question, [paths.absolute(path) for path in arguments.links], "cuda")
     with redirect_stdout(sys.stderr):  # The user's own code may print.
         appraisals = appraisal.appraise(study, hardware, question, earlier)
+    if study.script:
+        print(f"No prediction for the script: {scripts.NOT_PREDICTABLE}.", file=sys.stderr)
     if arguments.format == "json":
         for note in (it for each in appraisals for it in hardware_advice.unpredicted_notes(each)):
             print(note, file=sys.stderr)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ddlbench.advisor.step import Prediction
 from ddlbench.analysis.tables import Table, Text, figure, mebibytes
+from ddlbench.core import script
 from ddlbench.core.config import Config, Value, dataset_label, role_of
 from ddlbench.core.data import Data
 from ddlbench.core.options import OPTIONS, TRAINING, Role
@@ -30,7 +31,10 @@ def datasets(plan: Plan) -> list[Text | Table]:
             forms[key] = task.data
             configs.setdefault(key, []).append(task.config)
     if not forms:
-        return [Text("This study needs no data.")]
+        has_script = script.NAME in plan.study.implementations
+        return [
+            Text("The script reads its own data." if has_script else "This study needs no data.")
+        ]
     table = Table([_dataset_row(key[0], data, configs[key]) for key, data in forms.items()])
     notes = [f"{label}: {note}." for (label, _), data in forms.items() for note in data.notes]
     return [table, *map(Text, dict.fromkeys(notes))]
@@ -95,7 +99,7 @@ def runs(plan: Plan) -> list[Text | Table]:
             "dataset": dataset_label(config.dataset, config.synthetic),
             "workers": config.workers,
             "nodes": config.nodes,
-            "global batch": config.global_batch,
+            "global batch": None if script.ignores(config, "batch_size") else config.global_batch,
             **{name: settings[config_id].get(name) for name in varying},
             "runs": run_counts[config_id],
             "unsupported": plan.unsupported.get(config_id),
@@ -112,6 +116,7 @@ def _listed_settings(config: Config) -> dict[str, Value]:
     for name, value in config.settings().items():
         option = OPTIONS.get(name)
         is_ignored = option and option.multiplies and config.phase not in option.phases
+        is_ignored = is_ignored or script.ignores(config, name)
         has_a_column = name in _UNLISTED or role_of(name) is Role.SUBJECT
         if value is not None and not (is_ignored or has_a_column):
             listed[name] = value

@@ -11,9 +11,10 @@ from ddlbench.app.status import jobs_table
 from ddlbench.core import folder as folders
 from ddlbench.core import records, replacement
 from ddlbench.core.outcomes import Environment, Outcome
-from ddlbench.core.tasks import RunTask, Task
+from ddlbench.core.tasks import RunTask, ScriptTask, Task
 from ddlbench.launch.queue import Queue
 from ddlbench.study.plan import Plan, Purpose
+from ddlbench.study.scripts import NOT_VERIFIABLE
 
 
 class Progress:
@@ -48,6 +49,8 @@ class Progress:
                 self.say(
                     f"WARNING: results from site {name} are reused. For new ones, change --out."
                 )
+        if self._plan.purpose is Purpose.VERIFY and self._plan.study.script:
+            self.say(f"The script is left out: {NOT_VERIFIABLE}.")
         if self._total:
             place = "this machine" if site.is_one_machine else site.name
             self.say(f"Starting {_counted(self._total, 'task')} on {place}.")
@@ -124,8 +127,12 @@ def _summary(task: Task, outcome: Outcome) -> str:
         facts.append(reason)
     if disturbance := outcome.get("disturbed"):
         facts.append(f"DISTURBED ({disturbance})")
-    if isinstance(task, RunTask) and (rate := outcome.get("samples_per_second")):
+    if isinstance(task, RunTask | ScriptTask) and (rate := outcome.get("samples_per_second")):
         facts.append(f"{figure(rate)} samples/s")
+    if isinstance(task, ScriptTask) and status == "ok":
+        facts.append("not of equal work")
+    if note := outcome.get("samples_note"):
+        facts.append(note)
     if (accuracy := outcome.get("accuracy")) is not None:
         facts.append(f"{accuracy:.1%} accuracy")
     if perplexity := outcome.get("perplexity"):

@@ -27,7 +27,8 @@ def _abilities(description: Description) -> dict[str, str]:
     def accepts(changed: Config) -> str:
         return "no" if description.refusal(changed) else "yes"
 
-    trains = TRAINING in description.phases
+    # A script chooses its own precision, compilation and clipping.
+    trains = TRAINING in description.phases and not description.is_script
     runs_a_model = trains or INFERENCE in description.phases
     return {
         "name": description.name,

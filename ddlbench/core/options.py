@@ -172,8 +172,8 @@ PHASE = _declare(
 IMPLEMENTATIONS = _declare(
     "implementations",
     text,
-    "The ways of parallelising to compare, or `all`, which leaves out `mesh`. `pytorch` always "
-    "has one worker.",
+    "The ways of parallelising to compare, or `all`, which leaves out `mesh` and `script`. "
+    "`pytorch` always has one worker.",
     "pytorch",
     role=Role.SUBJECT,
     phases=ALL_PHASES,
@@ -194,6 +194,15 @@ MODELS = _declare(
     "lenet",
     role=Role.SUBJECT,
     phases=_WITH_A_MODEL,
+)
+SCRIPT = _declare(
+    "script",
+    text,
+    "A training script and its arguments, for the `script` implementation, as in "
+    "`train.py --batch-size {batch_size}`. A list is the words of one command.",
+    role=Role.WORKLOAD,
+    is_general=False,
+    split=lambda command: [command],
 )
 PRETRAINED = _declare(
     "pretrained",

@@ -209,6 +209,13 @@ class Outcome(TypedDict, total=False):
     energy_joules: float | None
     joules_to_target: float | None
 
+    # Only a script's run has these. Its batch is not always the study's.
+    global_batch: int
+    samples_per_step: float
+    samples_per_epoch: int | None
+    #: "observed" or "assumed".
+    samples_source: str
+    samples_note: str | None
     # Only a trace has this.
     timeline: list[TimelineSpan]
     # Only a run of collectives has this.

@@ -17,7 +17,7 @@ from ddlbench.core.data import Code, Data, Model
 _ADDED_FILE = "added-spec.json"
 #: The fields of a task that spec.json stores under another name, and those that it lacks.
 _STORED_AS = {"batch_sizes": "rows", "node_capacity": "room"}
-_ADDED_TO_TASKS = ("site_digest", "save_every")
+_ADDED_TO_TASKS = ("site_digest", "save_every", "script")
 #: In format 1, each of these classes ends with this field.
 _LAST_RELEASED_FIELD = {Code: "files", Data: "notes", Model: "flops"}
 _BLANK_FIELDS: dict[str, Any] = {
@@ -39,6 +39,7 @@ _FROM_JSON: dict[str, Callable[[Any], Any]] = {
     "config": Config.from_settings,
     "data": Data.from_record,
     "model": Model.from_record,
+    "script": lambda stored: Code(**stored),
     "requests": lambda stored: {path: Config.from_settings(c) for path, c in stored.items()},
     "datasets": lambda stored: {label: Data.from_record(d) for label, d in stored.items()},
 }
@@ -53,7 +54,7 @@ def write(task_folder: Path, heading: records.Record, task: Any) -> None:
     for name, value in values.items():
         if name in _ADDED_TO_TASKS:
             if value is not None:
-                added[name] = value
+                added[name] = _to_json(value, with_additions=True)
             continue
         released[name] = _to_json(value, with_additions=False)
         if name in ("data", "model", "datasets"):

@@ -13,8 +13,8 @@ from typing import Any, ClassVar, TypeVar
 
 from ddlbench.core import records, replacement, specs
 from ddlbench.core.config import Config, dataset_label
-from ddlbench.core.data import Data, Model
-from ddlbench.core.options import BY_BLOCKS, PIPELINE_PARALLEL, TENSOR_PARALLEL
+from ddlbench.core.data import Code, Data, Model
+from ddlbench.core.options import BY_BLOCKS, PIPELINE_PARALLEL, SCRIPT, TENSOR_PARALLEL
 
 SomeTask = TypeVar("SomeTask", bound="Task")
 
@@ -138,6 +138,36 @@ class CollectivesTask(Task):
     @property
     def title(self) -> str:
         return self._titled("collectives", f"repeat {self.repeat}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScriptTask(Task):
+    """One timed repeat of a user's training script, which brings its own model and data."""
+
+    kind = "run"
+    subfolder = "runs"
+    runner = "ddlbench.worker.script:run"
+
+    #: The script and the files that it depends on. The arguments are in the configuration.
+    script: Code
+
+    @property
+    def file(self) -> Path:
+        return Path(self.script.reference.rpartition(":")[0])
+
+    @property
+    def packages(self) -> list[str]:
+        return self.script.packages
+
+    @property
+    def title(self) -> str:
+        return self._titled(self.config.model, f"repeat {self.repeat}")
+
+    @property
+    def outside_paths(self) -> list[str]:
+        folder = self.file.parent
+        elsewhere = [path for path in self.script.files if not Path(path).is_relative_to(folder)]
+        return [str(folder), *elsewhere]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -364,6 +394,8 @@ def load_task(task_folder: Path) -> Task:
     task_class = _CLASSES[record["kind"]]
     if task_class is RunTask and record["config"].get("phase") == "collectives":
         task_class = CollectivesTask
+    elif task_class is RunTask and SCRIPT.name in record:
+        task_class = ScriptTask
     return task_class(**specs.values_for(task_class, record))
 
 

@@ -8,6 +8,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from ddlbench.core import options as study_keys
+from ddlbench.core import script
 from ddlbench.core.config import FIELDS, Config
 from ddlbench.core.data import Model
 from ddlbench.core.mesh import Mesh, chunk, split
@@ -97,6 +98,11 @@ class Description:
     keys_refusal: Callable[[Config], str | None] = _no_objection
 
     @property
+    def is_script(self) -> bool:
+        """Whether it only times a user's script, and so has no trainer, model or data."""
+        return self.name == script.NAME
+
+    @property
     def can_resume(self) -> bool:
         """Whether `save_every` applies to it."""
         return self.resumes or self.trainer in _RESUMABLE_TRAINERS
@@ -137,7 +143,7 @@ class Description:
             return reason
         if config.phase == "collectives":
             return "collectives need two workers or more" if config.workers < 2 else None
-        return self._impossible_split(config)
+        return None if self.is_script else self._impossible_split(config)
 
     def _missing_feature(self, config: Config) -> str | None:
         if config.phase not in self.phases:
@@ -390,6 +396,13 @@ _BUILT_IN = (
         trainer="ddlbench.implementations.distributed:Distributed",
         options=("backend",),
         phases=("collectives",),
+    ),
+    Description(
+        name=script.NAME,
+        summary="your own training script, unmodified",
+        trainer="ddlbench.worker.script:run",
+        options=("script",),
+        keys_refusal=script.refusal,
     ),
 )
 #: Every implementation by name, including those that other packages add.

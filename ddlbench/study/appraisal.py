@@ -17,7 +17,7 @@ from ddlbench.core.errors import InputError, MissingData, Unsupported
 from ddlbench.core.mesh import even_share
 from ddlbench.core.options import TRAINING, Role
 from ddlbench.core.tasks import RunTask
-from ddlbench.study import refusals, sites
+from ddlbench.study import refusals, scripts, sites
 from ddlbench.study.defaults import MAX_THREADS_PER_GPU
 from ddlbench.study.earlier_runs import EarlierRuns
 from ddlbench.study.estimating import Estimator
@@ -39,6 +39,8 @@ def appraise(
     """
     if TRAINING not in study.phase:
         raise InputError("only training is predicted, and this study has none")
+    if scripts.is_only_script(study):
+        raise InputError(scripts.NOT_PREDICTABLE)
     asked = {"workers": list(question.workers), "scaling": question.scaling}
     keys = study.given() | {key: value for key, value in asked.items() if value}
     for key in ("collectives", "stage_data", "repeats", "budget"):
@@ -56,8 +58,8 @@ def appraise(
 
     by_workload: dict[str, dict[str, RunTask]] = defaultdict(dict)
     for task in plan.runs:
-        assert isinstance(task, RunTask)
-        by_workload[_workload_of(task.config)][task.config.id] = task
+        if isinstance(task, RunTask):
+            by_workload[_workload_of(task.config)][task.config.id] = task
     appraiser = _Appraiser(plan, hardware, question, EarlierRuns(earlier, hardware))
     return [appraiser.appraise(list(tasks.values())) for tasks in by_workload.values()]
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ddlbench.core import options, paths
 from ddlbench.core.config import Config
-from ddlbench.core.data import Data, Model
+from ddlbench.core.data import Code, Data, Model
 from ddlbench.core.errors import InputError
-from ddlbench.study import defaults
+from ddlbench.study import defaults, scripts
 from ddlbench.study.expansion import Combination, combinations
 from ddlbench.study.identity import short_names
 from ddlbench.study.parameters import Study
@@ -21,7 +21,7 @@ _MOST_VALUES_STORED = 2**26
 
 @dataclass(frozen=True)
 class PreparedConfig:
-    """A test of collectives has no data and no model."""
+    """A script and a test of collectives have no data and no model."""
 
     config: Config
     data: Data | None = None
@@ -30,6 +30,7 @@ class PreparedConfig:
     choice: Choice | None = None
     #: Why they do not fit, if that is known already.
     misfit: str | None = None
+    script: Code | None = None
 
 
 def data_dir_of(study: Study, site: Site) -> Path:
@@ -40,6 +41,7 @@ def configurations(
     study: Study, site: Site, folder: Path | None, earlier: Path | None = None
 ) -> list[PreparedConfig]:
     """With a study folder, data is downloaded and prepared in it. Without, nothing is written."""
+    script = scripts.code_of(study) if study.script else None
     subjects = Subjects(study, data_dir_of(study, site), folder, earlier)
     dataset_names = short_names(study.datasets, "datasets", earlier or folder)
     by_id = {}
@@ -47,6 +49,10 @@ def configurations(
         if keys[options.PHASE] == options.COLLECTIVES:
             config = defaults.configure_collectives(keys, site, study)
             by_id[config.id] = PreparedConfig(config)
+            continue
+        if script and keys.description.is_script:
+            config = scripts.configure(keys, site, study, script)
+            by_id[config.id] = PreparedConfig(config, script=script)
             continue
         choice = _choice(keys)
         subject = subjects.of(choice)

@@ -20,15 +20,20 @@ DEFAULT_WARMUP_STEPS = 5
 MAX_THREADS_PER_GPU = 8
 
 
+def configure_machine(keys: Combination, site: Site) -> Config:
+    """The keys as they are given, with the defaults of only the devices, cores and nodes."""
+    return _with_machine(_as_given(keys), keys, site)
+
+
 def configure_collectives(keys: Combination, site: Site, study: Study) -> Config:
-    config = _with_machine(_as_given(keys), keys, site)
+    config = configure_machine(keys, site)
     return replace(config, collectives=" ".join(study.collectives), max_message=study.max_message)
 
 
 def configure(keys: Combination, site: Site, dataset: str, data: Data, model: Model) -> Config:
     """`dataset` is the name that the results show."""
     recipe = _recipe(keys, data, model)
-    config = _with_machine(_as_given(keys), keys, site)
+    config = configure_machine(keys, site)
     config = _with_workload(config, keys, dataset, data, model)
     config = _with_optimiser(config, keys, recipe)
     config = _with_pipeline(config, keys)

@@ -12,7 +12,7 @@ from typing import Any
 from ddlbench.core import options, spelling
 from ddlbench.core.errors import unknown
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.study import sites
+from ddlbench.study import script_command, sites
 from ddlbench.workloads import catalog
 
 
@@ -146,9 +146,12 @@ def _not_found(kind: str, typed: str, known: list[str]) -> ValueError:
     return ValueError(unknown(kind, typed, known))
 
 
-#: `mesh` has to be named, because without keys of its own it only repeats `fsdp`.
+#: `mesh` has to be named, because without keys of its own it only repeats `fsdp`. So has
+#: `script`, which needs its key.
 _TRAINERS = [
-    name for name, it in IMPLEMENTATIONS.items() if options.TRAINING in it.phases and name != "mesh"
+    name
+    for name, it in IMPLEMENTATIONS.items()
+    if options.TRAINING in it.phases and name not in ("mesh", "script")
 ]
 #: By the name of the study key.
 NAMES = {
@@ -158,5 +161,6 @@ NAMES = {
     ),
     options.DATASETS.name: Names(_dataset, all=catalog.IMAGE_DATASETS),
     options.MODELS.name: Names(_model, all=catalog.MODELS),
+    options.SCRIPT.name: Names(script_command.resolve),
     options.TOKENIZER.name: Names(_tokenizer),
 }

@@ -21,6 +21,7 @@ from ddlbench.core.tasks import (
     CollectivesTask,
     ProfileTask,
     RunTask,
+    ScriptTask,
     Task,
     TrainerTask,
     VerifyTask,
@@ -28,7 +29,7 @@ from ddlbench.core.tasks import (
 )
 from ddlbench.implementations import limits
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.study import checks, crowding, memory_warnings, planners, stored
+from ddlbench.study import checks, crowding, memory_warnings, planners, scripts, stored
 from ddlbench.study.added_repeats import AddedRepeats
 from ddlbench.study.configurations import (
     PreparedConfig,
@@ -170,6 +171,9 @@ def make_plan(
     that is only read, so that its runs are recognised. The models of `inspected`, which is
     another plan of the same study, are not inspected again.
     """
+    scripts.check(study)
+    if purpose is Purpose.VERIFY and scripts.is_only_script(study):
+        raise InputError(scripts.NOT_VERIFIABLE)
     if any(study.stage_data) and not site.scratch:
         raise InputError(f"stage_data needs `scratch` in the site file; {site.name} has none")
     if purpose not in (Purpose.ADVISE, Purpose.ESTIMATE):
@@ -200,6 +204,7 @@ def make_plan(
         plan.notes += memory_warnings.warnings(possible, plan.inspections, site, earlier)
         plan.notes += planners.notes_on_warmup(possible) + default_steps.notes
         plan.notes += planners.notes_on_repeats(study) + planners.notes_on_unused_keys(study)
+        plan.notes += scripts.notes(study)
     return plan
 
 
@@ -253,6 +258,8 @@ def _template(plan: Plan, configuration: PreparedConfig, default_steps: DefaultS
     )
     if data and model:
         return recast(task, RunTask, data=data, model=model)
+    if configuration.script:
+        return recast(task, ScriptTask, script=configuration.script)
     return recast(task, CollectivesTask)
 
 

@@ -12,7 +12,7 @@ import torch
 
 from ddlbench.core.outcomes import Environment, Outcome
 from ddlbench.core.records import digest
-from ddlbench.core.tasks import DoctorTask, ModelTask, Task
+from ddlbench.core.tasks import DoctorTask, ModelTask, ScriptTask, Task
 from ddlbench.core.version import __version__
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
@@ -71,7 +71,7 @@ def _software(task: Task, world: World) -> Environment:
     description = IMPLEMENTATIONS.get(task.config.implementation)
     if description and description.package:
         packages.append(description.package)
-    if isinstance(task, ModelTask):
+    if isinstance(task, ModelTask | ScriptTask):
         packages += task.packages
     for package in packages:
         software[package] = installed_version(package)

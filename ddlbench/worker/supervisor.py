@@ -21,8 +21,8 @@ from pathlib import Path
 from ddlbench.core import folder as folders
 from ddlbench.core import records, replacement, verdicts
 from ddlbench.core.outcomes import CutOff, Outcome
-from ddlbench.core.tasks import RunTask, Task, load_task
-from ddlbench.worker import diagnosis, heartbeat, nccl_log, ranklogs
+from ddlbench.core.tasks import RunTask, ScriptTask, Task, load_task
+from ddlbench.worker import diagnosis, heartbeat, nccl_log, ranklogs, script_progress
 from ddlbench.worker.diagnosis import OUT_OF_MEMORY, Failure
 from ddlbench.worker.pauses import SHORTEST_PAUSE_SECONDS
 from ddlbench.worker.processes import RankProcesses
@@ -108,6 +108,8 @@ def _conclude(ranks: RankProcesses, failure: Failure | None, start: Outcome) -> 
     folder = records.working_folder(task_folder)
     if not records.is_finished(folder):
         cause = failure or Failure("failed", "the ranks ended without leaving a result")
+        if isinstance(task, ScriptTask):
+            cause = script_progress.explained(cause, task.config, ranks.logs)
         if cause.is_cut_off and isinstance(task, RunTask) and task.save_every:
             # It gets no outcome, because the driver may continue it in another job.
             started = records.read(folder / "started.json") or start

@@ -1,9 +1,11 @@
 """Throughput, speed-up and efficiency against the number of workers."""
 
+from ddlbench.analysis import scripts
 from ddlbench.analysis.charts import points
 from ddlbench.analysis.estimates import EFFICIENCY, RATE, SPEED_UP, EstimateRow
 from ddlbench.analysis.figures import ChartRow, Figure, rounded
 from ddlbench.analysis.result_tables import ResultTables
+from ddlbench.core.script import is_script
 
 
 def figures(tables: ResultTables) -> list[Figure]:
@@ -48,6 +50,8 @@ def efficiency(tables: ResultTables) -> list[Figure]:
 
 
 def kind_of_scaling(workload: ResultTables) -> str:
+    if is_script(workload.first_run.config):
+        return scripts.kind_of_scaling(workload)
     return f"{workload.first_run.config.scaling} scaling"
 
 

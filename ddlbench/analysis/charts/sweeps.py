@@ -7,7 +7,7 @@ from ddlbench.analysis.estimates import RATE, SCORE, TIME_TO_TARGET
 from ddlbench.analysis.figures import ChartRow, Figure, panel_of
 from ddlbench.analysis.labels import counted, joined, setting_of
 from ddlbench.analysis.result_tables import ResultTables
-from ddlbench.core.config import Config
+from ddlbench.analysis.results import StoredRun
 from ddlbench.core.options import BATCH_SIZE, MICROBATCHES
 
 #: A setting with this many values gets charts of all its main results. They show at a glance what
@@ -18,13 +18,13 @@ _MEANS = "Means of the repeats, with 95% intervals."
 
 def figures(tables: ResultTables) -> list[Figure]:
     by_batch = points.draw(
-        _sweep(tables, BATCH_SIZE.name, lambda config: config.global_batch),
+        _sweep(tables, BATCH_SIZE.name, lambda run: run.global_batch),
         title="Throughput against batch size",
         x="global batch (samples)",
         y="samples/s",
     )
     by_microbatches = points.draw(
-        _sweep(tables, MICROBATCHES.name, lambda config: config.microbatches),
+        _sweep(tables, MICROBATCHES.name, lambda run: run.config.microbatches),
         title="Throughput against micro-batches",
         x="micro-batches per batch",
         y="samples/s",
@@ -48,8 +48,8 @@ def _long_sweeps(tables: ResultTables) -> list[str]:
 def _results_against(tables: ResultTables, setting: str) -> list[Figure]:
     words = "micro-batches" if setting == MICROBATCHES.name else setting.replace("_", " ")
 
-    def position(config: Config) -> float | None:
-        value = setting_of(config, setting)
+    def position(run: StoredRun) -> float | None:
+        value = setting_of(run.config, setting)
         return value if isinstance(value, int | float) else None
 
     def draw(measure: str, what: str, y: str) -> list[Figure]:
@@ -74,7 +74,7 @@ def _results_against(tables: ResultTables, setting: str) -> list[Figure]:
 def _sweep(
     tables: ResultTables,
     setting: str,
-    position: Callable[[Config], float | None],
+    position: Callable[[StoredRun], float | None],
     measure: str = RATE,
 ) -> list[ChartRow]:
     """Configurations that differ only in this setting make one line."""
@@ -85,7 +85,7 @@ def _sweep(
         for estimate in sorted(workload.rows(measure), key=lambda row: row.workers):
             label = estimate.label
             is_swept = setting in label.workload_settings or setting in label.variant_settings
-            if is_swept and (x := position(estimate.first_run.config)) is not None:
+            if is_swept and (x := position(estimate.first_run)) is not None:
                 panel = panel_of(
                     label, joined(counted(estimate.workers, "worker"), detail), [setting]
                 )

@@ -13,7 +13,8 @@ from ddlbench.analysis.compare.judgement import Judgement, worst
 from ddlbench.analysis.compare.matching import Match, latest_ok, matches, ok
 from ddlbench.analysis.results import StoredRun, stored_runs
 from ddlbench.core.errors import InputError
-from ddlbench.core.options import COLLECTIVES
+from ddlbench.core.options import COLLECTIVES, SCRIPT
+from ddlbench.core.script import is_script
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +72,13 @@ def compare(old: Path, new: Path, threshold: float, quality_threshold: float = 0
 
 def _cautions(match: Match) -> list[str]:
     sides = {"the old runs": latest_ok(match.old), "the new runs": latest_ok(match.new)}
-    return windows.sentences(sides) if sides["the new runs"] else []
+    if not sides["the new runs"]:
+        return []
+    notes = [
+        (side, run.outcome.get("samples_note")) for side, runs in sides.items() for run in runs
+    ]
+    about_samples = [f"In {side}, {note}." for side, note in dict.fromkeys(notes) if note]
+    return windows.sentences(sides) + about_samples
 
 
 def _other_changes(old: StoredRun, new: StoredRun) -> list[str]:
@@ -86,4 +93,8 @@ def _other_changes(old: StoredRun, new: StoredRun) -> list[str]:
 
 def _conditions(run: StoredRun) -> dict[str, object]:
     recorded = {name: run.outcome.get(name) for name in ("transport", "tf32", "loader_cores")}
+    if is_script(run.config):
+        recorded["script"] = run.config.value_of(SCRIPT)
+        recorded["the script's code"] = run.config.model_fingerprint
+        recorded["global batch"] = run.global_batch
     return {"steps": run.config.steps, "warmup_steps": run.config.warmup_steps, **recorded}

@@ -7,7 +7,8 @@ from pathlib import Path
 from ddlbench.analysis import windows
 from ddlbench.analysis.labels import bracketed, counted, describe, differing
 from ddlbench.analysis.results import UNFINISHED, StoredRun
-from ddlbench.core.options import AUTO, COLLECTIVES, INFERENCE, Role
+from ddlbench.core.options import AUTO, COLLECTIVES, INFERENCE, SCRIPT, Role
+from ddlbench.core.script import is_script
 from ddlbench.core.tasks import RunTask
 
 #: With the time at which it ended, these tell one launch from another.
@@ -31,6 +32,7 @@ def matches(old: Sequence[StoredRun], new: Sequence[StoredRun]) -> tuple[list[Ma
     before = {config_id: runs for config_id, runs in _by_config_id(old).items() if ok(runs)}
     after = _with_released_ids(before, _by_config_id(new))
     after = _with_earlier_windows(before, after)
+    after = _with_edited_scripts(before, after)
     names = _names([runs[0] for runs in before.values()])
     matched = []
     for config_id, earlier in before.items():
@@ -126,6 +128,25 @@ def _with_earlier_windows(
             if len(successors) == 1:
                 matched[config_id] = matched.pop(successors[0])
     return matched
+
+
+def _with_edited_scripts(
+    before: dict[str, list[StoredRun]], after: dict[str, list[StoredRun]]
+) -> dict[str, list[StoredRun]]:
+    """A study has one script. Whatever was done to it or its arguments is what is to be judged."""
+    earlier = {
+        _without_script(runs[0]): config_id
+        for config_id, runs in before.items()
+        if is_script(runs[0].config) and config_id not in after
+    }
+    return {
+        earlier.get(_without_script(runs[0]), config_id) if earlier else config_id: runs
+        for config_id, runs in after.items()
+    }
+
+
+def _without_script(run: StoredRun) -> str:
+    return replace(run.config, model="", model_fingerprint=None).with_value(SCRIPT, None).id
 
 
 def _without_window(run: StoredRun) -> str:

@@ -69,6 +69,8 @@ def _of_model(old: list[StoredRun], new: list[StoredRun], threshold: float) -> l
         Measure("throughput, samples/s", _figures(old, rate), _figures(new, rate)),
         times("median latency, ms", "latency_p50_seconds"),
     ]
+    if not main[0].old:  # A script whose samples cannot be counted has no throughput.
+        main.append(times("step time, ms", "step_seconds"))
     details = [times(f"p{n} latency, ms", f"latency_p{n}_seconds") for n in (95, 99)]
     judged = [_judge(measure, threshold) for measure in main if measure.old]
     if (time := _time_to_target(old, new)).old:

@@ -12,7 +12,7 @@ from ddlbench.app import overview, workflow
 from ddlbench.core import folder as folders
 from ddlbench.core.options import TRAINING
 from ddlbench.launch.execution import jobs_of
-from ddlbench.study import hardware_files
+from ddlbench.study import hardware_files, scripts
 from ddlbench.study.appraisal import appraise
 from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan
@@ -47,6 +47,8 @@ def summary(study: Study, folder: Path, hardware: str | None = None) -> list[Tex
 def _advice(plan: Plan, hardware: str | None, earlier: Path | None) -> list[Text | Table]:
     if not hardware or TRAINING not in plan.study.phase:
         return []
+    if scripts.is_only_script(plan.study):
+        return [Text(f"No prediction: {scripts.NOT_PREDICTABLE}.")]
     appraisals = appraise(plan.study, hardware_files.read(hardware), Question(), earlier, plan)
     return hardware_advice.narrow_sections(appraisals)
 

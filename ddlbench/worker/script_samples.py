@@ -1,0 +1,167 @@
+"""Which samples each of a script's steps trained on, from the batches that one rank fetched.
+
+A batch is not always used in the step that fetches it. accelerate and Lightning read one batch
+ahead, and other wrappers more, so at the start of an epoch a step fetches several, and at its end
+none. Nor is every batch trained on: some are for validation, or only for a look at the data.
+
+It uses only the standard library.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import mean, median_high, median_low
+from typing import NamedTuple
+
+
+@dataclass(eq=False, kw_only=True)
+class Pass:
+    """One iteration over a DataLoader. A length is None if the object has none."""
+
+    #: The id of its dataset.
+    dataset: int
+    dataset_length: int | None = None
+    #: The batches and the samples that its samplers give to this rank.
+    batches: int | None = None
+    sampler_length: int | None = None
+    is_exhausted: bool = False
+    #: Whether the dataset makes the batches itself, so that only their shapes tell their sizes.
+    is_counted_by_shape: bool = False
+
+
+class Fetch(NamedTuple):
+    """One batch that a DataLoader handed out."""
+
+    source: Pass
+    #: The step that was under way, from 1.
+    step: int
+    samples: int | None
+    has_gradients: bool = True
+    is_in_background: bool = False
+
+
+class RankSamples(NamedTuple):
+    """What one rank trained on during the timed steps."""
+
+    total: float
+    #: The samples of a usual step. An epoch's last step may have fewer.
+    usual: int
+    #: If the script then went on without a DataLoader, the last step whose batches were seen.
+    seen_until: int | None
+    is_counted_by_shape: bool
+    #: The datasets that feed a usual step.
+    datasets: int
+    #: The batches that it fetched during the timed steps, but did not train on.
+    other_batches: int
+    #: These describe the last pass. `largest_batch` is in samples.
+    dataset_length: int | None
+    batches: int | None
+    sampler_length: int | None
+    largest_batch: int
+
+
+def of_rank(fetches: Sequence[Fetch], warmup_steps: int, total_steps: int) -> RankSamples | None:
+    """None if the fetches do not show what the steps trained on."""
+    fetches = [fetch for fetch in fetches if fetch.step <= total_steps]
+    training = _for_training(fetches)
+    if not training or training[-1].step == 1 or any(it.samples is None for it in training):
+        return None
+    by_step = _by_step(training, total_steps)
+    sizes = [sum(fetch.samples or 0 for fetch in step) for step in by_step]
+    fed = [number for number, size in enumerate(sizes, 1) if size]
+    if not fed:
+        return None
+    longest_gap = max((later - earlier for earlier, later in pairwise(fed)), default=1)
+    # `itertools.cycle` keeps the first epoch's batches, and never asks the loader again.
+    has_stopped = total_steps - fed[-1] >= longest_gap
+    timed = sizes[: fed[-1]] if has_stopped else sizes[warmup_steps:]
+    if not any(timed):
+        return None
+    last = training[-1].source
+    return RankSamples(
+        total=mean(timed) * (total_steps - warmup_steps) if has_stopped else sum(timed),
+        usual=median_high(timed) if all(timed) else round(mean(timed)),
+        seen_until=fed[-1] if has_stopped else None,
+        is_counted_by_shape=last.is_counted_by_shape,
+        datasets=median_low(len({it.source.dataset for it in step}) for step in by_step if step),
+        other_batches=_after(warmup_steps, fetches) - _after(warmup_steps, training),
+        dataset_length=last.dataset_length,
+        batches=last.batches,
+        sampler_length=last.sampler_length,
+        largest_batch=max(it.samples or 0 for it in training if it.source.dataset == last.dataset),
+    )
+
+
+def _after(step: int, fetches: Sequence[Fetch]) -> int:
+    return sum(fetch.step > step for fetch in fetches)
+
+
+def _for_training(fetches: Sequence[Fetch]) -> list[Fetch]:
+    """A pass for training goes on from one step to the next. One for validation lies within one."""
+    fetches = [fetch for fetch in fetches if fetch.has_gradients] or list(fetches)
+    steps_of: dict[Pass, set[int]] = defaultdict(set)
+    for fetch in fetches:
+        steps_of[fetch.source].add(fetch.step)
+    last_in = {fetch.step: fetch.source for fetch in fetches}
+    lasting = {source for source, steps in steps_of.items() if len(steps) > 1}
+    if not lasting:
+        # Every step has passes of its own. It trains on the data that it fetches last.
+        return [it for it in fetches if it.source.dataset == last_in[it.step].dataset]
+
+    # A script may also take one validation batch every so many steps, from a pass that lasts.
+    frequent = {it for it in lasting if 2 * len(steps_of[it]) > _span(steps_of[it])}
+    training = frequent or lasting
+    datasets = {source.dataset for source in training}
+    busy_steps = {step for source in training for step in steps_of[source]}
+    # The run may end in an epoch's first step, before that pass has had the chance to last.
+    final_step = max(last_in)
+    for source, steps in steps_of.items():
+        is_new_epoch = source.dataset in datasets or final_step not in busy_steps
+        if steps == {final_step} and is_new_epoch and not source.is_exhausted:
+            training.add(source)
+    return [fetch for fetch in fetches if fetch.source in training]
+
+
+def _span(steps: set[int]) -> int:
+    return max(steps) - min(steps) + 1
+
+
+def _by_step(fetches: Sequence[Fetch], total_steps: int) -> list[list[Fetch]]:
+    """The batches that each step trained on.
+
+    Every step takes the usual number from those that wait, in order. If more and more are then
+    left waiting, the steps have no usual number, and each is taken to use what it fetched.
+    """
+    fetched: list[list[Fetch]] = [[] for _ in range(total_steps)]
+    for fetch in fetches:
+        fetched[fetch.step - 1].append(fetch)
+    per_step = _usual_batches([len(step) for step in fetched[: fetches[-1].step]])
+    waiting: deque[Fetch] = deque()
+    begun: set[Pass] = set()
+    used, backlogs = [], []
+    for batches in fetched:
+        # A loop that breaks out of an epoch never uses what it has read ahead.
+        restarted = {it.source.dataset for it in batches if it.source not in begun}
+        begun.update(fetch.source for fetch in batches)
+        waiting.extend(batches)
+        if restarted:
+            latest = {fetch.source.dataset: fetch.source for fetch in batches}
+            kept = [
+                it
+                for it in waiting
+                if it.source.is_exhausted or it.source is latest.get(it.source.dataset, it.source)
+            ]
+            waiting = deque(kept) if len(kept) >= per_step else waiting
+        used.append([waiting.popleft() for _ in range(min(per_step, len(waiting)))])
+        backlogs.append(len(waiting))
+    # A thread fills its queue at its own pace, so its backlog may grow for a while.
+    is_steady = backlogs[-1] <= backlogs[0] or fetches[-1].is_in_background
+    return used if per_step and is_steady else fetched
+
+
+def _usual_batches(counts: Sequence[int]) -> int:
+    """The most common number of fetches in a step, or the smallest such. The first step is left
+    out, because it also fetches what is read ahead."""
+    frequencies = Counter(count for count in counts[1:] if count)
+    return min(frequencies, key=lambda count: (-frequencies[count], count), default=0)
