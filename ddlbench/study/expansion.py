@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice, product
 from typing import Any, TypeVar
 
-from ddlbench.core import options
+from ddlbench.core import options, script
 from ddlbench.core.errors import InputError
 from ddlbench.core.options import Option
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS, Description
@@ -78,6 +78,8 @@ def _grid(study: Study, description: Description, phase: str) -> dict[str, list[
 
 def _is_used(option: Option[Any], description: Description, phase: str) -> bool:
     if option is options.WORKERS_PER_NODE and (description.one_worker or description.one_process):
+        return False
+    if description.is_script and option.name not in script.KEYS:
         return False
     return phase in option.phases and (option.is_general or option.name in description.option_names)
 
