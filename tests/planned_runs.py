@@ -12,7 +12,7 @@ from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 NAMES = [
     name
     for name, description in IMPLEMENTATIONS.items()
-    if "training" in description.phases and find_spec(description.package or "torch")
+    if description.trains and find_spec(description.package or "torch")
 ]
 _COMMON = {"implementations": NAMES, "workers": 2, "device": "cpu", "repeats": 1}
 

@@ -27,7 +27,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.needs("cuda_stand_in")]
 TRAINERS = [
     name
     for name, it in IMPLEMENTATIONS.items()
-    if "training" in it.phases and name != "horovod" and find_spec(it.package or "torch")
+    if it.trains and name != "horovod" and find_spec(it.package or "torch")
 ]
 PARALLEL = [name for name in TRAINERS if name != "pytorch"]
 PRECISIONS = ["fp32", "bf16", "fp16"]

@@ -12,6 +12,8 @@ from torch.utils.data import default_collate
 from ddlbench import Study
 
 pytestmark = pytest.mark.slow
+#: The training scripts have tests of their own.
+MODEL_FILES = [it.stem for it in ROOT.glob("examples/*/*.py") if it.parent.name != "scripts"]
 
 
 def tagging(model, batch, own):
@@ -57,7 +59,7 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", [file.stem for file in ROOT.glob("examples/*/*.py")])
+@pytest.mark.parametrize("name", MODEL_FILES)
 def test_an_example(tmp_path, monkeypatch, name):
     monkeypatch.chdir(ROOT / "examples" / name)
     keys = yaml.safe_load((ROOT / "examples" / name / "study.yaml").read_text())

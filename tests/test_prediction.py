@@ -168,7 +168,7 @@ def test_what_the_profile_cannot_tell_is_not_predicted(profile_of, name, setting
 def test_every_built_in_that_trains_is_predicted_and_sends_nothing_on_one_worker(profile_of):
     profile = profile_of([layer(update=1, weights=MIB)], links={})
     for name, description in IMPLEMENTATIONS.items():
-        if "training" in description.phases:
+        if description.trains:
             layout = "straight" if description.is_pipeline else None
             assert step(profile, name, 1, layout=layout).seconds == 4, name
 

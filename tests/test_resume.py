@@ -280,7 +280,7 @@ def test_save_every_may_be_changed_and_is_no_part_of_a_runs_identity(tmp_path, k
 
 
 def test_every_built_in_trainer_has_a_case():
-    trainers = {name for name, it in IMPLEMENTATIONS.items() if "training" in it.phases}
+    trainers = {name for name, it in IMPLEMENTATIONS.items() if it.trains}
     assert {case.values[0]["implementations"] for case in CASES} == trainers
 
 

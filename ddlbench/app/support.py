@@ -5,7 +5,7 @@ from typing import Any
 
 from ddlbench.analysis.tables import Table
 from ddlbench.core.config import Config
-from ddlbench.core.options import INFERENCE, TRAINING, Option
+from ddlbench.core.options import INFERENCE, Option
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS, Description, all_options
 
 
@@ -28,7 +28,7 @@ def _abilities(description: Description) -> dict[str, str]:
         return "no" if description.refusal(changed) else "yes"
 
     # A script chooses its own precision, compilation and clipping.
-    trains = TRAINING in description.phases and not description.is_script
+    trains = description.trains
     runs_a_model = trains or INFERENCE in description.phases
     return {
         "name": description.name,

@@ -103,6 +103,11 @@ class Description:
         return self.name == script.NAME
 
     @property
+    def trains(self) -> bool:
+        """Whether it has a trainer for a study's models."""
+        return study_keys.TRAINING in self.phases and not self.is_script
+
+    @property
     def can_resume(self) -> bool:
         """Whether `save_every` applies to it."""
         return self.resumes or self.trainer in _RESUMABLE_TRAINERS

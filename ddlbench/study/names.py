@@ -146,13 +146,8 @@ def _not_found(kind: str, typed: str, known: list[str]) -> ValueError:
     return ValueError(unknown(kind, typed, known))
 
 
-#: `mesh` has to be named, because without keys of its own it only repeats `fsdp`. So has
-#: `script`, which needs its key.
-_TRAINERS = [
-    name
-    for name, it in IMPLEMENTATIONS.items()
-    if options.TRAINING in it.phases and name not in ("mesh", "script")
-]
+#: `mesh` has to be named, because without keys of its own it only repeats `fsdp`.
+_TRAINERS = [name for name, it in IMPLEMENTATIONS.items() if it.trains and name != "mesh"]
 #: By the name of the study key.
 NAMES = {
     options.SITE.name: Names(_site),

@@ -7,12 +7,15 @@ none. Nor is every batch trained on: some are for validation, or only for a look
 It uses only the standard library.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import mean, median_high, median_low
 from typing import NamedTuple
+
+#: No thread is expected to get further ahead than this many batches.
+_MOST_READ_AHEAD = 256
 
 
 @dataclass(eq=False, kw_only=True)
@@ -130,38 +133,49 @@ def _span(steps: set[int]) -> int:
 def _by_step(fetches: Sequence[Fetch], total_steps: int) -> list[list[Fetch]]:
     """The batches that each step trained on.
 
-    Every step takes the usual number from those that wait, in order. If more and more are then
-    left waiting, the steps have no usual number, and each is taken to use what it fetched.
+    Every step takes the same number from those that wait, in order. If no such number explains
+    the fetches, each step is taken to use what it fetched.
     """
     fetched: list[list[Fetch]] = [[] for _ in range(total_steps)]
     for fetch in fetches:
         fetched[fetch.step - 1].append(fetch)
-    per_step = _usual_batches([len(step) for step in fetched[: fetches[-1].step]])
-    waiting: deque[Fetch] = deque()
-    begun: set[Pass] = set()
+    for per_step in _likely_numbers([len(step) for step in fetched[: fetches[-1].step]]):
+        used, backlogs = _taking(per_step, fetched)
+        # With too small a number, ever more batches wait. So they may for a while behind a thread,
+        # which fills its queue at its own pace.
+        allowance = _MOST_READ_AHEAD if fetches[-1].is_in_background else 0
+        if backlogs[-1] <= backlogs[0] + allowance:
+            return used
+    return fetched
+
+
+def _likely_numbers(counts: Sequence[int]) -> list[int]:
+    """How many batches a step may use, the likeliest first. `counts` has each step's fetches."""
+    first, *later = counts
+    frequencies = Counter(later)
+    average = round(mean(counts[:-1]))
+    if 2 * (frequencies[0] + 1) > len(later):
+        numbers = [average]  # The batches come in bursts.
+    else:
+        most_common = min(frequencies.keys() - {0}, key=lambda it: (-frequencies[it], it))
+        # In very short epochs, no step fetches just what it uses. The first reads one more.
+        numbers = [most_common, first - 1, average]
+    return [number for number in numbers if number > 0]
+
+
+def _taking(per_step: int, fetched: list[list[Fetch]]) -> tuple[list[list[Fetch]], list[int]]:
+    """What each step uses if it takes this many batches, and how many it leaves waiting."""
+    waiting: list[Fetch] = []
     used, backlogs = [], []
     for batches in fetched:
+        waiting += batches
         # A loop that breaks out of an epoch never uses what it has read ahead.
-        restarted = {it.source.dataset for it in batches if it.source not in begun}
-        begun.update(fetch.source for fetch in batches)
-        waiting.extend(batches)
-        if restarted:
-            latest = {fetch.source.dataset: fetch.source for fetch in batches}
-            kept = [
-                it
-                for it in waiting
-                if it.source.is_exhausted or it.source is latest.get(it.source.dataset, it.source)
-            ]
-            waiting = deque(kept) if len(kept) >= per_step else waiting
-        used.append([waiting.popleft() for _ in range(min(per_step, len(waiting)))])
+        latest = {fetch.source.dataset: fetch.source for fetch in waiting}
+        kept = [it for it in waiting if it.source.is_exhausted or it.source in latest.values()]
+        waiting = kept if len(kept) >= per_step else waiting
+        used.append(waiting[:per_step])
+        waiting = waiting[per_step:]
         backlogs.append(len(waiting))
-    # A thread fills its queue at its own pace, so its backlog may grow for a while.
-    is_steady = backlogs[-1] <= backlogs[0] or fetches[-1].is_in_background
-    return used if per_step and is_steady else fetched
-
-
-def _usual_batches(counts: Sequence[int]) -> int:
-    """The most common number of fetches in a step, or the smallest such. The first step is left
-    out, because it also fetches what is read ahead."""
-    frequencies = Counter(count for count in counts[1:] if count)
-    return min(frequencies, key=lambda count: (-frequencies[count], count), default=0)
+        if len(waiting) > backlogs[0] + _MOST_READ_AHEAD:
+            break
+    return used, backlogs

@@ -8,7 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from ddlbench.app.explore.display import LABELLED, row
-from ddlbench.core import spelling
+from ddlbench.core import script, spelling
 from ddlbench.core.errors import InputError
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.study import files, sites, stored
@@ -123,9 +123,10 @@ class Form:
             if twice := sorted(keys.keys() & others.keys()):
                 raise InputError(f"{twice[0]} is also set in the form above; keep one of the two")
         keys |= others
+        is_only_script = keys.get("implementations") == [script.NAME]
         for key in self.groups:
             # A study that has never named any, such as a test of collectives, need not.
-            if key in self._opened and key not in keys:
+            if key in self._opened and key not in keys and not is_only_script:
                 raise InputError(f"choose at least one of the {key}")
         return {key: keys[key] for key in self._opened if key in keys} | keys
 
