@@ -12,7 +12,7 @@ from typing import Any
 from ddlbench.core import options, spelling
 from ddlbench.core.errors import unknown
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.study import sites
+from ddlbench.study import script_command, sites
 from ddlbench.workloads import catalog
 
 
@@ -147,9 +147,7 @@ def _not_found(kind: str, typed: str, known: list[str]) -> ValueError:
 
 
 #: `mesh` has to be named, because without keys of its own it only repeats `fsdp`.
-_TRAINERS = [
-    name for name, it in IMPLEMENTATIONS.items() if options.TRAINING in it.phases and name != "mesh"
-]
+_TRAINERS = [name for name, it in IMPLEMENTATIONS.items() if it.trains and name != "mesh"]
 #: By the name of the study key.
 NAMES = {
     options.SITE.name: Names(_site),
@@ -158,5 +156,6 @@ NAMES = {
     ),
     options.DATASETS.name: Names(_dataset, all=catalog.IMAGE_DATASETS),
     options.MODELS.name: Names(_model, all=catalog.MODELS),
+    options.SCRIPT.name: Names(script_command.resolve),
     options.TOKENIZER.name: Names(_tokenizer),
 }

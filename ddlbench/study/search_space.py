@@ -16,7 +16,7 @@ from ddlbench.advisor.profile import Profile
 from ddlbench.advisor.step import Prediction, predict
 from ddlbench.advisor.variations import VARIED_KEYS, Variations
 from ddlbench.core import folder as folders
-from ddlbench.core import options, records
+from ddlbench.core import options, records, script
 from ddlbench.core.config import Config, Value, role_of
 from ddlbench.core.errors import InputError, Unsupported
 from ddlbench.core.options import TRAINING, Role
@@ -117,6 +117,8 @@ def check(study: Study) -> None:
     """What can be refused before any data is prepared."""
     if not study.budget:
         raise InputError("a search needs a budget of device time, as in budget: 2h")
+    if study.script or script.NAME in study.implementations:
+        raise InputError("a script has nothing to search; time it at each size with `ddlbench run`")
     if study.phase != [TRAINING]:
         raise InputError("only training is searched; set phase: training")
 
@@ -135,7 +137,7 @@ def _implementations(study: Study) -> list[str]:
     return [
         name
         for name, description in IMPLEMENTATIONS.items()
-        if TRAINING in description.phases and (1 in study.workers or not description.one_worker)
+        if description.trains and (1 in study.workers or not description.one_worker)
     ]
 
 
