@@ -11,7 +11,7 @@ from IPython.display import display
 from ddlbench.analysis.outcomes import brief, tally
 from ddlbench.analysis.pictures import PAINTER
 from ddlbench.analysis.tables import Table, Text
-from ddlbench.app import kernel, model_summary, overview, workflow
+from ddlbench.app import kernel, model_summary, overview, proposing, workflow
 from ddlbench.app.kernel import SHARED_KERNEL
 from ddlbench.app.notebooks import places, selection
 from ddlbench.app.notebooks.parameters import Namespace, from_values, read, with_headings
@@ -24,6 +24,7 @@ from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan
 
 if TYPE_CHECKING:
+    from ddlbench.analysis.proposal.page import Proposal
     from ddlbench.analysis.sections import Analysis
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "parameters",
     "prepare",
     "profile",
+    "proposal_of",
     "show",
     "sources",
     "study_of",
@@ -150,6 +152,13 @@ def analysis_of(namespace: Namespace) -> "Analysis":
     is_public = spelling.boolean(given.public)
     # Only the command that started the kernel knows whether it may write into the study.
     return Analysis(*studies, public=is_public, read_only=SHARED_KERNEL in os.environ)
+
+
+def proposal_of(out: str | Path | None, **asked: Any) -> "Proposal":
+    """The proposal for a study folder. `asked` are the flags of `ddlbench proposal`."""
+    folder = places.locate(str(out)) if out else places.latest()
+    places.check_is_study(folder)
+    return proposing.proposal_for(folder, **asked)
 
 
 def sources(analysis: "Analysis") -> list[Text]:

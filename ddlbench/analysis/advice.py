@@ -51,13 +51,13 @@ _ABSOLUTE_PATH = re.compile(r"""(?<![^\s"'(=])[~/][^\s"')]+""")
 def question(workers: Any = None, bandwidth: Any = None, scaling: Any = None) -> Question:
     """The question that these values ask, as people type them. Raises `InputError`."""
     return Question(
-        workers=_parsed("workers", workers, _sizes) or (),
-        bandwidth=_parsed("bandwidth", bandwidth, spelling.bandwidth),
-        scaling=_parsed("scaling", scaling or None, options.SCALING.parse),
+        workers=parsed("workers", workers, _sizes) or (),
+        bandwidth=parsed("bandwidth", bandwidth, spelling.bandwidth),
+        scaling=parsed("scaling", scaling or None, options.SCALING.parse),
     )
 
 
-def _parsed(name: str, typed: Any, parse: Callable[[Any], T]) -> T | None:
+def parsed(name: str, typed: Any, parse: Callable[[Any], T]) -> T | None:
     try:
         return None if typed is None else parse(typed)
     except ValueError as error:

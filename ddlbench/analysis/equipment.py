@@ -10,7 +10,7 @@ from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.tables import Cell, Table, Text, figure, percentage
 from ddlbench.core.transports import has_tcp
 
-_UTILISATION_NOTE = (
+UTILISATION_NOTE = (
     "GPU utilisation is the share of the time in which any kernel ran. That includes NCCL's "
     "kernels while they only wait for another rank, so a high figure does not show useful work."
 )
@@ -93,7 +93,7 @@ def gpu_figures(workload: ResultTables) -> list[Table | Text]:
         return []
     table = Table(rows, f"GPUs {workload.label.title}")
     has_utilisation = any(row["GPU utilisation"] for row in rows)
-    return [table, Text(_UTILISATION_NOTE)] if has_utilisation else [table]
+    return [table, Text(UTILISATION_NOTE)] if has_utilisation else [table]
 
 
 def _mean(figures: Sequence[float | None]) -> float | None:

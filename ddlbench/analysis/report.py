@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 import jinja2
@@ -46,7 +46,7 @@ class _Part:
     folded: int = 0
 
 
-def render(notebook: Path) -> str:
+def render(notebook: Path, kind: Literal["report", "proposal"] = "report") -> str:
     blocks = list(blocks_of(notebook))
     contents = _link_headings(blocks)
     scripts = chart_scripts() if any(block.chart for block in blocks) else ""
@@ -63,6 +63,7 @@ def render(notebook: Path) -> str:
         "view_name": view_name,
     }
     return environment.get_template("report.html.j2").render(
+        kind=kind,
         parts=_folded(blocks),
         contents=contents,
         scripts=scripts,

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from ddlbench.app import commands, job_commands, signals
+from ddlbench.app import commands, job_commands, proposing, signals
 from ddlbench.app.kernel import GARBAGE_THRESHOLD, SLOW_OPTIONAL_IMPORT
 from ddlbench.core import paths
 from ddlbench.core.errors import InputError, Terminated, Trouble, shortened
@@ -119,6 +119,8 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--public", action="store_true", help="leave out accounts, hosts, paths")
     report.add_argument("--notebook", type=Path, metavar="FILE", help="your copy of 4_analysis")
     report.add_argument("--export", type=Path, metavar="DIR", help="also save SVG, PNG, CSV and MD")
+
+    proposing.add_arguments(add(proposing.proposal))
 
     compare = add(commands.compare)
     compare.add_argument("old", metavar="OLD", type=Path, help="the earlier study folder")

@@ -76,6 +76,10 @@ def answer(study: Path) -> Document:
     return Document(study, study / "answer.json", lambda content: False)
 
 
+def proposal(study: Path) -> Document:
+    return Document(study, study / "proposal.csv", lambda content: False)
+
+
 def notebook(study: Path, name: str) -> Document:
     return _Notebook(study, study / "notebooks" / f"{name}.ipynb", _was_executed, _what_is_typed)
 
@@ -131,7 +135,7 @@ def _starts_like_a_report(path: Path) -> bool:
     if not path.is_file() or not os.access(path, os.R_OK):
         return False
     with path.open("rb") as file:
-        return b"<title>ddlbench report</title>" in file.read(1000)
+        return bool(re.search(rb"<title>ddlbench (report|proposal)</title>", file.read(1000)))
 
 
 def report_place(study: Path) -> Path:

@@ -126,7 +126,7 @@ class Job:
     def devices(self) -> int:
         """How many workers' worth of hardware it holds, whether or not it uses it all."""
         config = self.tasks[0].config
-        if not self.is_exclusive:
+        if not self.is_exclusive and "--exclusive" not in self.site.sbatch_options:
             return config.nodes * config.workers_per_node
         if self.resources.gpus_per_node:
             devices_per_node = self.site.gpus_per_node or 0

@@ -100,7 +100,7 @@ def draw(
     places = len({row["x"] for row in rows})
     is_crowded = places > 2 * _MOST_TICKS
     colour, shape, pick = by_series(rows)
-    across = _x_axis(rows, x, x_is_bytes)
+    across = x_axis(rows, x, x_is_bytes)
     up = alt.Y("value:Q", title=y, scale=alt.Scale(zero=y_from_zero))
     if y_scale == "log":
         up = up.scale(type="log")
@@ -159,7 +159,7 @@ def _spread_out(rows: Sequence[ChartRow]) -> list[ChartRow]:
     return copies
 
 
-def _x_axis(rows: Sequence[ChartRow], title: str, is_bytes: bool) -> alt.X:
+def x_axis(rows: Sequence[ChartRow], title: str, is_bytes: bool) -> alt.X:
     xs = sorted({row["x"] for row in rows})
     if is_bytes:
         sizes = [4**n for n in range(1, 20) if xs[0] <= 4**n <= xs[-1]] or xs
