@@ -22,7 +22,7 @@ from ddlbench.advisor.variations import changes
 from ddlbench.analysis import results
 from ddlbench.analysis.results import StoredRun
 from ddlbench.core import folder as folders
-from ddlbench.core import search_record
+from ddlbench.core import records, search_record
 from ddlbench.core.config import Config
 
 Keys = dict[str, Any]
@@ -31,13 +31,15 @@ LINKS = ("1gbit", "200mbit")
 MODELS: dict[str, Keys] = {
     "lenet-wide": {"datasets": "mnist", "batch_size": 256, "steps": 8},
     "resnet20": {"datasets": "cifar10", "batch_size": 64, "steps": 12},
-    "llama": {
-        "models": str(ROOT / "examples" / "llama"),
-        "datasets": "tokens",
-        "sequence_length": 64,
-        "batch_size": 16,
-        "steps": 8,
-    },
+    "llama": {"datasets": "tokens", "sequence_length": 64, "batch_size": 16, "steps": 8},
+}
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 1024,
+    "hidden_size": 192,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
 }
 SHARED: Keys = {
     "synthetic": True,
@@ -77,6 +79,9 @@ def run(case: Path, model: str, link: str) -> None:
 
 def run_in_lab(lab: Path, case: Path, model: str) -> None:
     workload = {"models": model, **MODELS[model], **SHARED, "site": str(lab / "site.yaml")}
+    if model == "llama":
+        workload["models"] = str(case / "llama")
+        records.write_text(case / "llama" / "config.json", json.dumps(LLAMA))
     if not (case / "grid" / "results.csv").exists():
         _ddlbench("run", case / "grid", workload | GRID)
     if not (case / "tune" / "answer.json").exists():
@@ -156,8 +161,9 @@ def judge(case: Path) -> bool:
     (answer,) = json.loads((case / "tune" / "answer.json").read_text())["answers"]
     print(
         f"{case.name}: {_name(contenders[0])} ({answer['verdict']}) has "
-        f"{rates[0] / rates[best]:.3f} of the rate of {_name(contenders[best])}, for {share:.1%} of "
-        f"the grid's {_grid_seconds(case):,.0f} s; {len(workload['tried'])} of {space} were launched"
+        f"{rates[0] / rates[best]:.3f} of the rate of {_name(contenders[best])}. The search "
+        f"launched {len(workload['tried'])} of {space} configurations, for {share:.1%} of the "
+        f"grid's {_grid_seconds(case):,.0f} s."
     )
     return rates[0] >= rates[best] / 1.05 and share <= 0.25
 
