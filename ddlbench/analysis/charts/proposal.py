@@ -1,6 +1,7 @@
 """A proposal's speed-up and efficiency against the devices. Predicted sizes are hollow."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import altair as alt
 
@@ -31,7 +32,7 @@ def figures(scalings: Sequence[Scaling], threshold: float) -> list[Figure]:
     speed_ups = [row for it in with_sizes for row in _rows(it, threshold, _speed_up)]
     efficiencies = [row for it in with_sizes for row in _rows(it, threshold, _efficiency)]
     return [
-        _draw(speed_ups, threshold, "Speed-up against devices", "speed-up (times)"),
+        _draw(speed_ups, threshold, "Speed-up against devices", "speed-up (times)", "log"),
         _draw(efficiencies, threshold, "Efficiency against devices", "share of ideal speed-up (%)"),
     ]
 
@@ -73,13 +74,21 @@ def _rows(
     return rows
 
 
-def _draw(rows: list[ChartRow], threshold: float, title: str, y: str) -> Figure:
+def _draw(
+    rows: list[ChartRow],
+    threshold: float,
+    title: str,
+    y: str,
+    y_scale: Literal["linear", "log"] = "linear",
+) -> Figure:
     rows = with_upper_ends(rows)
     sources = list(dict.fromkeys(row["source"] for row in rows))
     scale = alt.Scale(domain=sources, range=[_COLOURS[it] for it in sources])
     colour = alt.Color("source:N", scale=scale, legend=alt.Legend(title=None, symbolOpacity=1))
+    # With both axes logarithmic, ideal scaling is a straight line.
+    up = alt.Scale(type="log", base=2, nice=False, padding=10) if y_scale == "log" else alt.Scale()
     base = alt.Chart().encode(x=x_axis(rows, "devices", is_bytes=False))
-    values = base.encode(y=alt.Y("value:Q", title=y), color=colour)
+    values = base.encode(y=alt.Y("value:Q", title=y, scale=up), color=colour)
     tooltip = [
         alt.Tooltip("name:N", title="configuration"),
         alt.Tooltip("source:N"),
