@@ -21,7 +21,8 @@ _LONGEST_REASON = 200
 
 def section(study: Path, public: bool = False) -> list[Text | Table]:
     """It is empty unless a search has chosen the study's configurations."""
-    if not folders.planned_repeating(study).is_autotuned:
+    repeating = folders.planned_repeating(study)
+    if not repeating.is_autotuned:
         return []
     record = search_record.read(study)
     spent = as_duration(search_record.spent_seconds(record))
@@ -32,6 +33,9 @@ def section(study: Path, public: bool = False) -> list[Text | Table]:
             f"in {launches:,} {'launch' if launches == 1 else 'launches'}."
         )
     ]
+    # Under `repeats: auto`, the answer says this.
+    if repeating.why_stopped and not repeating.has_auto_repeats:
+        parts.append(Text(f"Some finalists lack repeats. {repeating.why_stopped}"))
     publish = _published if public else str
     for workload in record["workloads"]:
         title = _title(workload, public)

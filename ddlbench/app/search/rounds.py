@@ -95,7 +95,6 @@ class Search:
     def next_round(self) -> Plan | None:
         """Add the next tasks to the plan, and return a plan of those alone. None ends it."""
         self._budget.settle()
-        self._why_stopped = None
         if any(self._status(task) == "cancelled" for task in self._plan.tasks):
             self._update()
             self._save()
@@ -108,6 +107,7 @@ class Search:
             print(self._news(chosen), flush=True)
             tasks = self._budget.grant(chosen.requests, chosen.kept_back)
             self._add(tasks)
+            self._why_stopped = None
             self._save()
             is_profiling = isinstance(tasks[0], ProfileTask)
             purpose = Purpose.ADVISE if is_profiling else Purpose.BENCHMARK
@@ -117,6 +117,7 @@ class Search:
 
     def _choose(self) -> _Round | None:
         self._update()
+        self._why_stopped = None
         steps: list[Callable[[], _Round]] = [
             self._second_attempts,
             self._profiles,
@@ -162,10 +163,7 @@ class Search:
                     seconds.append(request)
         requests = list({it.task.path: it for it in firsts or seconds}.values())
         kept_back = (1 - PROFILE_SHARE) * self._budget.left
-        # Once there are runs, a profile would come too late to choose them.
-        has_begun = bool(self._plan.runs) and not any(map(self._would_help, self._contests))
-        affordable = [] if has_begun else self._budget.affordable(requests, kept_back)
-        return _Round(affordable, "a profile for", kept_back)
+        return _Round(self._budget.affordable(requests, kept_back), "a profile for", kept_back)
 
     def _trials(self) -> _Round:
         """Enough is kept back to launch two finalists of each workload."""
@@ -198,7 +196,10 @@ class Search:
             ]
             for contest in self._contests
         ]
-        return _Round(self._budget.affordable(_in_turns(wanted)), "a further run of")
+        requests = self._budget.affordable(_in_turns(wanted))
+        if any(wanted) and not requests:
+            self._note_lack_of_budget()
+        return _Round(requests, "a further run of")
 
     def _finalists(self) -> _Round:
         wanted = [self._newcomers(it, it.tuner.finalists()) for it in self._contests]
@@ -232,7 +233,7 @@ class Search:
             return _Round([], "")
         self._plan.save(self._folder)  # The analysis reads the plan from there.
         wanted = repeat_rounds.next_round(self._plan, self._folder, is_budgeted_elsewhere=True)
-        self._why_stopped = wanted.why_stopped
+        self._why_stopped = wanted.why_stopped or self._why_stopped
         requests: list[Request] = []
         for _, tasks in groupby(wanted.tasks, key=lambda task: task.repeat):
             group = []
@@ -242,11 +243,7 @@ class Search:
             if len(self._budget.affordable([*requests, *group])) == len(requests) + len(group):
                 requests += group
         if wanted.tasks and not requests:
-            self._why_stopped = (
-                f"The budget does not allow another round: {as_duration(self._budget.spent)} of "
-                f"its {as_duration(self._budget.total)} of device time are spent, and each launch "
-                "needs some to spare. Raise it, and run the study again."
-            )
+            self._note_lack_of_budget()
         return _Round(requests, "a repeat of")
 
     # Their parts.
@@ -265,12 +262,6 @@ class Search:
         halves = {max(largest >> power, smallest) for power in range(largest.bit_length())}
         task = replace(task, batch_sizes=sorted(halves))
         return [Request(task, PROFILE_SECONDS, MOST_PROFILE_SECONDS)]
-
-    def _would_help(self, contest: Contest) -> bool:
-        """Whether a profile could still lead to a trial."""
-        trials = self._budget.spent_on(TrialTask.subfolder)
-        is_unprofiled = not all(contest.profiles.values())
-        return is_unprofiled and self._budget.left > self._budget.total / 2 > trials
 
     def _missing_launches(self, contest: Contest, entrant: Entrant) -> list[Request]:
         """Those that it lacks of the launches that every finalist gets."""
@@ -301,6 +292,13 @@ class Search:
                 firsts.append(launches[0])
         return self._budget.affordable(firsts)
 
+    def _note_lack_of_budget(self) -> None:
+        self._why_stopped = (
+            f"The budget does not allow another round: {as_duration(self._budget.spent)} of its "
+            f"{as_duration(self._budget.total)} of device time are spent, and each launch needs "
+            "some to spare. Raise it, and run the study again."
+        )
+
     def _entrant_of(self, task: Task) -> tuple[Contest, Entrant]:
         return next(
             (contest, entrant)
@@ -312,7 +310,8 @@ class Search:
     def _is_reusable(self, task: Task) -> bool:
         if isinstance(task, ProfileTask):
             site, folder = self._plan.site, self._folder
-            return is_covered(task, folder) and not is_in_doubt(task, site, folder)
+            is_whole = self._status(task) == "ok" and is_covered(task, folder)
+            return is_whole and not is_in_doubt(task, site, folder)
         return not isinstance(task, VerifyTask) and task.is_done(self._folder)
 
     def _status(self, task: Task) -> str:
