@@ -1,15 +1,12 @@
 """Users' scripts, run by the real launcher and worker. Each keeps its own account of its steps."""
 
-import json
 import re
 import textwrap
 
 import psutil
 import pytest
-from helpers import ROOT, benchmark, processes_in
-from user_scripts import SAMPLES, STEPS, WARMUP_STEPS, run_script, script_keys, trained
-
-from ddlbench import Study
+from helpers import processes_in
+from user_scripts import DESCRIBE, SAMPLES, STEPS, WARMUP_STEPS, run_script, seen_by, trained
 
 pytestmark = pytest.mark.slow
 TOTAL = WARMUP_STEPS + STEPS
@@ -143,7 +140,7 @@ def test_ranks_that_each_hold_a_part_of_the_data(tmp_path):
     body = "train(join(), epochs(DataLoader(TensorDataset(DATA[RANK:100:2][0]), 10)))"
     run = run_script(tmp_path, body, batch_size=10, scaling="weak")
     assert (run["samples_per_step"], run["samples_per_epoch"]) == (20, 100)
-    assert run["samples_note"] is None
+    assert run["samples_note"].startswith("the ranks go through 100 samples in an epoch")
 
 
 def test_a_stream_without_a_length(tmp_path):
@@ -167,20 +164,6 @@ def test_without_a_loader_the_batch_is_assumed_or_unknown(tmp_path):
     assert run["status"] == "ok" and run["step_seconds"] > 0
     assert (run["samples_per_second"], run["global_batch"], run["batch_size"]) == (None,) * 3
     assert "set batch_size" in run["samples_note"]
-
-
-DESCRIBE = """
-    import beside
-    def describe():
-        seen = {"argv": sys.argv, "cwd": os.getcwd(), "variables": dict(os.environ)}
-        with open(f"seen{RANK}", "w") as file:
-            json.dump(seen, file)
-        print("hello from", RANK)
-"""
-
-
-def seen_by(folder, rank):
-    return json.loads((folder / "code" / f"seen{rank}").read_text())
 
 
 def test_it_runs_as_under_torchrun_and_is_stopped_whatever_it_catches(tmp_path):
@@ -283,39 +266,3 @@ def test_a_script_that_runs_on_without_a_step(tmp_path):
     assert run["status"] == "timeout"
     assert run["reason"].startswith("train.py made no optimiser step: no progress for 8 s")
     assert processes_in(tmp_path / "code") == []
-
-
-def test_transformers_trainer_with_accumulation_and_short_epochs(tmp_path):
-    """Each rank has 27 samples, so an epoch's steps take 4 + 4, 4 + 4, 4 + 4 and 3 of them."""
-    path = ROOT / "examples" / "scripts" / "train_transformers.py"
-    words = [str(path), "--batch-size", "4", "--accumulation", "2", "--samples", "54"]
-    keys = script_keys(tmp_path, "") | {"script": words, "warmup_steps": 3, "steps": 6}
-    (run,) = benchmark(tmp_path / "out", **keys)
-    assert run["status"] == "ok", run["reason"]
-    # accelerate fills up the last batch of 3 with samples from the start of the epoch.
-    assert run["samples"] == 2 * (4 + 8 + 8 + 8 + 4 + 8)
-    assert (run["global_batch"], run["samples_per_epoch"]) == (16, 54)
-    (result,) = tmp_path.glob("out/runs/*/result.json")
-    assert json.loads(result.read_text())["environment"]["transformers"]
-
-
-@pytest.mark.needs("slurm")
-@pytest.mark.needs("lightning")
-def test_two_nodes_under_slurm(tmp_path, lab):
-    on_two_nodes = {"site": "slurm", "workers_per_node": 1, "fork": False}
-    (tmp_path / "code").mkdir()
-    (tmp_path / "code" / "beside.py").touch()
-    body = DESCRIBE + "    describe()\n    train(join(), epochs(loader(10)))"
-    run = run_script(tmp_path, body, "{nodes}", **on_two_nodes)
-    assert (run["status"], len(run["hosts"].split())) == ("ok", 2), run["reason"]
-    assert run["samples"] == sum(trained(tmp_path)[WARMUP_STEPS:])
-    seen = seen_by(tmp_path, 1)
-    names = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
-    assert [seen["argv"][1], *map(seen["variables"].get, names)] == ["2", "1", "0", "1", "1"]
-
-    study = Study.load(ROOT / "examples" / "scripts" / "lightning.yaml")
-    keys = script_keys(tmp_path, "") | on_two_nodes | {"batch_size": 8}
-    keys["script"] = f"{study.script[0]} --accumulation 2"
-    (run,) = benchmark(tmp_path / "lightning", **keys)
-    assert run["status"] == "ok", run["reason"]
-    assert (run["samples_per_step"], run["samples_per_epoch"]) == (16, 4096)

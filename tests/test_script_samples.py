@@ -2,6 +2,7 @@
 
 import itertools
 from collections import deque
+from contextlib import closing
 
 import pytest
 import torch
@@ -96,7 +97,7 @@ class Nested(IterableDataset):
 LOOPS = {
     "one ahead": lambda: epochs(lambda: steps_of(ahead(loader(), 1))),
     "four ahead": lambda: epochs(lambda: steps_of(ahead(loader(), 4))),
-    "a whole epoch ahead": lambda: epochs(lambda: steps_of(list(loader(10)))),
+    "ahead, in epochs of two batches": lambda: epochs(lambda: steps_of(ahead(loader(30), 1))),
     "ahead across epochs": lambda: steps_of(ahead(epochs(loader), 3)),
     "ahead, with accumulation": lambda: epochs(lambda: steps_of(ahead(loader(), 1), 3)),
     "ahead, in epochs of two steps": lambda: epochs(lambda: steps_of(ahead(loader(8), 1), 4)),
@@ -131,6 +132,22 @@ def test_a_loader_that_is_cycled_is_seen_for_one_epoch(count):
 def test_batches_that_were_all_read_beforehand_are_not_taken_as_observed(count):
     _, figures = count(steps_of(itertools.cycle(list(loader()))), 2, 20)
     assert "samples" not in figures
+
+
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize("starts_with_validation", [False, True])
+def test_a_loader_that_only_validates_is_not_taken_for_training(
+    count, every, starts_with_validation
+):
+    def loop():
+        # Only this tells a validation before every step from training.
+        with torch.set_grad_enabled(every > 1):
+            if starts_with_validation:
+                list(loader())
+            yield from validating(itertools.repeat(DATA), every, lambda: list(loader()))
+
+    with torch.enable_grad(), closing(loop()) as steps:
+        assert "samples" not in count(steps, 2, 20)[1]
 
 
 def test_two_datasets_in_each_step_are_added_up(count):

@@ -1,5 +1,6 @@
 """Small training scripts for the tests of the `script` implementation."""
 
+import json
 import textwrap
 
 from helpers import benchmark
@@ -77,3 +78,18 @@ def trained(folder):
     files = (folder / "code").glob("trained*")
     by_rank = [list(map(int, file.read_text().split())) for file in files]
     return [sum(step) for step in zip(*by_rank, strict=True)]
+
+
+#: A script that has this can note how it was started, for `seen_by`.
+DESCRIBE = """
+    import beside
+    def describe():
+        seen = {"argv": sys.argv, "cwd": os.getcwd(), "variables": dict(os.environ)}
+        with open(f"seen{RANK}", "w") as file:
+            json.dump(seen, file)
+        print("hello from", RANK)
+"""
+
+
+def seen_by(folder, rank):
+    return json.loads((folder / "code" / f"seen{rank}").read_text())

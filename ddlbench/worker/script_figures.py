@@ -69,6 +69,12 @@ def _notes(config: Config, readers: Sequence[RankSamples], usual: int) -> Iterat
         yield "the dataset makes its own batches, so their first dimension is taken as the samples"
     if first.datasets > 1:
         yield f"the samples of {first.datasets} datasets are added up"
+    per_epoch = _samples_per_epoch(readers)
+    if per_epoch and per_epoch != first.dataset_length:
+        yield (
+            f"the ranks go through {per_epoch:,} samples in an epoch, although the length of a "
+            f"rank's dataset is {first.dataset_length:,}"
+        )
     if first.other_batches:
         yield "the timed window includes batches that were not trained on, as in validation"
 

@@ -67,8 +67,11 @@ class RankSamples(NamedTuple):
 def of_rank(fetches: Sequence[Fetch], warmup_steps: int, total_steps: int) -> RankSamples | None:
     """None if the fetches do not show what the steps trained on."""
     fetches = [fetch for fetch in fetches if fetch.step <= total_steps]
-    training = _for_training(fetches)
-    if not training or training[-1].step == 1 or any(it.samples is None for it in training):
+    training = _for_training(fetches, total_steps)
+    if not training or any(fetch.samples is None for fetch in training):
+        return None
+    # A loader that training depends on is needed for the first step, and for later ones too.
+    if training[0].step > 1 or training[-1].step == 1:
         return None
     by_step = _by_step(training, total_steps)
     sizes = [sum(fetch.samples or 0 for fetch in step) for step in by_step]
@@ -100,16 +103,18 @@ def _after(step: int, fetches: Sequence[Fetch]) -> int:
     return sum(fetch.step > step for fetch in fetches)
 
 
-def _for_training(fetches: Sequence[Fetch]) -> list[Fetch]:
+def _for_training(fetches: Sequence[Fetch], total_steps: int) -> list[Fetch]:
     """A pass for training goes on from one step to the next. One for validation lies within one."""
-    fetches = [fetch for fetch in fetches if fetch.has_gradients] or list(fetches)
+    fetches = [fetch for fetch in fetches if fetch.has_gradients]
     steps_of: dict[Pass, set[int]] = defaultdict(set)
     for fetch in fetches:
         steps_of[fetch.source].add(fetch.step)
     last_in = {fetch.step: fetch.source for fetch in fetches}
     lasting = {source for source, steps in steps_of.items() if len(steps) > 1}
     if not lasting:
-        # Every step has passes of its own. It trains on the data that it fetches last.
+        if 2 * len(last_in) < total_steps:
+            return []
+        # The steps have passes of their own. Each trains on the data that it fetches last.
         return [it for it in fetches if it.source.dataset == last_in[it.step].dataset]
 
     # A script may also take one validation batch every so many steps, from a pass that lasts.
@@ -123,6 +128,10 @@ def _for_training(fetches: Sequence[Fetch]) -> list[Fetch]:
         is_new_epoch = source.dataset in datasets or final_step not in busy_steps
         if steps == {final_step} and is_new_epoch and not source.is_exhausted:
             training.add(source)
+    # A thread that reads ahead may get through a short epoch within one step.
+    training.update(
+        it.source for it in fetches if it.is_in_background and it.source.dataset in datasets
+    )
     return [fetch for fetch in fetches if fetch.source in training]
 
 
