@@ -9,7 +9,6 @@ but it has the noise of another launch.
 
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -26,6 +25,14 @@ EXAMPLES = Path(__file__).parents[1] / "examples" / "scripts"
 NAMES = ("ddp", "lightning", "transformers")
 WORKERS = 2
 _STEP_END = re.compile(r"step (\d+) at ([\d.]+) s")
+#: torchrun's store would listen on every interface, unless its process already serves that port.
+_TORCHRUN = """
+import sys, torch.distributed.run
+from ddlbench.worker.script_process import serve_store
+store = serve_store("127.0.0.1")
+sys.argv[1:1] = ["--master-addr=127.0.0.1", f"--master-port={store.port}"]
+torch.distributed.run.main()
+"""
 
 
 def step_seconds(output: str, run: StoredRun) -> float:
@@ -48,10 +55,7 @@ def under_ddlbench(name: str, steps: int, out: Path) -> StoredRun:
 def output_under_torchrun(run: StoredRun) -> str:
     """What the same command prints until it has made the same steps."""
     assert isinstance(run.task, ScriptTask)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={WORKERS}"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun = [sys.executable, "-c", _TORCHRUN, f"--nproc-per-node={WORKERS}"]
     variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     lines = []
     with subprocess.Popen(
@@ -71,7 +75,7 @@ def output_under_torchrun(run: StoredRun) -> str:
     sys.exit("".join(lines))
 
 
-def main(rounds: int = 3, steps: int = 200) -> None:
+def main(rounds: int = 3, steps: int = 150) -> None:
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     for name in NAMES:
         times: dict[str, list[float]] = {"ddlbench": [], "own": [], "torchrun": []}

@@ -13,6 +13,7 @@ from ddlbench.analysis.outputs import bundle, file_stem
 from ddlbench.analysis.views import VIEW, views_in
 from ddlbench.analysis.views import ChartRow as ChartRow
 from ddlbench.core.records import without_nan
+from ddlbench.core import script
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 # Both sets of colours are made for colour-blind readers. The shapes differ too.
@@ -92,6 +93,9 @@ def _place_in_palette(implementation: str) -> int:
     known = list(IMPLEMENTATIONS)[: len(PALETTE)]
     if implementation in known:
         return known.index(implementation)
+    if implementation == script.NAME:
+        # It always has panels of its own, so it can share a strong colour with another.
+        return len(PALETTE) + known.index("ddp")
     return zlib.crc32(implementation.encode())
 
 

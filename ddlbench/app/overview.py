@@ -194,7 +194,7 @@ def forecast(planned: Sequence[Job], predictions: Mapping[str, Prediction]) -> l
             f"{heading}: {figure(minutes)} minutes end to end, without queueing; "
             f"{_cost(device_hours, planned[0].site)}."
         )
-    elif planned and not predictions:
+    elif not predictions and not all(script.is_script(job.tasks[0].config) for job in planned):
         lines.append("For a prediction, run `ddlbench advise STUDY --out DIR`, then add --out DIR.")
     for job, seconds in predicted:
         if job.minutes and seconds > 60 * job.minutes:

@@ -23,7 +23,7 @@ _SLURM_POSITION = ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID")
 
 def imitate_torchrun(task: Task, world: World) -> dist.Store | None:
     """Set torchrun's variables. Rank 0 gets the store at MASTER_PORT, which it has to keep."""
-    store = _serve_store(world.address) if world.rank == 0 else None
+    store = serve_store(world.address) if world.rank == 0 else None
     address, port = world.gather([world.address, store.port] if store else None)[0]
     nodes = world.gather(world.node)
     variables = {
@@ -53,7 +53,7 @@ def imitate_torchrun(task: Task, world: World) -> dist.Store | None:
     return store
 
 
-def _serve_store(address: str) -> dist.TCPStore:
+def serve_store(address: str) -> dist.TCPStore:
     """`init_process_group` shares a multi-tenant server that its process has at the same port.
 
     No other job can then take the port meanwhile, and the server listens on only this address.
