@@ -12,8 +12,8 @@ from ddlbench.analysis.labels import Label, joined
 from ddlbench.analysis.outputs import bundle, file_stem
 from ddlbench.analysis.views import VIEW, views_in
 from ddlbench.analysis.views import ChartRow as ChartRow
-from ddlbench.core.records import without_nan
 from ddlbench.core import script
+from ddlbench.core.records import without_nan
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 # Both sets of colours are made for colour-blind readers. The shapes differ too.
