@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ddlbench.analysis import equipment, windows
+from ddlbench.analysis import equipment, scripts, windows
 from ddlbench.analysis.labels import counted, joined, listed
 from ddlbench.analysis.proposal import description
 from ddlbench.analysis.proposal.request import DEFAULT_THRESHOLD, Request
@@ -24,6 +24,7 @@ from ddlbench.analysis.tables import (
 )
 from ddlbench.core import documents
 from ddlbench.core.records import without_nan
+from ddlbench.core.script import is_script
 
 #: CSC asks for this many node counts before it grants Roihu's gpularge partition.
 NODE_COUNTS_WANTED = 3
@@ -300,6 +301,7 @@ def _notes_on_measurements(scaling: Scaling) -> list[str]:
         )
     if any(scaling.utilisation(size) is not None for size in scaling.measured):
         notes.append(equipment.UTILISATION_NOTE)
+    notes += scripts.sentences(scaling.workload) if is_script(config) else []
     notes += windows.sentences(scaling.workload.repeats_by_name(rows))
     notes += equipment.tcp_sentences(runs)
     return notes + [
