@@ -7,9 +7,11 @@ import json
 import made_up
 import pytest
 from helpers import ROOT, benchmark, ddlbench, files_in, write_study
+from user_scripts import script_keys
 
 from ddlbench import InputError
 from ddlbench.advisor.measurements import LayerCost
+from ddlbench.analysis.sections import Analysis
 from ddlbench.app.proposing import proposal_for
 from ddlbench.core import records
 from ddlbench.study import stored
@@ -108,7 +110,13 @@ def test_without_its_site_file_the_charges_are_what_slurm_granted(tmp_path):
         add(study, "ddp", workers, 100, device="cuda", results={"resources": {"gpus_on_node": "4"}})
     stored.save(study, f"site: {tmp_path}/gone.yaml\n")
     assert column(table(study, steps=10), "charged_devices") == [4, 4]
-    assert "The site cannot be read" in text(proposal_for(study, steps=10).costs())
+    assert "gone.yaml" in text(proposal_for(study, steps=10).costs())
+
+
+def test_a_site_file_that_was_renamed_still_has_its_whole_nodes(study):
+    on_site(study, name="other", exclusive=True, partition=[{"name": "a", "max_time": "1h"}])
+    assert column(table(study, epochs=90), "charged_devices")[0] == 4
+    assert "has to save checkpoints" in text(proposal_for(study, epochs=90).costs())
 
 
 def test_weak_scaling_is_judged_by_samples_and_not_by_steps(tmp_path):
@@ -248,3 +256,21 @@ def test_a_script_gets_one_from_the_samples_that_it_really_took(tmp_path):
     hours = [3 * run["samples_per_epoch"] / run["samples_per_second"] / 3600 for run in runs]
     assert column(rows, "hours") == pytest.approx(hours)
     assert "own script" in text(proposal_for(tmp_path, epochs=3).parallelisation())
+    assert Analysis(tmp_path).pipelines() == []  # The study has no batch size to divide by.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("batches", "flaw"),
+    [
+        ("itertools.repeat(DATA[:8])", "its batch is assumed"),
+        ("epochs(DataLoader(DATA, 8, shuffle=True))", "may lack a DistributedSampler"),
+    ],
+)
+def test_a_script_whose_input_is_in_doubt_is_no_sound_evidence(tmp_path, batches, flaw):
+    body = f"model = join(); torch.manual_seed(RANK); train(model, {batches})"
+    keys = script_keys(tmp_path, body) | {"workers": [1, 2], "batch_size": 16}
+    benchmark(tmp_path / "out", **keys)
+    proposal = proposal_for(tmp_path / "out", steps=100)
+    assert flaw in text(proposal.summary())
+    assert proposal.checklist()[0].rows[1]["met"] == "NO"

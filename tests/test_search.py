@@ -248,6 +248,39 @@ def test_an_undecided_search_stops_at_its_budget_and_goes_on_with_a_larger_one(p
 
 
 @pytest.mark.slow
+def test_changing_the_study_and_changing_it_back_loses_nothing(profiled, tmp_path):
+    out = tmp_path / "out"
+    pretend_to_search(profiled, out, steady)
+    before = rows(out)
+    assert pretend_to_search(profiled, out, steady, lr=0.123) > 0
+    assert pretend_to_search(profiled, out, steady) == 0
+    assert rows(out) == before
+
+
+@pytest.mark.slow
+def test_the_answer_names_a_setting_that_all_the_finalists_share(profiled, tmp_path):
+    out = tmp_path / "out"
+    pretend_to_search(profiled, out, steady, implementations=["ddp", "allreduce"], accumulation=4)
+    assert Analysis(out).answers[0].recommended.label.name.startswith("allreduce (accumulation 4)")
+
+
+@pytest.mark.slow
+def test_a_run_that_the_budget_cuts_short_says_so_and_may_yet_win(profiled, tmp_path):
+    def stumbling(task):
+        seconds, rate = steady(task)
+        return 200 if task.repeat and task.config.implementation == "allreduce" else seconds, rate
+
+    out = tmp_path / "out"
+    changes = {"implementations": ["ddp", "allreduce"], "accumulation": 1}
+    pretend_to_search(profiled, out, stumbling, budget=400, **changes)
+    (reason,) = [row["reason"] for row in rows(out) if row["status"] == "timeout"]
+    assert "all that the budget allowed" in reason
+    assert [it.may_yet_win for it in Analysis(out).answers[0].left_out] == [True]
+    pretend_to_search(profiled, out, stumbling, budget="2h", **changes)
+    assert Analysis(out).answers[0].recommended.implementation == "allreduce"
+
+
+@pytest.mark.slow
 def test_a_number_of_repeats_is_kept_to(profiled, tmp_path):
     pretend_to_search(profiled, tmp_path / "out", steady, repeats=4)
     assert {row.finished for row in Analysis(tmp_path / "out").tables.configurations} == {4}
@@ -310,7 +343,7 @@ def test_a_launch_that_hangs_cannot_overrun_the_budget(keys, tmp_path):
     changes = {"models": own["models"], "datasets": own["datasets"], "budget": 32, "workers": 1}
     out = tmp_path / "out"
     benchmark(out, **keys | changes)
-    assert "timeout" in search_text(out)
+    assert "all that the budget allowed" in search_text(out)
     assert 10 < held_seconds(out) <= 32
 
 

@@ -32,6 +32,8 @@ MOST_FAILURES = 4
 OUT_OF_MEMORY = "out_of_memory"
 #: These problems are not statuses of a run.
 OVERSUBSCRIBED, INCORRECT = "oversubscribed", "failed verification"
+#: The budget has stopped its launch, which says nothing about any other.
+OUT_OF_TIME = "cut short"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -120,8 +122,8 @@ class Tuner:
             firsts.setdefault(entrant.cost_model, entrant)
         trials = [self._first_of_family(entrant) for entrant in firsts.values()]
         # After running out of memory, several trials at once would all have to learn the same.
-        is_groping = self._faulty and not self._working
-        return trials[: 1 if is_groping else TRIALS_PER_ROUND]
+        has_run_out = any(it.problem == OUT_OF_MEMORY for it in self._faulty)
+        return trials[: 1 if has_run_out else TRIALS_PER_ROUND]
 
     def finalists(self) -> list[Entrant]:
         """The best and those close behind, for each way of learning. There are two if possible."""
@@ -134,10 +136,14 @@ class Tuner:
             if is_close and len(alike) < (1 if entrant.is_stale else MOST_FINALISTS):
                 chosen.append(entrant)
         # A stale schedule may miss the target, so it needs a synchronous rival.
-        for entrant in (*measured, *self.promising, *self._best_first(self._open)):
-            is_needed = len(chosen) < 2 or all(it.is_stale for it in chosen)
-            if is_needed and entrant not in chosen and not entrant.is_stale:
-                chosen.append(entrant)
+        others = [it for it in (*measured, *self._best_first(self._open)) if not it.is_stale]
+        while len(chosen) < 2 or all(it.is_stale for it in chosen):
+            families = {it.family for it in chosen}
+            remaining = [it for it in others if it not in chosen]
+            if not remaining:
+                break
+            # A rival that only makes more passes would teach the user nothing.
+            chosen.append(next((it for it in remaining if it.family not in families), remaining[0]))
         return chosen or self.promising[:2]
 
     def best_of_each_size(self) -> list[Entrant]:
@@ -160,7 +166,7 @@ class Tuner:
         if failures >= MOST_FAILURES and not self._working:
             return f"the first {failures} configurations all failed"
         config = entrant.config
-        for faulty in self._faulty:
+        for faulty in (it for it in self._faulty if it.problem != OUT_OF_TIME):
             is_same_size = faulty.config.workers == config.workers
             is_same_implementation = faulty.config.implementation == config.implementation
             if faulty.problem == OUT_OF_MEMORY:

@@ -129,6 +129,9 @@ def _answer(workload: ResultTables, repeating: Repeating) -> Answer:
     samples = [_speeds(row) for row in contenders]
     decision = Decision(samples, repeating.margin, repeating.has_auto_repeats) if samples else None
     best_rate = max((workload.row(row.configuration, RATE).value for row in contenders), default=0)
+    # A time-out speaks against a configuration, unless a search has rationed its time. A crash may
+    # have been bad luck.
+    retried = {"failed", "timeout"} if repeating.is_autotuned else {"failed"}
     left_out = []
     for row in workload.configurations:
         if reason := reasons.get(row.configuration):
@@ -140,8 +143,7 @@ def _answer(workload: ResultTables, repeating: Repeating) -> Answer:
                     run=row.first_run,
                     reason=reason,
                     is_ahead=is_ahead and bool(contenders),
-                    # A time-out speaks against a configuration. A crash may have been bad luck.
-                    may_yet_win=is_promising and set(row.lost) == {"failed"},
+                    may_yet_win=is_promising and set(row.lost) <= retried and bool(row.lost),
                 )
             )
     return Answer(

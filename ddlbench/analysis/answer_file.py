@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ddlbench.advisor.variations import changes
 from ddlbench.analysis import answer_text
 from ddlbench.analysis.answer import Answer
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.core import documents, records
 from ddlbench.core.records import Record
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 
 def save(answers: Sequence[Answer], study: Path) -> None:
@@ -25,6 +27,7 @@ def _record(answer: Answer) -> Record:
         "phase": run.config.phase,
         "verdict": answer.verdict,
         **_names(best.first_run if best else None),
+        "settings": _settings(best.first_run) if best else None,
         "ranked_by": answer.measure,
         "margin": answer.repeating.margin,
         "lead": {**_names(nearest[0].first_run), **_bounds(nearest[1].ratio)} if nearest else None,
@@ -42,6 +45,10 @@ def _names(run: StoredRun | None) -> Record:
         "workers": run.config.workers if run else None,
         "config_id": run.config.id if run else None,
     }
+
+
+def _settings(run: StoredRun) -> Record | None:
+    return changes(run.config) if run.config.implementation in IMPLEMENTATIONS else None
 
 
 def _bounds(estimate: Estimate) -> Record:

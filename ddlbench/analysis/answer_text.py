@@ -10,7 +10,6 @@ from ddlbench.analysis.estimates import RATE, SPEED_UP, TARGET_SPEED_UP, TIME_TO
 from ddlbench.analysis.labels import counted, joined, listed
 from ddlbench.analysis.learning import Learning
 from ddlbench.analysis.tables import Cell, Table, Text, figure, with_interval
-from ddlbench.core.config import dataset_label
 from ddlbench.core.options import TRAINING
 from ddlbench.core.script import is_script
 
@@ -18,6 +17,7 @@ from ddlbench.core.script import is_script
 MOST_IN_WORDS = 4
 _MOST_REASONS_LISTED = 6
 _LONGEST_REASON = 160
+_NOT_VERIFIED = "Its updates were not verified against serial training."
 #: Two scores that differ by less than this share are the same.
 _ROUNDING = 1e-4
 
@@ -148,9 +148,7 @@ def _cautions(answer: Answer) -> list[str]:
         runs = counted(unfinished, "planned run")
         cautions.append(f"This may change, with {runs} of the ranked configurations unfinished.")
     if answer.repeating.is_autotuned:
-        config = answer.run.config
-        dataset = dataset_label(config.dataset, config.synthetic)
-        cautions.append(search.caution(answer.run.study_folder, config.model, dataset))
+        cautions.append(search.caution(answer.run.study_folder, answer.run.config))
     if answer.decision.contrasts.is_adjusted:
         cautions.append("The ratios allow for a drift between the repeats; the plain means do not.")
     if answer.measure == TIME_TO_TARGET:
@@ -218,7 +216,8 @@ def _learning(answer: Answer, best: EstimateRow) -> str | None:
         learning.WORSE: "It learns worse",
         learning.UNDECIDED: "These repeats cannot tell whether it learns as well",
     }[compared.verdict]
-    return f"{verdict}: {text}."
+    unverified = f" {_NOT_VERIFIED}" if best.first_run.lacks_verification else ""
+    return f"{verdict}: {text}.{unverified}"
 
 
 def _is_rounding(compared: Learning) -> bool:
@@ -234,7 +233,8 @@ def _score(value: float, metric: str | None) -> str:
 def _unmeasured_learning(answer: Answer, best: EstimateRow, compared: Learning) -> str:
     run = best.first_run
     if answer.measure == TIME_TO_TARGET and run.config.stop_at_target:
-        return "Learning: every repeat reached the target, and stopped there."
+        text = "Learning: every repeat reached the target, and stopped there."
+        return f"{text} {_NOT_VERIFIED}" if run.lacks_verification else text
     text = "Learning was not measured; for that, set epochs or a target, on real data."
     if compared.score.estimate and not run.config.stop_at_target:
         text = (
@@ -250,7 +250,7 @@ def _unmeasured_learning(answer: Answer, best: EstimateRow, compared: Learning) 
         return f"{text} {larger}, so it may need more epochs."
     if run.verified:
         return f"{text} Its updates were verified against serial training."
-    return f"{text} Its updates were not verified against serial training."
+    return f"{text} {_NOT_VERIFIED}"
 
 
 def _left_out(answer: Answer) -> str:

@@ -86,6 +86,8 @@ class StoredRun:
     node: str | None
     #: What preparing the dataset had to say about it.
     data_notes: list[str]
+    #: Whether a search chose its settings, so that the user does not know them.
+    is_searched: bool = False
 
     @property
     def config(self) -> Config:
@@ -244,6 +246,7 @@ def stored_runs(*studies: str | Path, earlier: bool = False) -> list[StoredRun]:
 def _runs_of(study: Path, name: str, earlier: bool) -> Iterator[StoredRun]:
     stored = list(_read_tasks(study, RunTask.subfolder, earlier))
     verdicts = StudyVerdicts(study, [task for _, task, _ in stored])
+    is_searched = folders.planned_repeating(study).is_autotuned
     memory_peaks = {
         (task.config.id, outcome.get("platform_id")): outcome.get("peak_memory_bytes")
         for task, outcome in stored_tasks(study, MemoryTask)
@@ -262,6 +265,7 @@ def _runs_of(study: Path, name: str, earlier: bool) -> Iterator[StoredRun]:
             dataset=config.dataset,
             site=task.site,
             node=task.node,
+            is_searched=is_searched,
             data_notes=task.data.notes if isinstance(task, RunTask) else [],
         )
         yield run

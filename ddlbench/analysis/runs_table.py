@@ -22,10 +22,12 @@ from dataclasses import replace
 
 import pandas as pd
 
+from ddlbench.advisor.variations import changes
 from ddlbench.analysis import results
 from ddlbench.analysis.labels import Label, setting_names, settings_of
 from ddlbench.analysis.results import StoredRun, column_of
 from ddlbench.core.options import STEPS, Role
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 NOT_SHOWN = -1
 #: Workloads that differ in these alone share a chart, but neither a baseline nor a ranking.
@@ -124,7 +126,8 @@ def _labels(firsts: pd.DataFrame) -> list[Label]:
         strict=True,
     ):
         workload_settings = [name for name in workload_names if in_workload[column_of(name)]]
-        variant_settings = [name for name in variant_names if in_variant[column_of(name)]]
+        chosen = _chosen_by_search(run)
+        variant_settings = [it for it in variant_names if in_variant[column_of(it)] or it in chosen]
         label = replace(
             _plain_label(run),
             workload_settings=settings_of(run.config, workload_settings),
@@ -134,6 +137,13 @@ def _labels(firsts: pd.DataFrame) -> list[Label]:
         )
         labels.append(label)
     return labels
+
+
+def _chosen_by_search(run: StoredRun) -> set[str]:
+    """These are named even if all the finalists share them. The cuts follow from the others."""
+    if not run.is_searched or run.config.implementation not in IMPLEMENTATIONS:
+        return set()
+    return set(changes(run.config)) - {"cuts", "cutter"}
 
 
 def _varies(table: pd.DataFrame, columns: list[str], within: list[str]) -> pd.DataFrame:

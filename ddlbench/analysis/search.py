@@ -10,10 +10,9 @@ from ddlbench.analysis.phrases import own_part
 from ddlbench.analysis.tables import Cell, Table, Text, figure, predicted
 from ddlbench.core import folder as folders
 from ddlbench.core import search_record
-from ddlbench.core.config import Value
+from ddlbench.core.config import Config, Value, dataset_label
 from ddlbench.core.options import OPTIONS
 from ddlbench.core.search_record import NotTried, Tried, WorkloadSearch
-from ddlbench.core.spelling import as_duration
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 _LONGEST_REASON = 200
@@ -25,14 +24,7 @@ def section(study: Path, public: bool = False) -> list[Text | Table]:
     if not repeating.is_autotuned:
         return []
     record = search_record.read(study)
-    spent = as_duration(search_record.spent_seconds(record))
-    launches = len(record["launches"])
-    parts: list[Text | Table] = [
-        Text(
-            f"The search has used {spent} of its {as_duration(record['budget'])} of device time, "
-            f"in {launches:,} {'launch' if launches == 1 else 'launches'}."
-        )
-    ]
+    parts: list[Text | Table] = [Text(search_record.spending_in_words(record))]
     # Under `repeats: auto`, the answer says this.
     if repeating.why_stopped and not repeating.has_auto_repeats:
         parts.append(Text(f"Some finalists lack repeats. {repeating.why_stopped}"))
@@ -47,15 +39,33 @@ def section(study: Path, public: bool = False) -> list[Text | Table]:
     return parts
 
 
-def caution(study: Path, model: str, dataset: str) -> str:
+def caution(study: Path, config: Config) -> str:
     """What an answer has to admit about the search that chose its contenders."""
-    workloads = search_record.read(study)["workloads"]
-    own = [it for it in workloads if (it["model"], it["dataset"]) == (model, dataset)]
+    own = _searches_of(study, config)
     left = sum(workload["promising_left"] for workload in own)
-    text = "A search chose what was run, from predictions and short trials."
+    trials = sum(bool(it["trial_rate"]) for workload in own for it in workload["tried"])
+    basis = f"after {counted(trials, 'short trial')}" if trials else "without any trial"
+    text = f"A search chose what was run, {basis}."
     if not left:
         return text
     return f"{text} Its budget left {counted(left, 'promising configuration')} untried."
+
+
+def sizes(study: Path, config: Config) -> set[int]:
+    """The numbers of workers that the search had to choose from for this workload."""
+    own = _searches_of(study, config)
+    tried = {entry["workers"] for workload in own for entry in workload["tried"]}
+    return tried.union(*(group["workers"] for workload in own for group in workload["not_tried"]))
+
+
+def _searches_of(study: Path, config: Config) -> list[WorkloadSearch]:
+    subject = config.model, dataset_label(config.dataset, config.synthetic)
+    return [
+        workload
+        for workload in search_record.read(study)["workloads"]
+        if (workload["model"], workload["dataset"]) == subject
+        and all(config.settings().get(key) == it for key, it in workload["settings"].items())
+    ]
 
 
 def _summary(workload: WorkloadSearch) -> str:

@@ -24,6 +24,8 @@ def _stage_rows(
     outcomes = [
         run.outcome for run in repeats if "stages" in run.outcome and run.layout == first.layout
     ]
+    if not outcomes:
+        return []
     seconds = sum(outcome["timed_seconds"] for outcome in outcomes)
     steps = sum(outcome["samples"] for outcome in outcomes) / first.config.global_batch
     heading = {

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 
 from ddlbench.core import folder as folders
-from ddlbench.core import paths
+from ddlbench.core import paths, search_record
 
 
 def status(arguments: Namespace) -> int:
@@ -21,6 +21,8 @@ def status(arguments: Namespace) -> int:
     else:
         runs = outcomes.brief(queue.folder, unrecorded_outcomes(queue))
     print(outcomes.tally(runs))
+    if folders.planned_repeating(queue.folder).is_autotuned:
+        print(search_record.spending_in_words(search_record.read(queue.folder)))
     if queue.trouble:
         print(f"Slurm does not answer: {queue.trouble}", file=sys.stderr)
     if note := takeover.note_on_original(queue):
@@ -49,7 +51,9 @@ def cancel(arguments: Namespace) -> int:
     cancelled = cancelling.cancel(folder, "cancelled by ddlbench cancel")
     if cancelled.has_stopped_driver:
         print("Stopped the process that was running the study.")
-    print(f"Cancelled {counted(cancelled.runs, 'run')}.")
+    is_search = folders.planned_repeating(folder).is_autotuned
+    also = ", and any trials or profiles of the search" if is_search else ""
+    print(f"Cancelled {counted(cancelled.runs, 'run')}{also}.")
     if note := takeover.note_on_original(Queue(folder)):
         print(note)
     return 0

@@ -137,7 +137,8 @@ def _search_space(plan: SearchPlan) -> list[Text | Table]:
         )
     heading = Text(
         f"Site {plan.site.name}. The search chooses among {len(plan.space):,} configurations, and "
-        f"uses at most {_cost(plan.study.budget / 3600, plan.site)}."
+        f"uses at most {_cost(plan.study.budget / 3600, plan.site)}. Another "
+        f"{len(plan.passed_over):,} cannot be run or ranked."
     )
     return [heading, *map(Text, plan.notes), Table(rows)]
 

@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ddlbench.analysis import outcomes
+from ddlbench.advisor.variations import changes
+from ddlbench.analysis import labels, outcomes
 from ddlbench.analysis.tables import figure
 from ddlbench.app.status import jobs_table
 from ddlbench.core import folder as folders
@@ -96,13 +97,16 @@ class Progress:
 
     def _report(self, task: Task, outcome: Outcome) -> None:
         done = self._total - len(self._unfinished)
-        self.say(f"[{done}/{self._total}] {task.title}: {_summary(task, outcome)}")
+        title = task.title
+        if self._plan.study.autotune and isinstance(task, RunTask | TrialTask):
+            title = labels.bracketed(title, labels.describe(task.config, changes(task.config)))
+        self.say(f"[{done}/{self._total}] {title}: {_summary(task, outcome)}")
         if task.subfolder == RunTask.subfolder and "environment" in outcome:
             now = outcome["environment"]
             before = self._environments.setdefault(task.config.implementation, now)
-            if changes := "; ".join(outcomes.changes(before, now)):
+            if changed := "; ".join(outcomes.changes(before, now)):
                 self.say(
-                    f"WARNING: not pooled with earlier results, because these changed: {changes}."
+                    f"WARNING: not pooled with earlier results, because these changed: {changed}."
                 )
 
     def _show_jobs(self, queue: Queue) -> None:

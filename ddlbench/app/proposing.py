@@ -1,5 +1,6 @@
 """`ddlbench proposal`, and what its notebook calls. It follows the conventions of commands.py."""
 
+import math
 import os
 import re
 from argparse import ArgumentParser, Namespace
@@ -66,26 +67,41 @@ def proposal_for(folder: Path, **asked: Any) -> "Proposal":
     from ddlbench.analysis.proposal.request import request
 
     folders.plan(folder)  # This reports a folder that holds no study.
-    return Proposal(folder, request(**asked), _billing(folder))
+    return Proposal(folder, request(**asked), partial(_billing, folder))
 
 
-def _billing(folder: Path) -> "Billing":
+def _billing(folder: Path, run: "StoredRun") -> "Billing":
     """From the site as it is now, so that a price can be added after the study has run."""
     from ddlbench.analysis.proposal.sizes import Billing
+
+    plan = folders.plan(folder)
+    try:
+        if run.site != plan.get("site", run.site):
+            raise InputError("the study now names another site")
+        site = _planned_site(folder)
+    except (InputError, Trouble) as error:
+        return Billing(
+            prices=plan.get("prices", {}).get(run.site, {}),
+            devices=_devices_as_recorded,
+            note=f"The charges follow the study's own jobs, and not its site file: {error}.",
+        )
+    limits = [partition.max_time or math.inf for partition in site.partition]
+    return Billing(
+        prices=Prices(price=site.price, currency=site.currency, billing_units=site.billing_units),
+        devices=partial(_devices_on, site),
+        longest_job=max(limits, default=None),
+    )
+
+
+def _planned_site(folder: Path) -> "Site":
     from ddlbench.launch import launchers
     from ddlbench.study import stored
 
-    plan, keys = folders.plan(folder), stored.planned_keys(folder)
-    try:
-        site = launchers.describe_site(keys.get("site", "local"), keys.get("device") != "cpu")
-    except (InputError, Trouble):
-        return Billing(
-            prices=plan.get("prices", {}).get(plan.get("site", ""), {}),
-            devices=_devices_as_recorded,
-            note="The site cannot be read from here, so the charges follow the study's own jobs.",
-        )
-    prices = Prices(price=site.price, currency=site.currency, billing_units=site.billing_units)
-    return Billing(prices=prices, devices=partial(_devices_on, site))
+    keys = stored.planned_keys(folder)
+    name = str(keys.get("site", "local"))
+    if Path(name).suffix:
+        name = str(folder / name)  # A relative path is relative to the study's file.
+    return launchers.describe_site(name, count_gpus=keys.get("device") != "cpu")
 
 
 def _devices_on(site: "Site", config: Config, run: "StoredRun", seconds: float) -> int:
@@ -93,8 +109,6 @@ def _devices_on(site: "Site", config: Config, run: "StoredRun", seconds: float) 
     from ddlbench.implementations.descriptions import IMPLEMENTATIONS
     from ddlbench.launch.jobs import Job
 
-    if run.site != site.name:
-        return _devices_as_recorded(config, run, seconds)
     description = IMPLEMENTATIONS.get(config.implementation)
     processes = description.processes(config.workers) if description else config.workers
     task = replace(run.task, config=config, processes=processes, timeout=seconds)

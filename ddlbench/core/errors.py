@@ -72,7 +72,7 @@ def one_line(error: BaseException) -> str:
         return type(error).__name__
     if isinstance(error, InputError | Unsupported | Unavailable):
         return lines[0]
-    # torch sends a loader process's error as the text of its traceback, which ends in the cause.
-    if lines[0].startswith("Caught "):
+    # torch sends another process's error as the text of its traceback, which ends in the cause.
+    if lines[0].startswith(("Caught ", "-- Process ")):
         return lines[-1][:_LONGEST_REASON]
     return f"{type(error).__name__}: {lines[0]}"[:_LONGEST_REASON]

@@ -5,6 +5,7 @@ from typing import TypedDict
 
 from ddlbench.core import records
 from ddlbench.core.config import Value
+from ddlbench.core.spelling import as_duration
 
 _FILE = "search.json"
 
@@ -16,6 +17,8 @@ class Launch(TypedDict):
     devices: int
     #: The longest that it can hold them.
     most_seconds: float
+    #: Whether it would have had longer if the budget had been larger.
+    is_rationed: bool
     #: How long it did hold them. It is None until its job has ended.
     seconds: float | None
 
@@ -82,3 +85,15 @@ def spent_seconds(record: SearchRecord) -> float:
         it["devices"] * (it["most_seconds"] if it["seconds"] is None else it["seconds"])
         for it in record["launches"]
     )
+
+
+def spending_in_words(record: SearchRecord) -> str:
+    launches = record["launches"]
+    text = (
+        f"The search has used {as_duration(spent_seconds(record))} of its "
+        f"{as_duration(record['budget'])} of device time, in {len(launches):,} "
+        f"{'launch' if len(launches) == 1 else 'launches'}."
+    )
+    if any(launch["seconds"] is None for launch in launches):
+        text += " Those of its latest round count with their whole time limits."
+    return text

@@ -16,7 +16,7 @@ from ddlbench.advisor.profile import Profile
 from ddlbench.advisor.step import Prediction, predict
 from ddlbench.advisor.variations import VARIED_KEYS, Variations
 from ddlbench.core import folder as folders
-from ddlbench.core import options, records, script
+from ddlbench.core import options, records, script, search_record
 from ddlbench.core.config import Config, Value, role_of
 from ddlbench.core.errors import InputError, Unsupported
 from ddlbench.core.options import TRAINING, Role
@@ -36,6 +36,9 @@ if TYPE_CHECKING:
 MOST_CONFIGURATIONS = 30_000
 #: No launch is over sooner than this, because it has to start Python and import torch.
 SHORTEST_LAUNCH_SECONDS = 15
+#: After one of these, another attempt would end in the same way.
+FINAL_STATUSES = (*records.FINISHED, "out_of_memory", "unsupported")
+CUT_SHORT = ", which was all that the budget allowed; raise it, and run the study again"
 OUT_OF_BUDGET = "it is promising, but the budget did not allow a trial"
 #: Where the study does not set these keys, all of these values are searched.
 _LISTED_VALUES = {
@@ -142,18 +145,22 @@ def _implementations(study: Study) -> list[str]:
 
 
 def _chosen_earlier(plan: SearchPlan, folder: Path) -> Iterator[Task]:
-    """The tasks of the folder's search, as far as they are still within this study."""
+    """The tasks of the folder's searches, as far as they are within this study.
+
+    The study may have been another one in between, so the last plan need not have them all.
+    """
     record = folders.plan(folder)
-    if not record.get("is_autotuned"):
-        return
+    launched = [launch["path"] for launch in search_record.read(folder)["launches"]]
+    paths = [path for path in launched if has_shown_something(folder / path)]
+    paths += record["tasks"] if record.get("is_autotuned") else []
     known = {plan.identity(task.config) for task in plan.space}
     profiles = {task.profile_path for task in plan.space}
-    for path in record["tasks"]:
+    for path in dict.fromkeys(paths):
         try:
             task = load_task(folder / path)
         except FileNotFoundError:
             continue  # The search will choose it again, if it is still wanted.
-        if isinstance(task, ProfileTask):
+        if isinstance(task, ProfileTask | VerifyTask):
             if path in profiles:
                 yield task
             continue
@@ -161,6 +168,13 @@ def _chosen_earlier(plan: SearchPlan, folder: Path) -> Iterator[Task]:
         has_same_seed = task.seed == plan.study.seed * MAX_RUNS + task.repeat
         if has_same_seed and known.intersection(map(plan.identity, as_asked)):
             yield planners.as_asked(task, plan.study) if isinstance(task, RunTask) else task
+
+
+def has_shown_something(task_folder: Path) -> bool:
+    """A failed run counts, because no claim may leave it out. A failed trial can be made anew."""
+    status = folders.outcome(task_folder)["status"]
+    is_failed_run = task_folder.parent.name == RunTask.subfolder and status in ("failed", "timeout")
+    return status in FINAL_STATUSES or is_failed_run
 
 
 class _SpaceBuilder:

@@ -13,9 +13,10 @@ from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 def sentences(size: Size) -> list[str]:
     run, config = size.run, size.config
     if is_script(config):
+        took = "is assumed to take" if run.outcome.get("samples_source") == "assumed" else "took"
         paragraphs = [
             f"The applicant's own script, {config.model}, ran unmodified with one process for each "
-            f"device. It chooses how to parallelise. A step took {size.samples_per_step:,g} "
+            f"device. It chooses how to parallelise. A step {took} {size.samples_per_step:,g} "
             "samples. Its updates were not verified."
         ]
     else:
@@ -95,3 +96,9 @@ def job_script(run: StoredRun) -> str | None:
     scripts = sorted(run.study_folder.glob("jobs/*.sbatch"), key=lambda it: -it.stat().st_mtime)
     texts = (script.read_text(encoding="utf-8", errors="replace") for script in scripts)
     return next((text for text in texts if run.task.path in text), None)
+
+
+def devices(size: Size) -> str:
+    config = size.config
+    device = "GPU" if config.device == "cuda" else "CPU worker"
+    return f"{counted(config.workers, device)} on {counted(config.nodes, 'node')}"

@@ -1,15 +1,18 @@
 """A proposal's sections, and its CSV file. Every predicted figure in them is marked as one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ddlbench.analysis import equipment, scripts, windows
 from ddlbench.analysis.labels import counted, joined, listed
 from ddlbench.analysis.proposal import description
-from ddlbench.analysis.proposal.request import DEFAULT_THRESHOLD, Request
+from ddlbench.analysis.proposal.checklist import flaws_of_the_input, requirements
+from ddlbench.analysis.proposal.description import devices
+from ddlbench.analysis.proposal.request import Request
 from ddlbench.analysis.proposal.sizes import Billing, Scaling, Size, largest_efficient, scalings
+from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.sections import Analysis
 from ddlbench.analysis.tables import (
     Cell,
@@ -25,22 +28,22 @@ from ddlbench.analysis.tables import (
 from ddlbench.core import documents
 from ddlbench.core.records import without_nan
 from ddlbench.core.script import is_script
+from ddlbench.core.spelling import as_duration
 
-#: CSC asks for this many node counts before it grants Roihu's gpularge partition.
-NODE_COUNTS_WANTED = 3
 Section = list[Any]
 
 
 class Proposal:
     """Raises `InputError` if the study in `folder` has nothing to make one from."""
 
-    def __init__(self, folder: Path, asked: Request, billing: Billing) -> None:
+    def __init__(
+        self, folder: Path, asked: Request, billing_of: Callable[[StoredRun], Billing]
+    ) -> None:
         self.folder = folder
         self.asked = asked
-        self.billing = billing
         analysis = Analysis(folder)
         self.scalings, self._left_out = scalings(
-            analysis.answers, analysis.stored_runs, asked, billing
+            analysis.answers, analysis.stored_runs, asked, billing_of
         )
 
     def summary(self) -> Section:
@@ -65,7 +68,7 @@ class Proposal:
     def costs(self) -> Section:
         parts: Section = []
         for scaling in self.scalings:
-            rows = [_size_cells(scaling, it) | self._cost_cells(it) for it in scaling.sound]
+            rows = [_size_cells(scaling, it) | _cost_cells(scaling, it) for it in scaling.sound]
             parts += [*self._heading(scaling), Table(rows, f"cost {scaling.answer.title}")]
             parts += map(Text, self._notes_on_costs(scaling))
         return parts
@@ -81,7 +84,7 @@ class Proposal:
                     "step ms": figure(1000 * size.step_seconds.value),
                     "speed-up": figure(size.speed_up.value),
                     "efficiency": percentage(size.efficiency.value),
-                    **self._cost_cells(size),
+                    **_cost_cells(scaling, size),
                 }
                 marked = {
                     name: predicted(it) if isinstance(it, Number) else it
@@ -107,7 +110,7 @@ class Proposal:
             size = self._proposed(scaling)
             parts += self._heading(scaling)
             if script := description.job_script(size.run):
-                parts.append(Text(f"This script ran {size.name} on {_devices(size)}."))
+                parts.append(Text(f"This script ran {size.name} on {devices(size)}."))
                 parts.append(Text(script, "pre"))
             else:
                 parts.append(Text("The study folder no longer has the script of this job."))
@@ -118,7 +121,7 @@ class Proposal:
         for scaling in self.scalings:
             rows = [
                 {"requirement": name, "met": "yes" if is_met else "NO", "evidence": evidence}
-                for name, is_met, evidence in _requirements(scaling, self._proposed(scaling))
+                for name, is_met, evidence in requirements(scaling, self._proposed(scaling))
             ]
             parts += [*self._heading(scaling), Table(rows, f"checklist {scaling.answer.title}")]
         return parts
@@ -146,28 +149,29 @@ class Proposal:
         assert size.efficiency and size.hours
         if len(scaling.sound) == 1:
             claim = (
-                f"Only one size was measured, {_devices(size)}, so this shows nothing about "
+                f"Only one size was measured, {devices(size)}, so this shows nothing about "
                 "scaling. Run the study with several workers."
             )
         elif size is smallest:
             claim = (
-                f"The largest measured size that keeps {wanted} is the smallest, {_devices(size)}. "
+                f"The largest measured size that keeps {wanted} is the smallest, {devices(size)}. "
                 "Every larger one falls below that."
             )
         else:
             claim = (
-                f"The largest measured size that keeps {wanted} is {_devices(size)}, at "
-                f"{with_interval(size.efficiency, percent=True)} against {_devices(smallest)}."
+                f"The largest measured size that keeps {wanted} is {devices(size)}, at "
+                f"{with_interval(size.efficiency, percent=True)} against {devices(smallest)}."
             )
         cost = (
             f"At that size, {size.name} takes {figure(size.hours)} hours for "
-            f"{self.asked.length}, which is {self._cost_in_words(size)}."
+            f"{self.asked.length}, which is {_cost_in_words(scaling, size)}."
         )
         sentences = [f"{claim} {cost}", _doubts(scaling, size, threshold), scaling.remark]
+        sentences += flaws_of_the_input(scaling)
         further = largest_efficient(scaling.predicted, threshold)
         if further and further.config.workers > size.config.workers:
             sentences.append(
-                f"It is predicted, but not measured, to keep {wanted} on {_devices(further)} too."
+                f"It is predicted, but not measured, to keep {wanted} on {devices(further)} too."
             )
         return [sentence for sentence in sentences if sentence]
 
@@ -186,49 +190,32 @@ class Proposal:
             "not counted": size.caveat,
         }
 
-    def _cost_cells(self, size: Size) -> dict[str, Cell]:
-        assert size.hours and size.device_hours
-        cells: dict[str, Cell] = {
-            "devices charged": size.charged_devices,
-            "hours": figure(size.hours),
-            "device-hours": figure(size.device_hours),
-        }
-        return cells | {unit: figure(it) for unit, it in self._costs(size).items()}
-
-    def _costs(self, size: Size) -> dict[str, float]:
-        prices = self.billing.prices
-        per_device_hour = {
-            "billing units": prices.get("billing_units"),
-            prices.get("currency") or "in money": prices.get("price"),
-        }
-        hours = size.device_hours or 0
-        return {unit: hours * price for unit, price in per_device_hour.items() if price}
-
-    def _cost_in_words(self, size: Size) -> str:
-        assert size.device_hours
-        costs = [f"{figure(it)} {unit}" for unit, it in self._costs(size).items()]
-        return joined(f"{figure(size.device_hours)} device-hours", *costs, separator=", or ")
-
     def _notes_on_costs(self, scaling: Scaling) -> list[str]:
-        size = self._proposed(scaling)
+        size, billing = self._proposed(scaling), scaling.billing
         basis = f"This is for {self.asked.length}"
         if self.asked.epochs:
             basis += f" of {size.run.samples_per_epoch:,} samples"
             if size.config.synthetic:
                 basis += f", which is the size that ddlbench gives {size.run.dataset}"
         assert size.steps
-        notes = [f"{basis}. On {_devices(size)}, that is {size.steps:,.0f} steps."]
+        notes = [f"{basis}. On {devices(size)}, that is {size.steps:,.0f} steps."]
         sizes = [*scaling.sound, *scaling.predicted]
         if any(it.charged_devices != it.config.workers for it in sizes):
             notes.append("The site gives out whole nodes, so their idle devices are charged too.")
         if self.asked.steps and len({it.samples_per_step for it in sizes}) > 1:
             notes.append("The sizes have different batches, so as many steps are not equal work.")
-        if not self._costs(size):
+        if not (_costs(scaling, size) or billing.note):
             notes.append("For a cost, give the site file a `price` or `billing_units`.")
-        return [*notes, self.billing.note] if self.billing.note else notes
+        longest = billing.longest_job
+        if longest and size.hours and 3600 * size.hours > longest:
+            notes.append(
+                f"No job on this site may run for over {as_duration(longest)}, so the training "
+                "has to save checkpoints, and continue in further jobs."
+            )
+        return [*notes, billing.note] if billing.note else notes
 
     def _csv_row(self, scaling: Scaling, size: Size) -> dict[str, Cell]:
-        prices, hours = self.billing.prices, size.device_hours
+        prices, hours = scaling.billing.prices, size.device_hours
         price, billing_units = prices.get("price"), prices.get("billing_units")
         efficiency = size.efficiency
         row: dict[str, Cell] = {
@@ -251,7 +238,7 @@ class Proposal:
             "workload": scaling.answer.title,
             "configuration": size.name,
             "config_id": size.config.id if size.row else None,
-            "note": size.caveat,
+            "note": size.caveat or size.run.outcome.get("samples_note"),
         }
         return dict(without_nan(row))
 
@@ -265,10 +252,30 @@ def _size_cells(scaling: Scaling, size: Size) -> dict[str, Cell]:
     }
 
 
-def _devices(size: Size) -> str:
-    config = size.config
-    device = "GPU" if config.device == "cuda" else "CPU worker"
-    return f"{counted(config.workers, device)} on {counted(config.nodes, 'node')}"
+def _cost_cells(scaling: Scaling, size: Size) -> dict[str, Cell]:
+    assert size.hours and size.device_hours
+    cells: dict[str, Cell] = {
+        "devices charged": size.charged_devices,
+        "hours": figure(size.hours),
+        "device-hours": figure(size.device_hours),
+    }
+    return cells | {unit: figure(it) for unit, it in _costs(scaling, size).items()}
+
+
+def _costs(scaling: Scaling, size: Size) -> dict[str, float]:
+    prices = scaling.billing.prices
+    per_device_hour = {
+        "billing units": prices.get("billing_units"),
+        prices.get("currency") or "in money": prices.get("price"),
+    }
+    hours = size.device_hours or 0
+    return {unit: hours * price for unit, price in per_device_hour.items() if price}
+
+
+def _cost_in_words(scaling: Scaling, size: Size) -> str:
+    assert size.device_hours
+    costs = [f"{figure(it)} {unit}" for unit, it in _costs(scaling, size).items()]
+    return joined(f"{figure(size.device_hours)} device-hours", *costs, separator=", or ")
 
 
 def _doubts(scaling: Scaling, proposed: Size, threshold: float) -> str | None:
@@ -307,46 +314,4 @@ def _notes_on_measurements(scaling: Scaling) -> list[str]:
     return notes + [
         f"There is no row for {counted(workers, 'device')}: {reason}."
         for workers, reason in scaling.missing.items()
-    ]
-
-
-def _requirements(scaling: Scaling, proposed: Size) -> list[tuple[str, bool, str]]:
-    """Each of Roihu's, whether it is met, and by what. A node count stands for its largest size."""
-    by_nodes: Sequence[Size] = list({it.config.nodes: it for it in scaling.sound}.values())
-    first = by_nodes[0]
-    efficiencies = {
-        it.config.nodes: it.rate / first.rate * first.config.nodes / it.config.nodes
-        for it in by_nodes[1:]
-    }
-    shares = [f"{share:.1%} on {nodes:,} nodes" for nodes, share in efficiencies.items()]
-    batches = sorted({it.run.global_batch or 0 for it in by_nodes})
-    utilisations = [scaling.utilisation(size) for size in by_nodes]
-    script = description.job_script(proposed.run) or ""
-    return [
-        (
-            f"{NODE_COUNTS_WANTED} or more node counts, with the wall time of each",
-            len(by_nodes) >= NODE_COUNTS_WANTED,
-            f"measured on {listed([f'{it.config.nodes:,}' for it in by_nodes])}",
-        ),
-        (
-            "the same input at each",
-            len(batches) == 1,
-            f"global batch {listed([f'{batch:,}' for batch in batches])}",
-        ),
-        (
-            f"{DEFAULT_THRESHOLD:.0%} efficiency against the fewest nodes",
-            bool(efficiencies) and min(efficiencies.values()) >= DEFAULT_THRESHOLD,
-            f"{', '.join(shares)}, against {_devices(first)}" if shares else "only one node count",
-        ),
-        (
-            "GPU utilisation",
-            None not in utilisations,
-            "in the table of measurements" if any(utilisations) else "it was not measured",
-        ),
-        ("a description of the parallelisation", True, "above"),
-        (
-            "a job script",
-            "#SBATCH" in script,
-            "above" if "#SBATCH" in script else "the study folder has no script for Slurm",
-        ),
     ]

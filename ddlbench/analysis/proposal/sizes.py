@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from statistics import geometric_mean, mean
 
 from ddlbench.advisor.search import Question
-from ddlbench.analysis import advice, labels, learning
+from ddlbench.analysis import advice, labels, search
 from ddlbench.analysis.answer import Answer
-from ddlbench.analysis.estimates import RATE, EstimateRow
+from ddlbench.analysis.estimates import EstimateRow
 from ddlbench.analysis.predictions import check_predictions
+from ddlbench.analysis.proposal import series
 from ddlbench.analysis.proposal.request import Request
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import UNFINISHED, StoredRun
@@ -31,6 +32,8 @@ class Billing:
     #: The devices that a job of this configuration holds, if it lasts so many seconds. The run is
     #: one of the same workload.
     devices: Callable[[Config, StoredRun, float], int]
+    #: The longest that any partition lets a job run, in seconds.
+    longest_job: float | None = None
     #: What the reader has to know about where this comes from.
     note: str | None = None
 
@@ -68,6 +71,7 @@ class Size:
 class Scaling:
     answer: Answer
     workload: ResultTables
+    billing: Billing
     #: The smallest comes first in both.
     measured: list[Size]
     predicted: list[Size] = field(default_factory=list)
@@ -98,13 +102,16 @@ def largest_efficient(sizes: Sequence[Size], threshold: float) -> Size | None:
 
 
 def scalings(
-    answers: Sequence[Answer], runs: Sequence[StoredRun], asked: Request, billing: Billing
+    answers: Sequence[Answer],
+    runs: Sequence[StoredRun],
+    asked: Request,
+    billing_of: Callable[[StoredRun], Billing],
 ) -> tuple[list[Scaling], list[str]]:
     """One for each workload that can have one, and a sentence on each of the others."""
     training = [answer for answer in answers if answer.run.config.phase == TRAINING]
     if not training:
-        raise InputError("a proposal is about training, and this study has none")
-    chosen = _chosen_configuration(training, asked.config) if asked.config else None
+        raise InputError("a proposal needs runs of training, and this study has none")
+    chosen = series.chosen_configuration(training, asked.config) if asked.config else None
     found, left_out = [], []
     for answer in training:
         if chosen and (not answer.workload or chosen not in answer.workload.configurations):
@@ -112,23 +119,10 @@ def scalings(
         if reason := _obstacle(answer, asked):
             left_out.append(f"{answer.title} {reason}")
         else:
-            found.append(_scaling(answer, chosen, runs, asked, billing))
+            found.append(_scaling(answer, chosen, runs, asked, billing_of(answer.run)))
     if not found:
         raise InputError(left_out[0])
     return found, left_out
-
-
-def _chosen_configuration(answers: Sequence[Answer], start: str) -> EstimateRow:
-    rows = [row for it in answers if it.workload for row in it.workload.configurations]
-    matches = {row.config_id: row for row in rows if row.config_id.startswith(start)}
-    if len(matches) != 1:
-        problem = "starts several ids" if matches else "is no configuration with a finished run"
-        choices = [f"{row.config_id} ({row.label.name})" for row in matches.values() or rows]
-        raise InputError(f"config: {start} {problem}; choose from {labels.listed(choices, 'or')}")
-    (row,) = matches.values()
-    if not row.rank:
-        raise InputError(f"config: {row.label.name} is no evidence of scaling: {row.caveat}")
-    return row
 
 
 def _obstacle(answer: Answer, asked: Request) -> str | None:
@@ -152,15 +146,21 @@ def _scaling(
 ) -> Scaling:
     workload = answer.workload
     assert workload
-    rows, remark = _rows(answer, workload, chosen)
+    rows, remark = series.rows_by_size(answer, workload, chosen)
     smallest = next(row for row in rows if row.rank)
     measured = [_measured(workload, row, smallest) for row in rows]
-    scaling = Scaling(answer=answer, workload=workload, measured=measured, remark=remark)
+    scaling = Scaling(
+        answer=answer, workload=workload, billing=billing, measured=measured, remark=remark
+    )
 
     missing = _unmeasured(scaling, runs)
     not_run = [workers for workers, run in missing.items() if _was_never_run(run)]
     wanted = sorted({*asked.workers, *not_run} - {row.workers for row in rows})
     reasons = {workers: _status_in_words(run) for workers, run in missing.items()}
+    if answer.repeating.is_autotuned:
+        searched = search.sizes(answer.run.study_folder, answer.run.config)
+        unmeasured = searched - {row.workers for row in rows}
+        reasons = dict.fromkeys(unmeasured, "the search has no run of that size") | reasons
     predicted = []
     for workers in wanted:
         size = _predicted(scaling, workers, asked.bandwidth)
@@ -178,49 +178,12 @@ def _scaling(
     )
 
 
-# Which configuration stands for each size.
-
-
-def _rows(
-    answer: Answer, workload: ResultTables, chosen: EstimateRow | None
-) -> tuple[list[EstimateRow], str | None]:
-    """The sizes of one series. After a search, they are the best that it found of each size."""
-    if chosen:
-        return _of_series(workload, chosen), None
-    best = workload.row((answer.recommended or workload.ranked[0]).configuration, RATE)
-    if answer.repeating.is_autotuned:
-        is_stale = learning.is_stale(best.first_run)
-        rows = [it for it in workload.ranked if is_stale or not learning.is_stale(it.first_run)]
-        return _one_of_each_size([best, *rows]), None
-    contenders = {row.configuration for row in answer.contenders}
-    for row in [best, *(it for it in workload.ranked if it.configuration in contenders)]:
-        rows = _of_series(workload, row)
-        if sum(bool(it.rank) for it in rows) > 1:
-            is_other = all(it.configuration != best.configuration for it in rows)
-            remark = f"The study recommends {best.label.name}, which has no other size."
-            return rows, remark if is_other else None
-    return _of_series(workload, best), None
-
-
-def _of_series(workload: ResultTables, member: EstimateRow) -> list[EstimateRow]:
-    """Where the series has no run on one worker, the serial program stands in."""
-    unranked = [row for row in workload.rows(RATE) if not row.rank]
-    rows = [row for row in (*workload.ranked, *unranked) if row.series == member.series]
-    baseline = [row for row in workload.baselines if row.is_own_reference]
-    return _one_of_each_size([member, *rows, *baseline])
-
-
-def _one_of_each_size(rows: Sequence[EstimateRow]) -> list[EstimateRow]:
-    by_size = {row.workers: row for row in reversed(rows)}
-    return [by_size[workers] for workers in sorted(by_size)]
-
-
 def _unmeasured(scaling: Scaling, runs: Sequence[StoredRun]) -> dict[int, StoredRun]:
     """A planned run for each size of the same series that has no row."""
     largest = scaling.sound[-1].config
     names = labels.setting_names([largest], Role.SUBJECT, Role.WORKLOAD, Role.VARIANT)
-    series = labels.settings_of(largest, names)
-    alike = [run for run in runs if labels.settings_of(run.config, names) == series]
+    settings = labels.settings_of(largest, names)
+    alike = [run for run in runs if labels.settings_of(run.config, names) == settings]
     shown = {size.config.workers for size in scaling.measured}
     return {run.config.workers: run for run in alike if run.config.workers not in shown}
 

@@ -14,10 +14,13 @@ from ddlbench.core.search_record import Launch, WorkloadSearch
 from ddlbench.core.tasks import Task
 from ddlbench.launch.jobs import Job
 from ddlbench.study.plan import Plan
+from ddlbench.study.search_space import CUT_SHORT, SHORTEST_LAUNCH_SECONDS
 
-#: A launch is made only if it can have this many times its expected length,
-LEAST_FACTOR = 1.4
-#: and it gets no more than this many times, and these seconds, so that it cannot waste the budget.
+#: A launch is made only if its limit can be this many times its expected length. Start-up varies
+#: most, so the limit must also count the first minute once more.
+LEAST_FACTOR = 1.25
+_UNSTEADY_SECONDS = 60
+#: No limit is over this many times the length, and these seconds. A hang must not take the budget.
 MOST_FACTOR = 5
 MOST_EXTRA_SECONDS = 300
 #: Each launch is charged this much for what its job does before and after the task.
@@ -35,6 +38,12 @@ class Request:
     expected_seconds: float
     #: Its time limit, if there is budget to spare. By default that follows from what is expected.
     most_seconds: float | None = None
+
+    @property
+    def least_seconds(self) -> float:
+        expected = self.expected_seconds
+        least = LEAST_FACTOR * expected + min(expected, _UNSTEADY_SECONDS)
+        return max(least, SHORTEST_LAUNCH_SECONDS)
 
 
 class Budget:
@@ -69,6 +78,8 @@ class Budget:
                 # The end of a job that was lost may have been noticed only days later.
                 seconds = seconds_of_launch(self._folder / launch["path"])
                 launch["seconds"] = min(seconds + JOB_SECONDS, launch["most_seconds"])
+                if launch["is_rationed"]:
+                    _explain_timeout(self._folder / launch["path"])
 
     def cost(self, requests: Sequence[Request]) -> float:
         """The device time that they are expected to take."""
@@ -84,19 +95,18 @@ class Budget:
 
     def grant(self, requests: Sequence[Request], kept_back: float = 0) -> list[Task]:
         """The tasks of affordable requests with their time limits, which share what is left."""
-        available = self.left - kept_back
-        margins = sum(self._devices(it) * self._margin_seconds for it in requests)
-        expected = sum(self._devices(it) * it.expected_seconds for it in requests)
-        factor = (available - margins) / expected
+        spare = self.left - kept_back - self._at_stake(requests)
+        factor = 1 + spare / sum(self._devices(it) * it.least_seconds for it in requests)
         tasks = []
         for request in requests:
-            limit = min(self._most_seconds(request), factor * request.expected_seconds)
+            limit = min(self._most_seconds(request), factor * request.least_seconds)
             task = replace(request.task, timeout=min(math.floor(limit), self._study_timeout))
             assert task.timeout
             launch = Launch(
                 path=task.path,
                 devices=Job(self._plan.site, [task]).devices,
                 most_seconds=task.timeout + self._margin_seconds,
+                is_rationed=limit < min(self._most_seconds(request), self._study_timeout),
                 seconds=None,
             )
             self._record["launches"].append(launch)
@@ -112,10 +122,7 @@ class Budget:
         return self._plan.study.timeout or math.inf
 
     def _at_stake(self, requests: Sequence[Request]) -> float:
-        return sum(
-            self._devices(it) * (LEAST_FACTOR * it.expected_seconds + self._margin_seconds)
-            for it in requests
-        )
+        return sum(self._devices(it) * (it.least_seconds + self._margin_seconds) for it in requests)
 
     def _most_seconds(self, request: Request) -> float:
         return request.most_seconds or MOST_FACTOR * request.expected_seconds + MOST_EXTRA_SECONDS
@@ -125,6 +132,15 @@ class Budget:
         limits = (request.expected_seconds, self._most_seconds(request))
         jobs = [Job(self._plan.site, [replace(request.task, timeout=it)]) for it in limits]
         return max(job.devices for job in jobs)
+
+
+def _explain_timeout(task_folder: Path) -> None:
+    """The supervisor cannot know that it was the budget which set so short a limit."""
+    file = records.working_folder(task_folder) / "result.json"
+    result = records.read(file) or {}
+    reason = result.get("reason") or ""
+    if result.get("status") == "timeout" and reason.startswith("not finished"):
+        records.write(file, result | {"reason": reason.removesuffix(CUT_SHORT) + CUT_SHORT})
 
 
 def seconds_of_launch(task_folder: Path) -> float:

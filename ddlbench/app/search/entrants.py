@@ -19,10 +19,13 @@ from ddlbench.core.outcomes import Outcome
 from ddlbench.core.tasks import ProfileTask, RunTask, Task, TrainerTask, TrialTask, recast
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.study import planners, warmup
-from ddlbench.study.search_space import SearchPlan, workload_of
+from ddlbench.study.search_space import CUT_SHORT, SearchPlan, workload_of
 
 #: With more workers than this, the partitioner leaves out its slow last improvements.
 _MOST_WORKERS_FOR_BEST_CUTS = 8
+_NOT_PROFILED = (
+    "the layers that it is cut into have no profile, which failed or needs a larger budget"
+)
 
 
 @dataclass
@@ -149,7 +152,7 @@ class Contest:
         """Partitioning is slow, so a layout's cuts are those for its usual micro-batches."""
         config, profile = template.config, self.profiles[template.profile_path]
         if profile is None:
-            raise Unsupported("its cuts need a profile of the model's layers, and there is none")
+            raise Unsupported(_NOT_PROFILED)
         usual = replace(config, warmup_steps=0, compile=False)
         if config.microbatches and not self._plan.study.microbatches:
             description = IMPLEMENTATIONS[config.implementation]
@@ -200,6 +203,8 @@ class Contest:
             verdict = verdicts.read(self._folder, task, outcome)
             if outcome["status"] != "ok":
                 entrant.problem, history.reason = outcome["status"], outcome.get("reason")
+                if (history.reason or "").endswith(CUT_SHORT):
+                    entrant.problem = tuner.OUT_OF_TIME
             elif outcome.get("oversubscribed"):
                 entrant.problem, history.reason = tuner.OVERSUBSCRIBED, None
             elif verdict and (verdict["verified"] is False or verdict.get("differs")):

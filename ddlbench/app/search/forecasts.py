@@ -12,13 +12,15 @@ from ddlbench.app.search.entrants import Contest
 from ddlbench.core import records
 from ddlbench.core.outcomes import Outcome
 from ddlbench.core.tasks import RunTask, TrainerTask
-from ddlbench.study.search_space import SHORTEST_LAUNCH_SECONDS
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 #: A trial times about this long, within these numbers of steps.
 TRIAL_SECONDS = 4
 FEWEST_TRIAL_STEPS = 5
 MOST_TRIAL_STEPS = 200
 _STEPS_WITHOUT_A_PREDICTION = 10
+#: The seconds in which a launch is taken to start, until one has been seen to.
+_FIRST_GUESS = 10
 #: Until one has been timed, a verification is taken to be as long as so many steps.
 _STEPS_OF_A_VERIFICATION = 12
 
@@ -70,10 +72,10 @@ class Forecaster:
                 starts[task.config.implementation].append(max(seconds, 1))
         if own := starts.get(entrant.config.implementation):
             return median(own)
-        if starts:
-            return max(map(median, starts.values()))
         profiled = [it.measured.start_seconds for it in self._contest.profiles.values() if it]
-        return 1.5 * max(profiled) if profiled else SHORTEST_LAUNCH_SECONDS
+        usual = min(map(median, starts.values()), default=max(profiled, default=_FIRST_GUESS))
+        # A framework takes about as long to import as torch does.
+        return usual * (2 if IMPLEMENTATIONS[entrant.config.implementation].package else 1)
 
     def _verification_seconds(self) -> float | None:
         after_results = [

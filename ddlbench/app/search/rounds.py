@@ -8,11 +8,10 @@ A round follows from the folder's records alone, so a search can go on in any la
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, groupby, zip_longest
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import TypeVar
 
-from ddlbench.advisor.profile import is_covered
 from ddlbench.advisor.tuner import OUT_OF_MEMORY, Entrant
 from ddlbench.analysis.labels import counted
 from ddlbench.app import rounds as repeat_rounds
@@ -20,30 +19,21 @@ from ddlbench.app.search import findings
 from ddlbench.app.search.budget import Budget, Request, seconds_of_launch
 from ddlbench.app.search.entrants import Contest
 from ddlbench.app.search.forecasts import Forecaster
+from ddlbench.app.search.profiles import Profiler
 from ddlbench.core import folder as folders
 from ddlbench.core import records
 from ddlbench.core.spelling import as_duration
-from ddlbench.core.tasks import ProfileTask, RunTask, Task, TrialTask, VerifyTask
-from ddlbench.study import checks, planners
+from ddlbench.core.tasks import ProfileTask, Task, TrialTask, VerifyTask
+from ddlbench.study import checks
 from ddlbench.study.plan import Plan, Purpose
-from ddlbench.study.search_space import SearchPlan, workload_of
-from ddlbench.study.staleness import is_in_doubt
+from ddlbench.study.search_space import SearchPlan, has_shown_something, workload_of
 
 T = TypeVar("T")
-#: The profiles may take half of the budget between them. One that cannot get these seconds is
-#: left out, and none gets more than an hour.
+#: Of what is left, the profiles may take this share. The trials may take as much of the budget.
 PROFILE_SHARE = 0.5
-PROFILE_SECONDS = 20
-MOST_PROFILE_SECONDS = 3600
-#: A second profile, for another cutter, is made if it costs no more than this share of the budget.
-SECOND_PROFILE_SHARE = 0.1
-#: After running out of memory, a profile is tried again with a quarter of the samples.
-MOST_PROFILE_ATTEMPTS = 3
 TRIAL_SHARE = 0.5
 #: The sizes that cannot win may take this share of what is left, to show how the workload scales.
 SIZES_SHARE = 0.5
-#: Another attempt would end in the same way.
-_FINAL_STATUSES = (*records.FINISHED, OUT_OF_MEMORY, "unsupported")
 
 
 @dataclass(frozen=True)
@@ -66,24 +56,19 @@ class Search:
         for template in plan.space:
             by_workload[records.digest(workload_of(template.config))].append(template)
         self._contests = [Contest(plan, folder, space) for space in by_workload.values()]
+        self._profiler = Profiler(plan, folder, self._budget, self._contests)
         self._retries: list[Task] = []
         self._why_stopped: str | None = None
 
     def resume(self) -> None:
         """The user has asked again, so whatever failed or was cancelled gets another chance."""
         self._budget.settle()
-        kept: list[Task] = []
-        for task in self._plan.tasks:
-            status = self._status(task)
-            if isinstance(task, ProfileTask):
-                is_kept = status == "ok" and not is_in_doubt(task, self._plan.site, self._folder)
-            else:
-                # A run's failure stays in the results until another attempt has replaced it.
-                is_failed_run = isinstance(task, RunTask) and status in ("failed", "timeout")
-                is_kept = status in _FINAL_STATUSES or is_failed_run
-            if is_kept:
-                kept.append(task)
-        self._plan.tasks = kept
+        self._plan.tasks = [
+            task
+            for task in self._plan.tasks
+            if has_shown_something(self._folder / task.path)
+            and not self._profiler.is_outdated(task)
+        ]
         self._retries = [
             task
             for task in self._plan.runs
@@ -150,20 +135,9 @@ class Search:
         return _Round(self._budget.affordable(requests), "another attempt at")
 
     def _profiles(self) -> _Round:
-        firsts, seconds = [], []
-        for contest in self._contests:
-            first, *others = contest.profiled_spaces
-            firsts += self._profile_of(first)
-            took = seconds_of_launch(self._folder / first[0].profile_path)
-            has_a_chance = any(it.may_fit and not it.obstacle for it in contest.templates)
-            for request in chain(*map(self._profile_of, others)):
-                cost = self._budget.cost([replace(request, expected_seconds=took)])
-                is_cheap = cost <= SECOND_PROFILE_SHARE * self._budget.total
-                if contest.profiles[first[0].profile_path] and (is_cheap or not has_a_chance):
-                    seconds.append(request)
-        requests = list({it.task.path: it for it in firsts or seconds}.values())
         kept_back = (1 - PROFILE_SHARE) * self._budget.left
-        return _Round(self._budget.affordable(requests, kept_back), "a profile for", kept_back)
+        requests = self._budget.affordable(self._profiler.wanted(), kept_back)
+        return _Round(requests, "a profile for", kept_back)
 
     def _trials(self) -> _Round:
         """Enough is kept back to launch two finalists of each workload."""
@@ -248,21 +222,6 @@ class Search:
 
     # Their parts.
 
-    def _profile_of(self, space: list[RunTask]) -> list[Request]:
-        """The profile that these templates share, unless it has been tried."""
-        served = [replace(template, profile=template.profile_path) for template in space]
-        (task,) = planners.profiles(served, self._plan.study, self._plan.site, for_advice=False)
-        largest, smallest = task.batch_sizes[-1], task.batch_sizes[0]
-        if earlier := next((it for it in self._plan.tasks if it.path == task.path), None):
-            assert isinstance(earlier, ProfileTask)
-            attempts = self._budget.launches_of(task)
-            if self._status(task) != OUT_OF_MEMORY or attempts >= MOST_PROFILE_ATTEMPTS:
-                return []
-            largest = max(earlier.batch_sizes[-1] // 4, smallest)
-        halves = {max(largest >> power, smallest) for power in range(largest.bit_length())}
-        task = replace(task, batch_sizes=sorted(halves))
-        return [Request(task, PROFILE_SECONDS, MOST_PROFILE_SECONDS)]
-
     def _missing_launches(self, contest: Contest, entrant: Entrant) -> list[Request]:
         """Those that it lacks of the launches that every finalist gets."""
         history = contest.histories.get(entrant)
@@ -309,9 +268,7 @@ class Search:
 
     def _is_reusable(self, task: Task) -> bool:
         if isinstance(task, ProfileTask):
-            site, folder = self._plan.site, self._folder
-            is_whole = self._status(task) == "ok" and is_covered(task, folder)
-            return is_whole and not is_in_doubt(task, site, folder)
+            return self._profiler.is_stored(task)
         return not isinstance(task, VerifyTask) and task.is_done(self._folder)
 
     def _status(self, task: Task) -> str:
