@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ddlbench.core.options import OFFLOAD
 from ddlbench.implementations import snapshots
 from ddlbench.implementations.base import Setup, State, autocast, set_lr
+from ddlbench.implementations.deepspeed_settings import engine_settings
 from ddlbench.implementations.distributed import Distributed
 from ddlbench.implementations.normaliser import scale_gradients
 from ddlbench.implementations.snapshots import Snapshot
@@ -20,17 +20,6 @@ if not torch.cuda.is_available():
     os.environ["DS_ACCELERATOR"] = "cpu"  # DeepSpeed reads this when it is imported.
 
 import deepspeed
-
-#: DeepSpeed's default buckets are larger than most models here, and so would save no memory.
-BUCKET_ELEMENTS = 5_000_000
-_BUCKET_SETTINGS = (
-    "reduce_bucket_size",
-    "allgather_bucket_size",
-    "sub_group_size",
-    "stage3_prefetch_bucket_size",
-    "stage3_max_reuse_distance",
-    "stage3_max_live_parameters",
-)
 
 
 class DeepSpeed(Distributed):
@@ -67,21 +56,7 @@ class DeepSpeed(Distributed):
             )
 
     def _engine_settings(self) -> dict[str, Any]:
-        config = self.setup.config
-        buckets = dict.fromkeys(_BUCKET_SETTINGS, BUCKET_ELEMENTS) if config.tuned else {}
-        zero: dict[str, Any] = {"stage": config.zero_stage, **buckets}
-        if config.value_of(OFFLOAD):
-            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": config.device == "cuda"}
-        return {
-            "train_micro_batch_size_per_gpu": self.microbatch_sizes[0],
-            "gradient_accumulation_steps": self.share.microbatches,
-            "gradient_clipping": config.clip or 0.0,
-            "zero_optimization": zero,
-            "zero_allow_untested_optimizer": True,
-            "zero_force_ds_cpu_optimizer": False,
-            # Its own timer would wait for the device in every step.
-            "timers": {"throughput": {"enabled": False}},
-        }
+        return engine_settings(self.setup.config, self.microbatch_sizes)
 
     def forward(self, network: nn.Module, x: Inputs) -> Output:
         return network(x)

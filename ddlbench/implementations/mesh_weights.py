@@ -13,7 +13,7 @@ from ddlbench.implementations.base import Setup, State
 from ddlbench.implementations.clipping import clip_together
 from ddlbench.implementations.tensor_slices import TensorSlices
 from ddlbench.implementations.ties import Tie, local_gradient
-from ddlbench.workloads import blocks, deferred
+from ddlbench.workloads import blocks, deferred, tensor_plans
 
 
 class MeshWeights:
@@ -21,7 +21,10 @@ class MeshWeights:
         self.setup = setup
         mesh = setup.mesh
         self.device_mesh = sharding.device_mesh(mesh, setup)
-        self.slices = TensorSlices(setup, self.device_mesh["tensor"]) if mesh.tensor > 1 else None
+        self.slices: TensorSlices | None = None
+        if mesh.tensor > 1:
+            plan = tensor_plans.plan_of(setup.model, setup.config.model, mesh.tensor)
+            self.slices = TensorSlices(setup.model, plan, self.device_mesh["tensor"])
         # It is FSDP that computes in bf16 from fp32 weights, even if there is nothing to shard.
         self.uses_fsdp = mesh.replicas[0] > 1 or setup.config.precision == "bf16"
         self.trained: list[nn.Parameter] = []

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from ddlbench.implementations.base import Setup, State
+from ddlbench.implementations.base import State
 from ddlbench.workloads import tensor_plans as plans
 
 _STYLES: dict[str, Callable[[], Any]] = {
@@ -28,10 +28,10 @@ _STYLES: dict[str, Callable[[], Any]] = {
 
 
 class TensorSlices:
-    def __init__(self, setup: Setup, mesh: DeviceMesh) -> None:
-        self.model = setup.model
+    def __init__(self, model: nn.Module, plan: plans.TensorPlan, mesh: DeviceMesh) -> None:
+        self.model = model
         self.mesh = mesh
-        self.plan = plans.plan_of(self.model, setup.config.model, mesh.size())
+        self.plan = plan
         self._waiting = {self.model.get_submodule(name): name for name in self.plan.styles}
         self._counts = {self.model.get_submodule(it): name for it, name in self.plan.counts.items()}
         #: By a weight's name, what turns its whole value back into the model's own form.

@@ -65,6 +65,15 @@ def report_script(site: Site, folder: Path, launcher: Launcher) -> str:
     )
 
 
+def setup_and_python(site: Site, task: Task, *folders: Path) -> tuple[list[str], list[str]]:
+    """For a script of one task: its lines of set-up, and the command of a Python that sees these
+    folders."""
+    environment = site.environments.get(task.config.implementation, PythonEnvironment())
+    setup = _interface_lines(site) + _setup_lines(site, site.module_path)
+    setup += _setup_lines(environment, site.module_path)
+    return setup, _python(environment if environment.names_a_python else site, site, task, *folders)
+
+
 def _launch_function(job: Job, task: Task, folder: Path, launcher: Launcher) -> _LaunchFunction:
     site = job.site
     environment = site.environments.get(task.config.implementation, PythonEnvironment())
@@ -75,22 +84,23 @@ def _launch_function(job: Job, task: Task, folder: Path, launcher: Launcher) -> 
     )
 
 
-def _python(environment: PythonEnvironment, site: Site, task: Task, folder: Path) -> list[str]:
+def _python(environment: PythonEnvironment, site: Site, task: Task, *folders: Path) -> list[str]:
     """The command that starts this environment's interpreter."""
     if environment.conda:
         return [f"{environment.conda}/bin/python"]
     if environment.image:
-        return [*_container(site, task, folder), environment.image, environment.python or "python3"]
+        container = _container(site, task, *folders)
+        return [*container, environment.image, environment.python or "python3"]
     return [environment.python or sys.executable]
 
 
-def _container(site: Site, task: Task, folder: Path) -> list[str]:
+def _container(site: Site, task: Task, *folders: Path) -> list[str]:
     """The site's container command, with the GPUs and the folders that the task needs."""
     command = shlex.split(site.container_command)
     sees_gpus = site.container_sees_gpus or "--nv" in command or "--rocm" in command
     if task.config.device == "cuda" and not sees_gpus:
         command.append("--nv")
-    for path in dict.fromkeys([str(folder), *task.outside_paths]):
+    for path in dict.fromkeys([*map(str, folders), *task.outside_paths]):
         # `plan` prints its scripts with a placeholder for the folder, which is not a path.
         if Path(path).is_absolute():
             # --bind cannot carry a path that has a comma. --mount takes CSV, which can.

@@ -10,7 +10,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import Any, NamedTuple, Self
 
@@ -287,42 +287,60 @@ class BlockStage(Stage):
 
     def forward(self, x: Any, inputs: Any = None) -> Any:
         layers, workload, training = self.layers, self.layers.workload, self.training
-        is_first = self.start.call == 0
         samples = workload.count(x)
-        if is_first:
+        if self.start.call == 0:
             inputs = x
         elif inputs is None:
             zero = x.new_zeros((), dtype=workload.dtype)
             inputs = zero.expand(samples, *workload.data.input_shape)
-        received = {} if is_first else self.start.unpacked(x, training)
-        to_send = self.end.crossing[training]
-        kept: dict[Slot, Tensor] = {}
-        numbers = count()
+        forward = partial(workload.forward, layers.model, inputs)
+        cuts = self.start, self.end
+        return run_between(cuts, forward, layers.units, layers.stubs, x, samples, training)
 
-        def handle(unit: nn.Module, run: Callable[[], Any], arguments: Arguments) -> Any:
-            call = next(numbers)
-            stubs = layers.stubs[training]
-            if call >= len(stubs) or stubs[call].unit is not unit:
-                raise RuntimeError("the model calls other layers now than when it was cut")
-            given = by_slot(call, arguments)
-            for slot in given.keys() & received.keys():
-                # It is written in place, because the model's own code may still hold that tensor.
-                given[slot].detach_().copy_(received[slot])
-            kept.update({slot: given[slot] for slot in given.keys() & to_send.keys()})
-            if call == self.end.call:
-                raise _EndOfStage
-            if call >= self.start.call:
-                result = run()
-            else:
-                result = _stand_in(stubs[call], call, given, received, x)
-            for place, tensor in enumerate(nested.tensors(result)):
-                if Slot(call, None, place) in to_send:
-                    kept[Slot(call, None, place)] = tensor
-            return result
 
-        with contextlib.suppress(_EndOfStage), intercepting(layers.units, handle):
-            return workload.forward(layers.model, inputs)
-        return self.end.packed(kept, samples, training)
+def run_between(
+    cuts: tuple[Boundary, Boundary],
+    forward: Callable[[], Any],
+    units: list[nn.Module],
+    stubs_by_mode: dict[bool, list[_Stub]],
+    x: Any,
+    samples: int,
+    training: bool,
+) -> Any:
+    """Make the whole model's `forward` pass do only the work that lies between two cuts.
+
+    `x` is what has crossed the first. The result is what crosses the second, or the model's output.
+    """
+    start, end = cuts
+    stubs = stubs_by_mode[training]
+    received = {} if start.call == 0 else start.unpacked(x, training)
+    to_send = end.crossing[training]
+    kept: dict[Slot, Tensor] = {}
+    numbers = count()
+
+    def handle(unit: nn.Module, run: Callable[[], Any], arguments: Arguments) -> Any:
+        call = next(numbers)
+        if call >= len(stubs) or stubs[call].unit is not unit:
+            raise RuntimeError("the model calls other layers now than when it was cut")
+        given = by_slot(call, arguments)
+        for slot in given.keys() & received.keys():
+            # It is written in place, because the model's own code may still hold that tensor.
+            given[slot].detach_().copy_(received[slot])
+        kept.update({slot: given[slot] for slot in given.keys() & to_send.keys()})
+        if call == end.call:
+            raise _EndOfStage
+        if call >= start.call:
+            result = run()
+        else:
+            result = _stand_in(stubs[call], call, given, received, x)
+        for place, tensor in enumerate(nested.tensors(result)):
+            if Slot(call, None, place) in to_send:
+                kept[Slot(call, None, place)] = tensor
+        return result
+
+    with contextlib.suppress(_EndOfStage), intercepting(units, handle):
+        return forward()
+    return end.packed(kept, samples, training)
 
 
 def _stand_in(

@@ -7,23 +7,21 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from ddlbench.core.data import Data, Model
 from ddlbench.core.errors import Unsupported
 
 
-def add_adapters(module: Any, model: Model, data: Data) -> None:
+def add_adapters(module: Any, model_name: str, rank: int, predicts_tokens: bool) -> None:
     """Every linear layer but the head gets one. A classifier's head is new, so it is trained."""
-    assert model.lora is not None
     head = _head(module)
     in_head = {part for layer in head for part in layer.modules()}
     targets = [
         name for name, part in module.named_modules() if is_linear(part) and part not in in_head
     ]
     if not targets:
-        raise Unsupported(f"{model.name} has no linear layers for LoRA to adapt, besides its head")
+        raise Unsupported(f"{model_name} has no linear layers for LoRA to adapt, besides its head")
     config = peft.LoraConfig(
-        r=model.lora,
-        lora_alpha=2 * model.lora,
+        r=rank,
+        lora_alpha=2 * rank,
         target_modules=targets,
         fan_in_fan_out=type(module.get_submodule(targets[0])) is not nn.Linear,
     )
@@ -35,7 +33,7 @@ def add_adapters(module: Any, model: Model, data: Data) -> None:
             layer.lora_A.to_empty(device=device)
             layer.lora_B.to_empty(device=device)
             layer.reset_lora_parameters("default", init_lora_weights=True)
-    writes_text = data.metric == "perplexity" or _writes_text(module)
+    writes_text = predicts_tokens or _writes_text(module)
     if not writes_text:
         for layer in head:
             layer.requires_grad_()

@@ -41,7 +41,7 @@ def build(model: Model, data: Data, seed: int) -> nn.Module:
     if model.lora:
         from ddlbench.workloads import lora
 
-        lora.add_adapters(module, model, data)
+        lora.add_adapters(module, model.name, model.lora, data.metric == "perplexity")
     return module
 
 
