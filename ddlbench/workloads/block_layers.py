@@ -329,10 +329,7 @@ def run_between(
         kept.update({slot: given[slot] for slot in given.keys() & to_send.keys()})
         if call == end.call:
             raise _EndOfStage
-        if call >= start.call:
-            result = run()
-        else:
-            result = _stand_in(stubs[call], call, given, received, x)
+        result = run() if call >= start.call else _stand_in(stubs[call], call, given, received, x)
         for place, tensor in enumerate(nested.tensors(result)):
             if Slot(call, None, place) in to_send:
                 kept[Slot(call, None, place)] = tensor

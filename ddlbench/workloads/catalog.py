@@ -177,8 +177,8 @@ BUILT_IN_MODELS = tuple(
 HUB_PREFIX, TIMM_PREFIX = "hf://", "timm://"
 
 # The `step` schedule is that of Goyal et al. (2017).
-_WARMUP_EPOCHS = 5
-_DROP_EPOCHS = (30, 60, 80)
+WARMUP_EPOCHS = 5
+DROP_EPOCHS = (30, 60, 80)
 
 
 def learning_rate(config: Config, step: int, steps_per_epoch: int, total_steps: int) -> float:
@@ -188,7 +188,7 @@ def learning_rate(config: Config, step: int, steps_per_epoch: int, total_steps: 
     if config.schedule == "step":
         epoch = step / steps_per_epoch
         start = min(config.lr, peak)
-        warmed_up = start + (peak - start) * min(epoch / _WARMUP_EPOCHS, 1)
-        drops = sum(epoch >= drop for drop in _DROP_EPOCHS)
+        warmed_up = start + (peak - start) * min(epoch / WARMUP_EPOCHS, 1)
+        drops = sum(epoch >= drop for drop in DROP_EPOCHS)
         return warmed_up / 10**drops
     return peak

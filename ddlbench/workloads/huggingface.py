@@ -71,8 +71,8 @@ def new_weights(source: LibraryModel, data: Data) -> list[str]:
 
 
 def _from_config(source: LibraryModel, data: Data) -> Any:
-    config = _config(source, data)
-    return _auto_class(source, data, config).from_config(
+    config = config_of(source, data)
+    return auto_class(source, data, config).from_config(
         config, dtype=torch.float32, trust_remote_code=source.runs_own_code
     )
 
@@ -85,10 +85,10 @@ def _from_checkpoint(source: LibraryModel, data: Data) -> Any:
 
 def _load(source: LibraryModel, data: Data) -> tuple[Any, dict[str, Any]]:
     """In the type that they were saved in, the weights are only mapped into memory, not read."""
-    config = _config(source, data)
+    config = config_of(source, data)
     config.dtype = None
     with torch.device("cpu"):
-        return _auto_class(source, data, config).from_pretrained(
+        return auto_class(source, data, config).from_pretrained(
             source.folder,
             config=config,
             dtype="auto",
@@ -102,7 +102,7 @@ def _load(source: LibraryModel, data: Data) -> tuple[Any, dict[str, Any]]:
         )
 
 
-def _config(source: LibraryModel, data: Data) -> Any:
+def config_of(source: LibraryModel, data: Data) -> Any:
     config = transformers.AutoConfig.from_pretrained(
         source.folder, local_files_only=True, trust_remote_code=source.runs_own_code
     )
@@ -140,7 +140,7 @@ def _check_text(source: LibraryModel, data: Data, config: Any) -> None:
         )
 
 
-def _auto_class(source: LibraryModel, data: Data, config: Any) -> Any:
+def auto_class(source: LibraryModel, data: Data, config: Any) -> Any:
     if source.objective == CAUSAL_LM:
         return transformers.AutoModelForCausalLM
     if source.objective == SEQ2SEQ:

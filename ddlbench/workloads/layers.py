@@ -67,7 +67,7 @@ class Layers:
         return ".".join(common_path) or nodes[0].name
 
     def stage(self, layers: range) -> Stage:
-        graphs = {training: self._subgraph(training, layers) for training in self.cuts}
+        graphs = {training: self.subgraph(training, layers) for training in self.cuts}
         templates = {training: it.output_template for training, it in self.traces.items()}
         return TracedStage(self.model, graphs, templates if layers.stop == len(self) else {})
 
@@ -86,7 +86,7 @@ class Layers:
         nodes = list(self.graphs[training].nodes)
         return nodes[cuts[layers.start].position : cuts[layers.stop].position]
 
-    def _subgraph(self, training: bool, layers: range) -> fx.Graph:
+    def subgraph(self, training: bool, layers: range) -> fx.Graph:
         cuts = self.cuts[training]
         graph = fx.Graph()
         copies = {cuts[layers.start].value: graph.placeholder("x")}

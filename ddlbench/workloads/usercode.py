@@ -58,7 +58,7 @@ def load(code: Code) -> Callable[..., Any]:
             sys.path.remove(code.root)
         sys.path.insert(0, code.root)
     is_file = origin.endswith(".py")
-    module = sys.modules.get(_module_name(Path(origin)) if is_file else origin)
+    module = sys.modules.get(module_name(Path(origin)) if is_file else origin)
     if module is None:
         with (
             _as_an_import(origin),
@@ -201,12 +201,12 @@ def _forget(files: Set[str]) -> None:
         _loaded.pop(file, None)
 
 
-def _module_name(path: Path) -> str:
+def module_name(path: Path) -> str:
     return f"ddlbench_user_{digest(str(path))}"
 
 
 def _import_file(path: Path) -> ModuleType:
-    name = _module_name(path)
+    name = module_name(path)
     module_spec = importlib.util.spec_from_file_location(name, path)
     assert module_spec is not None
     module = importlib.util.module_from_spec(module_spec)

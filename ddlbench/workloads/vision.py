@@ -5,6 +5,7 @@ torchvision is imported only where it is used, because it would add a second to 
 
 import math
 from collections import OrderedDict
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,21 +20,27 @@ _VGG_PLANS = {"vgg11": "A", "vgg13": "B", "vgg16": "D", "vgg19": "E"}
 
 
 def build(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
+    return builder(name, shape, classes)()
+
+
+def builder(name: str, shape: tuple[int, ...], classes: int) -> partial[nn.Module]:
+    """The function that builds this model, with its arguments by name."""
     if len(shape) != 3:
         raise Unsupported(f"{name} takes images (channels, height, width), not shape {shape}")
     channels, height, width = shape
     side = min(height, width)
+    sizes: dict[str, Any] = {"channels": channels, "classes": classes}
     if name in catalog.LENETS:
-        return _lenet(channels, height, width, classes, hidden=catalog.LENETS[name])
+        return partial(_lenet, **sizes, height=height, width=width, hidden=catalog.LENETS[name])
     if name in catalog.CIFAR_RESNETS:
-        return _cifar_resnet(int(name.removeprefix("resnet")), channels, classes)
+        return partial(_cifar_resnet, depth=int(name.removeprefix("resnet")), **sizes)
     if side < _FULL_SIDE and name in catalog.RESNETS:
-        return _small_resnet(name, channels, classes)
+        return partial(_small_resnet, name=name, **sizes)
     if side < _FULL_SIDE and name in catalog.VGGS:
-        return _small_vgg(name, channels, side, classes)
+        return partial(_small_vgg, name=name, side=side, **sizes)
     if side < _FULL_SIDE and name == "mobilenetv2":
-        return _small_mobilenet(channels, classes)
-    return _torchvision(name, classes)
+        return partial(_small_mobilenet, **sizes)
+    return partial(_torchvision, name=name, classes=classes)
 
 
 def _torchvision(name: str, classes: int) -> Any:
