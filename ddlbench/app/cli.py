@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from ddlbench.app import commands, job_commands, signals
+from ddlbench.app import commands, exporting, job_commands, signals
 from ddlbench.app.kernel import GARBAGE_THRESHOLD, SLOW_OPTIONAL_IMPORT
 from ddlbench.core import paths
 from ddlbench.core.errors import InputError, Terminated, Trouble, shortened
@@ -127,6 +127,8 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--quality-threshold", default="2%", help="the share of a score to lose (default: 2%%)"
     )
+
+    exporting.add_arguments(add(exporting.export))
 
     verify = add(commands.verify)
     _add_study(verify)
