@@ -11,6 +11,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import cuda_stand_in
 import torch
 from helpers import ROOT, share_of_update
 
@@ -36,11 +37,17 @@ def without_ddlbench():
 
 
 @cache
-def _server():
+def _server(stand_in):
+    """With the folder of the stand-in for CUDA, its ranks see two GPUs."""
+    environment = without_ddlbench()
+    if stand_in:
+        with_gpus = cuda_stand_in.environment(stand_in, devices=2)
+        path = os.pathsep.join([environment["PYTHONPATH"], with_gpus["PYTHONPATH"]])
+        environment = with_gpus | {"PYTHONPATH": path}
     server = subprocess.Popen(
         [sys.executable, Path(__file__).with_name("export_ranks.py")],
         cwd=_hiding_place(),
-        env=without_ddlbench(),
+        env=environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -49,13 +56,13 @@ def _server():
     return server
 
 
-def train(folder, workers, *arguments):
+def train(folder, workers, *arguments, stand_in=None):
     """Run an export's train.py. Returns whether every rank succeeded, and what they printed."""
     log = folder.with_name(f"{folder.name}.log")
     log.write_text("")
     request = {"folder": str(folder), "workers": workers, "arguments": arguments, "log": str(log)}
-    print(json.dumps(request), file=_server().stdin, flush=True)
-    statuses = json.loads(_server().stdout.readline())
+    print(json.dumps(request), file=_server(stand_in).stdin, flush=True)
+    statuses = json.loads(_server(stand_in).stdout.readline())
     return not any(statuses), log.read_text()
 
 

@@ -190,7 +190,7 @@ def _about_model(subject: Subject) -> dict[str, Any]:
     recomputed = blocks.blocks(module) if config.recomputes else []
     if config.checkpoint == "except_last":
         recomputed = recomputed[:-1]
-    facts = {
+    facts: dict[str, Any] = {
         "shape": tuple(task.data.shape),
         "built_in": _built_in(task.model.name, task.data) if task.model.is_built_in else None,
         "recomputed": [names[block] for block in recomputed],
@@ -213,7 +213,7 @@ def _about_model(subject: Subject) -> dict[str, Any]:
         }
         if config.implementation == "mesh":
             workload = workload.with_model(is_cut_by_blocks=True)
-        facts["cut"] = cutting.cut(module, workload, mesh, renamed)
+        facts["cut"] = cutting.cut(module, workload, mesh, config.device, renamed)
     return facts
 
 

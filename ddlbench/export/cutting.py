@@ -47,12 +47,14 @@ class CutModel:
     definitions: list[str] = field(default_factory=list)
 
 
-def cut(model: nn.Module, workload: Workload, mesh: Mesh, renamed: dict[str, str]) -> CutModel:
+def cut(
+    model: nn.Module, workload: Workload, mesh: Mesh, device: str, renamed: dict[str, str]
+) -> CutModel:
     """`renamed` has the name under which the script imports each of the user's files."""
     layers = (BlockLayers if workload.model.is_cut_by_blocks else Layers)(model, workload)
     spans = [mesh.layers(number, len(layers)) for number in range(mesh.stages * mesh.chunks)]
     stages = [layers.stage(span) for span in spans]
-    writer = _Writer(model, renamed)
+    writer = _Writer(model, device, renamed)
     if isinstance(layers, BlockLayers):
         held = [_held_by(stage, model) for stage in stages if isinstance(stage, BlockStage)]
         writer.write_tables(layers, spans)
@@ -97,8 +99,9 @@ def _name_in(stage: nn.Module, weight: nn.Parameter, model: nn.Module) -> str:
 
 
 class _Writer:
-    def __init__(self, model: nn.Module, renamed: dict[str, str]) -> None:
+    def __init__(self, model: nn.Module, device: str, renamed: dict[str, str]) -> None:
         self.model = model
+        self.device = device
         self.renamed = renamed
         #: The name of each expression that the statements refer to.
         self.constants: dict[str, str] = {}
@@ -118,7 +121,7 @@ class _Writer:
             forms = {self._form(slot): self._form(form) for slot, form in crossing.items()}
             cuts.append((boundary.call, forms))
         self.statements += [
-            "# Each call of a block: its name, the structure of its result, and the tensors in it.\n"
+            "# Each call of a block: its name, the form of its result, and the tensors in it.\n"
             + constant("CALLS", calls),
             "# Each end of a stage: the first call after it, and the tensors that cross it.\n"
             + constant("CUTS", cuts),
@@ -136,7 +139,7 @@ class _Writer:
                 results = fx.map_arg(node.args[0], lambda it: Source(names[it]))
                 template = layers.traces[True].output_template if span.stop == len(layers) else None
                 if template is not None:
-                    results = self._value(template, list(results))  # type: ignore[arg-type]
+                    results = self._value(template, list(results))
                 returned = literal(results, column=11, indent=4)
                 if lines[-1].startswith(assignment := f"    {returned} = "):
                     returned = lines.pop().removeprefix(assignment)
@@ -208,7 +211,8 @@ class _Writer:
             )
         values = literal(tensor.tolist(), column=4, indent=4)
         expression = f"torch.tensor(\n    {values},\n    dtype={tensor.dtype},\n)"
-        return f"{self._constant('CONSTANT', expression)}.to(next(model.parameters()).device)"
+        name = self._constant("CONSTANT", expression)
+        return f"{name}.cuda()" if self.device == "cuda" else name
 
     def _form(self, form: Any) -> Source:
         if isinstance(form, Slot):

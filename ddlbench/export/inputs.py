@@ -13,11 +13,12 @@ _IMPORTS_DDLBENCH = re.compile(rb"^\s*(import|from)\s+ddlbench\b", re.MULTILINE)
 
 
 def check(subject: Subject) -> None:
-    data = subject.task.data
+    data, model = subject.task.data, subject.task.model
     for code in users_code(subject):
         _check_code(code)
-    models.check_files(subject.task.model)
-    if data.code and not data.code.packages and not subject.task.model.activation_bytes:
+    models.check_files(model)
+    # Since version 0.1.0, planning records at least one of these when it rehearses a model.
+    if data.code and not (model.architecture or model.activation_bytes or model.library):
         raise InputError(
             "version 0.1.0 did not record how this dataset's loss is weighted; run the study "
             "again, and export that"

@@ -1,6 +1,7 @@
 """job.sbatch, which asks the study's site for what the benchmarked run had."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from ddlbench.core.errors import InputError
@@ -25,7 +26,9 @@ def site_of(subject: Subject) -> Site:
 
 
 def script(subject: Subject, site: Site, folder: Path) -> str:
-    task, launcher = subject.task, launchers.for_site(site)
+    # The run may have been tied to a node, or have copied its data to the nodes' own disks.
+    task = replace(subject.task, node=None, scratch=None)
+    launcher = launchers.for_site(site)
     job = Job(site, [task])
     setup, python = scripts.setup_and_python(site, task, folder, subject.study)
     starter = [word for word in launcher.rank_starter(job, task) if word != "--label"]

@@ -111,7 +111,7 @@ class _File:
     def text(self, siblings: Iterable[str], renamed: dict[str, str]) -> str:
         docstring, *statements = self.source.tree.body
         imports = [it for it in statements if isinstance(it, ast.Import | ast.ImportFrom)]
-        last_of_heading = (imports or [docstring])[-1]
+        last_of_heading = imports[-1] if imports else docstring
         body = "\n".join(self.source.lines[last_of_heading.end_lineno :])
         before, _, after = body.partition(f"\n{PLACE}\n")
         copies = "\n".join(self.copies)
