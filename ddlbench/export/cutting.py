@@ -30,6 +30,13 @@ from ddlbench.workloads.workload import Workload
 _LARGEST_CONSTANT = 4096
 #: The stages' file can name the functions of these.
 _IMPORTED_MODULES = (operator, math, torch, nn.functional, torch.fft, torch.linalg, torch.special)
+_OPERATORS: dict[Any, str] = {
+    operator.add: " + ",
+    operator.sub: " - ",
+    operator.mul: " * ",
+    operator.truediv: " / ",
+    operator.matmul: " @ ",
+}
 _PLAIN_TYPES = (type(None), bool, int, float, str, torch.dtype)
 
 
@@ -144,6 +151,8 @@ class _Writer:
                 if lines[-1].startswith(assignment := f"    {returned} = "):
                     returned = lines.pop().removeprefix(assignment)
                 lines.append(f"    return {returned}")
+            elif node.op == "get_attr":
+                names[node] = self._attribute(str(node.target))
             else:
                 lines.append(self._line(node, names))
         self.statements.append("\n".join(lines))
@@ -168,8 +177,10 @@ class _Writer:
             names[node] = next(it for it in choices if it not in names.values())
             start += f"{names[node]} = "
 
-        if node.op == "get_attr":
-            return start + self._attribute(str(node.target))
+        if node.users and node.target in _OPERATORS:
+            return start + _OPERATORS[node.target].join(arguments)
+        if node.users and node.target is operator.getitem:
+            return f"{start}{arguments[0]}[{self._index(positional[1])}]"
         if node.op == "call_module":
             function = self._path(str(node.target))
         elif node.op == "call_method":
@@ -182,6 +193,15 @@ class _Writer:
         if len(line) <= LINE_LENGTH - len("return"):
             return line
         return "\n".join([f"{start}{function}(", *(f"        {it}," for it in arguments), "    )"])
+
+    def _index(self, index: Any) -> str:
+        """As in `:, 1:3`."""
+        if isinstance(index, tuple) and len(index) > 1:
+            return ", ".join(map(self._index, index))
+        if isinstance(index, slice):
+            ends = [index.start, index.stop, *([] if index.step is None else [index.step])]
+            return ":".join("" if it is None else literal(it) for it in ends)
+        return literal(self._value(index))
 
     def _path(self, target: str) -> str:
         """As in model.features[0].conv."""
@@ -234,7 +254,7 @@ class _Writer:
         if "<" in qualified:
             raise Unsupported(f"it uses {qualified}, which cannot be imported by name")
         module_name = self.renamed.get(target.__module__, target.__module__)
-        expression = f"resolve_name(\n    {literal(f'{module_name}:{qualified}')}\n)"
+        expression = f"resolve_name({literal(f'{module_name}:{qualified}', column=45)})"
         return self._constant(re.sub(r"\W", "_", name).upper(), expression)
 
     def _value(self, value: Any, tensors: list[Source] | None = None) -> Any:

@@ -106,12 +106,12 @@ def _check_is_free(folder: Path) -> None:
         return
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder; choose another with --to")
-    if not any(ownership.is_tracked(folder, folder / name) for name in _FILES):
-        for entry in sorted(folder.glob("[!.]*")):
-            raise InputError(
-                f"{folder} is not an earlier export, and holds {entry.name}; choose a new or an "
-                "empty folder with --to"
-            )
+    is_an_export = any(ownership.is_tracked(folder, folder / name) for name in _FILES)
+    if not is_an_export and (entries := sorted(folder.glob("[!.]*"))):
+        raise InputError(
+            f"{folder} is not an earlier export, and holds {entries[0].name}; choose a new or an "
+            "empty folder with --to"
+        )
     if edited := [name for name in _FILES if not ownership.is_replaceable(folder, folder / name)]:
         raise InputError(
             f"{folder} has your own changes in {listed(edited)}, so nothing was written; move "
