@@ -71,6 +71,8 @@ def exported_rate(folder: Path, workers: int) -> float:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
+            # The study starts its ranks so too. Linux shares busy cores out by session.
+            start_new_session=True,
         )
         for rank in map(str, range(workers))
     ]
@@ -96,7 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="IMPLEMENTATION", default=[*IMPLEMENTATIONS])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=50)
     arguments = parser.parse_args()
     rates: dict[str, list[tuple[float, float]]] = {name: [] for name in arguments.names}
     with tempfile.TemporaryDirectory() as home:
