@@ -18,12 +18,12 @@ from typing import Any
 import yaml
 from links import ROOT
 
-from ddlbench.advisor.variations import changes
 from ddlbench.analysis import results
 from ddlbench.analysis.results import StoredRun
 from ddlbench.core import folder as folders
 from ddlbench.core import records, search_record
 from ddlbench.core.config import Config
+from ddlbench.implementations.own_keys import changes
 
 Keys = dict[str, Any]
 

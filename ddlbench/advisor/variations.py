@@ -9,7 +9,7 @@ from typing import Any
 from ddlbench.advisor import layouts
 from ddlbench.core import options
 from ddlbench.core.config import Config, Value, usual_backend
-from ddlbench.implementations.descriptions import IMPLEMENTATIONS, Description, all_options
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS, Description
 
 #: The keys that are varied. None of them changes what is learnt from a batch, but for BatchNorm.
 VARIED_KEYS = (
@@ -37,22 +37,6 @@ def as_implementation(config: Config, name: str) -> Config:
         settings[key] = options.OPTIONS[key].default
     settings |= {"implementation": name, "backend": usual_backend(config.device), "layout": None}
     return description.settled(Config.from_settings(settings))
-
-
-def changes(config: Config, given_keys: Collection[str] = ()) -> dict[str, Value]:
-    """The keys of its implementation that a study has to set for it, if that sets these already."""
-    defaults = {name: option.default for name, option in all_options().items()} | {
-        "backend": usual_backend(config.device),
-        "tensor_parallel": 1,
-        "pipeline_parallel": 1,
-        "pipeline_schedule": "1f1b",
-    }
-    settings = config.settings()
-    return {
-        key: settings[key]
-        for key in IMPLEMENTATIONS[config.implementation].option_names
-        if settings.get(key) is not None and (key in given_keys or settings[key] != defaults[key])
-    }
 
 
 @dataclass(frozen=True, kw_only=True)

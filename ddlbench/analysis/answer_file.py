@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddlbench.advisor.variations import changes
 from ddlbench.analysis import answer_text
 from ddlbench.analysis.answer import Answer
 from ddlbench.analysis.results import StoredRun
@@ -11,6 +10,7 @@ from ddlbench.analysis.statistics import Estimate
 from ddlbench.core import documents, records
 from ddlbench.core.records import Record
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.implementations.own_keys import changes
 
 
 def save(answers: Sequence[Answer], study: Path) -> None:

@@ -22,12 +22,12 @@ from dataclasses import replace
 
 import pandas as pd
 
-from ddlbench.advisor.variations import changes
 from ddlbench.analysis import results
 from ddlbench.analysis.labels import Label, setting_names, settings_of
 from ddlbench.analysis.results import StoredRun, column_of
 from ddlbench.core.options import STEPS, Role
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.implementations.own_keys import changes
 
 NOT_SHOWN = -1
 #: Workloads that differ in these alone share a chart, but neither a baseline nor a ranking.

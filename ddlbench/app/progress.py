@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ddlbench.advisor.variations import changes
 from ddlbench.analysis import labels, outcomes
 from ddlbench.analysis.tables import figure
 from ddlbench.app.status import jobs_table
@@ -13,6 +12,7 @@ from ddlbench.core import folder as folders
 from ddlbench.core import records, replacement
 from ddlbench.core.outcomes import Environment, Outcome
 from ddlbench.core.tasks import RunTask, ScriptTask, Task, TrialTask
+from ddlbench.implementations.own_keys import changes
 from ddlbench.launch.queue import Queue
 from ddlbench.study.plan import Plan, Purpose
 from ddlbench.study.scripts import NOT_VERIFIABLE

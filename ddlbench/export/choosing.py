@@ -12,6 +12,7 @@ from ddlbench.analysis.results import StoredRun, stored_runs
 from ddlbench.core.config import Config
 from ddlbench.core.errors import InputError
 from ddlbench.core.options import Role
+from ddlbench.core.script import is_script
 from ddlbench.core.tasks import RunTask
 from ddlbench.export import closest
 from ddlbench.export.subject import Subject
@@ -136,6 +137,10 @@ def _choices(runs: list[StoredRun], recommended: Sequence[str]) -> str:
 def _check_kind(config: Config) -> None:
     if config.phase != "training":
         raise InputError(f"{config.id} measures {config.phase}, and only training can be exported")
+    if is_script(config):
+        raise InputError(
+            f"{config.id} timed your own {config.model}, so there is nothing to export"
+        )
     if config.implementation not in (*WITH_SCRIPT, *closest.IMPLEMENTATION):
         raise InputError(
             f"{config.id} uses {config.implementation}, for which there is no script to export. "

@@ -1,6 +1,5 @@
 """How one size was parallelised, in words, and the job script that ran it."""
 
-from ddlbench.advisor.variations import changes
 from ddlbench.analysis import labels, learning
 from ddlbench.analysis.labels import counted, joined
 from ddlbench.analysis.proposal.sizes import Size
@@ -8,6 +7,7 @@ from ddlbench.analysis.results import StoredRun
 from ddlbench.core import options
 from ddlbench.core.script import is_script
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.implementations.own_keys import changes
 
 
 def sentences(size: Size) -> list[str]:

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ddlbench.advisor.tuner import Entrant
-from ddlbench.advisor.variations import changes
 from ddlbench.app.search.entrants import Contest, History
 from ddlbench.core.config import Config, dataset_label
 from ddlbench.core.search_record import NotTried, Tried, WorkloadSearch
+from ddlbench.implementations.own_keys import changes
 from ddlbench.study.search_space import OUT_OF_BUDGET, SearchPlan, workload_of
 
 
