@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ddlbench.advisor import variations
 from ddlbench.advisor.suggestions import Appraisal, Candidate
 from ddlbench.analysis import advice_parts, labels
 from ddlbench.analysis.evidence import USUAL_ERROR
@@ -11,6 +10,7 @@ from ddlbench.analysis.tables import Cell, Table, Text, figure, percentage, pred
 from ddlbench.core.config import Config, Value
 from ddlbench.core.options import CLASSIFICATION, OFFLOAD, Role
 from ddlbench.core.records import Record
+from ddlbench.implementations import own_keys
 
 _GIB = 2**30
 #: Below this, the recommendation also names a choice that has fewer GPUs.
@@ -82,7 +82,7 @@ def _section(appraisal: Appraisal, title: str) -> list[Text | Table]:
 
 def _keys(candidate: Candidate, appraisal: Appraisal) -> str:
     """What a study has to say for it, as `--set` takes that."""
-    changes = variations.changes(candidate.config, appraisal.given_keys)
+    changes = own_keys.changes(candidate.config, appraisal.given_keys)
     if candidate.config.batch_size != appraisal.workload.batch_size:
         changes["batch_size"] = candidate.config.batch_size
     return " ".join(f"{key}={_as_typed(value)}" for key, value in changes.items())

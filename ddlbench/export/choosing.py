@@ -138,9 +138,7 @@ def _check_kind(config: Config) -> None:
     if config.phase != "training":
         raise InputError(f"{config.id} measures {config.phase}, and only training can be exported")
     if is_script(config):
-        raise InputError(
-            f"{config.id} timed your own {config.model}, so there is nothing to export"
-        )
+        raise InputError(f"{config.id} timed your own {config.model}; there is nothing to export")
     if config.implementation not in (*WITH_SCRIPT, *closest.IMPLEMENTATION):
         raise InputError(
             f"{config.id} uses {config.implementation}, for which there is no script to export. "
