@@ -10,7 +10,6 @@ from helpers import ROOT, ddlbench, write_study
 from test_links import TWO_NODES, nccl_tests
 
 from ddlbench import InputError, Study
-from ddlbench.advisor import variations
 from ddlbench.advisor.measurements import LayerCost, Origin, write_origin
 from ddlbench.advisor.search import Question
 from ddlbench.analysis import hardware_advice
@@ -18,6 +17,7 @@ from ddlbench.app import workflow
 from ddlbench.core import folder as folders
 from ddlbench.core import records
 from ddlbench.core.sizes import Numerics
+from ddlbench.implementations import own_keys
 from ddlbench.study import hardware_files, link_files, sites
 from ddlbench.study.appraisal import appraise
 
@@ -152,7 +152,7 @@ def test_ddp_does_not_fit_and_what_is_suggested_instead_is_a_valid_study(advise,
     share_of_peak = 6 * WEIGHTS * LENGTH * best.rate / (16 * 312e12)
     assert 0.35 < share_of_peak < 0.65
     for it in appraisal.candidates:
-        again = advise(implementations=it.config.implementation, **variations.changes(it.config))
+        again = advise(implementations=it.config.implementation, **own_keys.changes(it.config))
         assert studied(again)[()].prediction == it.prediction
 
 
