@@ -20,6 +20,21 @@ from ddlbench.export.literals import LINE_LENGTH, constant
 
 AWKWARD = """50% of $HOME's "naïve" %j"""
 KEYS = {"workers": 2, "steps": 6, "save_weights": True, "verify": False}
+CHANGEABLE = """
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+DEPTH = 2
+SAMPLES = 32
+
+def model(shape, classes):
+    return nn.Sequential(*(nn.Linear(4, 4) for _ in range(DEPTH)))
+
+def data():
+    samples = TensorDataset(torch.randn(SAMPLES, 4), torch.arange(SAMPLES) % 4)
+    return samples, samples
+"""
 
 
 def runs_of(study):
@@ -242,6 +257,21 @@ class TestRunning:
         assert difference(saved, runs_of(study)["ddp"]) > 100 * TOLERANCE
         has_succeeded, printed = train(folder, 1)
         assert not has_succeeded and "for 2 workers, but 1 were started" in printed
+
+    def test_changes_to_the_users_files_are_followed_or_refused(self, tmp_path):
+        own = tmp_path / "own.py"
+        own.write_text(CHANGEABLE)
+        keys = KEYS | {"models": f"{own}:model", "datasets": f"{own}:data", "device": "cpu"}
+        keys |= {"implementations": "gpipe-dist", "cuts": [1], "batch_size": 8, "breakdown": False}
+        benchmark(tmp_path / "study", **keys, repeats=1)
+        result = writing.export(tmp_path / "study", tmp_path / "out")
+        assert "undecided" not in " ".join(result.warnings)  # It has no rival.
+        own.write_text(CHANGEABLE.replace("SAMPLES = 32", "SAMPLES = 160"))
+        has_succeeded, printed = train(tmp_path / "out", 2, "--epochs", "1")
+        assert has_succeeded and "step 20 of 20" in printed
+        own.write_text(CHANGEABLE.replace("DEPTH = 2", "DEPTH = 13"))
+        has_succeeded, printed = train(tmp_path / "out", 2)
+        assert not has_succeeded and "layers have changed" in printed
 
     @pytest.mark.needs("namespaces")
     def test_the_local_job_script_under_torchrun(self, study, tmp_path):

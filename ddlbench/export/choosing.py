@@ -91,7 +91,7 @@ def _recommended(runs: list[StoredRun]) -> tuple[str, list[str]]:
         reasons = "; ".join(f"{it.name}: {it.reason}" for it in answer.left_out)
         raise ChoiceNeeded(f"the study recommends nothing ({reasons})", training)
     warnings = []
-    if answer.verdict == UNDECIDED:
+    if answer.verdict == UNDECIDED and (len(answer.contenders) > 1 or answer.left_out):
         warnings.append(
             "The study's answer is undecided. This configuration leads, but is not shown to be "
             "the fastest."

@@ -50,6 +50,8 @@ class CutModel:
     reads_inputs: list[bool] = field(default_factory=list)
     #: For each trained weight that several stages hold, its name in each of those.
     ties: list[dict[int, str]] = field(default_factory=list)
+    #: The entries of the whole model's state dict.
+    entries: int = 0
     #: The statements that define the stages, in the order in which they have to be run.
     definitions: list[str] = field(default_factory=list)
 
@@ -76,6 +78,7 @@ def cut(
             {number: _name_in(stages[number], weight, model) for number in holders}
             for weight, holders in parted_weights(stages).items()
         ],
+        entries=len(model.state_dict()),
         definitions=[
             *(constant(name, Source(value)) for value, name in writer.constants.items()),
             *writer.statements,

@@ -80,7 +80,10 @@ def _title(subject: Subject) -> str:
 
 def _readme(subject: Subject, result: Export, names: list[str]) -> str:
     task = subject.task
-    needed = [code.reference.rpartition(":")[0] for code in inputs.users_code(subject)]
+    needed = []
+    for own in inputs.users_code(subject):
+        needed += [own.reference.rpartition(":")[0], *(own.files if own.root else [])]
+        needed += [name for name in own.inputs if not name.startswith("$")]
     if task.model.library and task.model.library.folder:
         needed.append(task.model.library.folder)
     if task.data.location:
