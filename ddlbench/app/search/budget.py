@@ -14,20 +14,20 @@ from ddlbench.core.search_record import Launch, WorkloadSearch
 from ddlbench.core.tasks import Task
 from ddlbench.launch.jobs import Job
 from ddlbench.study.plan import Plan
-from ddlbench.study.search_space import CUT_SHORT, SHORTEST_LAUNCH_SECONDS
+from ddlbench.study.search_space import CUT_SHORT
 
 #: A launch is made only if its limit can be this many times its expected length. Start-up varies
-#: most, so the limit must also count the first minute once more.
+#: most, so the limit must also be longer by as much again, within these bounds.
 LEAST_FACTOR = 1.25
-_UNSTEADY_SECONDS = 60
+_LEAST_SLACK_SECONDS, _MOST_SLACK_SECONDS = 7, 60
 #: No limit is over this many times the length, and these seconds. A hang must not take the budget.
 MOST_FACTOR = 5
 MOST_EXTRA_SECONDS = 300
 #: Each launch is charged this much for what its job does before and after the task.
 JOB_SECONDS = 1
-#: Stopping the ranks at a time limit takes up to this long. srun is given ten seconds for it.
+#: This is set aside for stopping the ranks at a time limit. srun has to reach the other nodes.
 _SECONDS_TO_STOP = 1
-_SECONDS_TO_STOP_SRUN = 11
+_SECONDS_TO_STOP_SRUN = 3
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Request:
     @property
     def least_seconds(self) -> float:
         expected = self.expected_seconds
-        least = LEAST_FACTOR * expected + min(expected, _UNSTEADY_SECONDS)
-        return max(least, SHORTEST_LAUNCH_SECONDS)
+        slack = min(max(expected, _LEAST_SLACK_SECONDS), _MOST_SLACK_SECONDS)
+        return LEAST_FACTOR * expected + slack
 
 
 class Budget:
@@ -89,13 +89,13 @@ class Budget:
         """As many as can have their least limits, from the first on. A dearer one is skipped."""
         taken: list[Request] = []
         for request in requests:
-            if self._at_stake([*taken, request]) <= self.left - kept_back:
+            if self.at_stake([*taken, request]) <= self.left - kept_back:
                 taken.append(request)
         return taken
 
     def grant(self, requests: Sequence[Request], kept_back: float = 0) -> list[Task]:
         """The tasks of affordable requests with their time limits, which share what is left."""
-        spare = self.left - kept_back - self._at_stake(requests)
+        spare = self.left - kept_back - self.at_stake(requests)
         factor = 1 + spare / sum(self._devices(it) * it.least_seconds for it in requests)
         tasks = []
         for request in requests:
@@ -121,7 +121,8 @@ class Budget:
     def _study_timeout(self) -> float:
         return self._plan.study.timeout or math.inf
 
-    def _at_stake(self, requests: Sequence[Request]) -> float:
+    def at_stake(self, requests: Sequence[Request]) -> float:
+        """The device time that they would take if all ran into their least limits."""
         return sum(self._devices(it) * (it.least_seconds + self._margin_seconds) for it in requests)
 
     def _most_seconds(self, request: Request) -> float:

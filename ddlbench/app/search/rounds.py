@@ -29,8 +29,9 @@ from ddlbench.study.plan import Plan, Purpose
 from ddlbench.study.search_space import SearchPlan, has_shown_something, workload_of
 
 T = TypeVar("T")
-#: Of what is left, the profiles may take this share. The trials may take as much of the budget.
-PROFILE_SHARE = 0.5
+#: The shares of what is left that the profiles' limits usually come to, and at most.
+PROFILE_SHARE, MOST_PROFILE_SHARE = 0.5, 0.75
+#: The share of the budget that the trials may take.
 TRIAL_SHARE = 0.5
 #: The sizes that cannot win may take this share of what is left, to show how the workload scales.
 SIZES_SHARE = 0.5
@@ -135,9 +136,11 @@ class Search:
         return _Round(self._budget.affordable(requests), "another attempt at")
 
     def _profiles(self) -> _Round:
-        kept_back = (1 - PROFILE_SHARE) * self._budget.left
-        requests = self._budget.affordable(self._profiler.wanted(), kept_back)
-        return _Round(requests, "a profile for", kept_back)
+        """A search without predictions is poor, so a small budget risks more on its profile."""
+        left = self._budget.left
+        requests = self._budget.affordable(self._profiler.wanted(), (1 - MOST_PROFILE_SHARE) * left)
+        allowed = max(PROFILE_SHARE * left, self._budget.at_stake(requests))
+        return _Round(requests, "a profile for", kept_back=left - allowed)
 
     def _trials(self) -> _Round:
         """Enough is kept back to launch two finalists of each workload."""
