@@ -66,6 +66,7 @@ bench: $(QUICKSTART) $(call extra,deepspeed lightning transformers peft)
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/hugging_face.py rate
 	$(BIN)/python benchmarks/hugging_face.py memory
+	$(BIN)/python benchmarks/export_rate.py
 	$(BIN)/python benchmarks/scripts.py
 
 # As root. SET changes study keys, as in SET=data_dir=/my/datasets.

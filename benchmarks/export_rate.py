@@ -97,7 +97,7 @@ def one_round(name: str, steps: int, number: int, home: Path) -> tuple[float, fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="IMPLEMENTATION", default=[*IMPLEMENTATIONS])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--steps", type=int, default=50)
     arguments = parser.parse_args()
     rates: dict[str, list[tuple[float, float]]] = {name: [] for name in arguments.names}
