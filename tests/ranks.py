@@ -12,6 +12,7 @@ import gc
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -283,6 +284,8 @@ def run_rank(group, rank, size, cases):
 
 def run_group(group, size, cases):
     """If a rank fails, the others are stopped, as they would wait for it for ever."""
+    # An earlier group in this folder has left the address of a store that is gone.
+    shutil.rmtree(f"logs-{group}", ignore_errors=True)
     context = multiprocessing.get_context("fork")
     ranks = [
         context.Process(target=run_rank, args=(group, rank, size, cases)) for rank in range(size)
