@@ -1,6 +1,7 @@
 """The command `ddlbench export`: what it chooses and refuses, its folder, and its job script."""
 
 import ast
+import os
 import re
 import shutil
 import subprocess
@@ -269,7 +270,10 @@ class TestRunning:
         own.write_text(CHANGEABLE.replace("SAMPLES = 32", "SAMPLES = 160"))
         has_succeeded, printed = train(tmp_path / "out", 2, "--epochs", "1")
         assert has_succeeded and "step 20 of 20" in printed
+        # Python's cached bytecode would miss this edit, which keeps the file's size and time.
+        edited_at = own.stat().st_mtime
         own.write_text(CHANGEABLE.replace("DEPTH = 2", "DEPTH = 13"))
+        os.utime(own, (edited_at, edited_at))
         has_succeeded, printed = train(tmp_path / "out", 2)
         assert not has_succeeded and "layers have changed" in printed
 
