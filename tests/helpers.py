@@ -21,6 +21,7 @@ import yaml
 
 from ddlbench import Study, notebook
 from ddlbench.analysis.results import rows
+from ddlbench.launch import execution
 
 ROOT = Path(__file__).parents[1]
 DDLBENCH = [sys.executable, "-m", "ddlbench"]
@@ -216,6 +217,30 @@ def lab_cluster(*options):
         finally:
             subprocess.run([*command, "stop", name], check=True)
         assert processes_in(Path(name, "state")) == []
+
+
+@contextmanager
+def partition_in_state(state):
+    """The lab takes jobs but starts none while it is `down`, and takes none while `inactive`."""
+    ask("scontrol", "update", "partition=lab", f"state={state}")
+    try:
+        yield
+    finally:
+        ask("scontrol", "update", "partition=lab", "state=up")
+
+
+@contextmanager
+def jobs_that_end_at_once():
+    """Whatever this process detaches has ended by the time that it first looks at the queue."""
+    look = execution.drop_hopeless_jobs
+
+    def look_late(queue):
+        wait_for(lambda: not ask("squeue", "-h"))
+        look(queue)
+
+    with forked_ranks(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(execution, "drop_hopeless_jobs", look_late)
+        yield
 
 
 def ask(*command):

@@ -4,7 +4,15 @@ import json
 from collections import Counter
 
 import pytest
-from helpers import ask, benchmark, forked_ranks, wait_for, write_workload
+from helpers import (
+    ask,
+    benchmark,
+    forked_ranks,
+    jobs_that_end_at_once,
+    partition_in_state,
+    wait_for,
+    write_workload,
+)
 
 from ddlbench import InputError, Study, notebook
 from ddlbench.analysis.results import rows
@@ -180,15 +188,25 @@ def test_a_detached_study_adds_its_own_round_and_then_reports(lab, tmp_path):
     result = out / "runs" / rows(out)[0]["run_id"] / "result.json"
     known = result.read_text()
     result.unlink()
-    (partition,) = set(ask("sinfo", "-h", "-o", "%R").split())
-    ask("scontrol", "update", f"partition={partition}", "state=down")
-    with forked_ranks():
+    with forked_ranks(), partition_in_state("down"):
         notebook.benchmark(Study(**keys), out, detach=True)
-    result.write_text(known)
-    assert len(rows(out)) == 4
-    ask("scontrol", "update", f"partition={partition}", "state=up")
+        result.write_text(known)
+        assert len(rows(out)) == 4
 
     wait_for(lambda: (out / "report.html").exists() and not ask("squeue", "-h"), 300)
     assert [row["status"] for row in rows(out)] == ["ok"] * 6
     (answer,) = json.loads((out / "answer.json").read_text())["answers"]
     assert [entry["finished"] for entry in answer["ranking"]] == [3, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.needs("slurm")
+def test_detached_jobs_that_end_at_once_are_followed_by_the_next_round(lab, tmp_path, monkeypatch):
+    monkeypatch.setattr(rounds, "MOST_AUTOMATIC_REPEATS", 3)
+    out = tmp_path / "out"
+    keys = with_a_close_call(tmp_path, site="slurm")
+    result = out / "runs" / rows(out)[0]["run_id"] / "result.json"
+    result.unlink()
+    with jobs_that_end_at_once():
+        notebook.benchmark(Study(**keys | {"budget": None}), out, detach=True)
+    assert [row["status"] for row in rows(out)] == ["ok"] * 6

@@ -14,6 +14,8 @@ from helpers import (
     benchmark,
     ddlbench,
     forked_ranks,
+    jobs_that_end_at_once,
+    partition_in_state,
     wait_for,
     write_study,
     write_workload,
@@ -27,6 +29,8 @@ from ddlbench.app.search.rounds import Search
 from ddlbench.core import folder as folders
 from ddlbench.core import records, search_record
 from ddlbench.core.tasks import ProfileTask, RunTask, TrialTask, load_task
+from ddlbench.launch import pacing
+from ddlbench.launch.queue import Queue
 
 #: It runs out of memory on more than three samples, but only in runs and trials.
 HUNGRY = """
@@ -364,15 +368,49 @@ def test_a_race_to_a_target_has_short_trials_and_only_its_finalists_train_to_the
 
 @pytest.mark.slow
 @pytest.mark.needs("slurm")
-def test_a_detached_search_goes_on_from_job_to_job(lab, keys, tmp_path):
-    changes = {"site": str(lab / "site.yaml"), "workers_per_node": 1, "repeats": 1, "verify": False}
-    changes |= {"implementations": ["ddp", "allreduce"], "accumulation": 1}
-    out = tmp_path / "out"
-    with forked_ranks():
-        notebook.benchmark(Study(**keys | changes), out, detach=True)
+class TestDetached:
+    EXPECTED = (("allreduce", "ok", 2), ("ddp", "ok", 2))
+
+    @pytest.fixture
+    def study(self, lab, keys, tmp_path):
+        """Each job is made to outlast the look at the queue that follows its submission."""
+        site = tmp_path / "site.yaml"
+        pause = f"setup: sleep {pacing.SCHEDULING_SECONDS}\n"
+        site.write_text((lab / "site.yaml").read_text() + pause)
+        changes = {"site": str(site), "workers_per_node": 1, "repeats": 1, "verify": False}
+        changes |= {"implementations": ["ddp", "allreduce"], "accumulation": 1}
+        return Study(**keys | changes)
+
+    @pytest.fixture
+    def profiled(self, study, tmp_path):
+        """The folder after the profile. The test then does the work of the last job."""
+        out = tmp_path / "out"
+        with forked_ranks(), partition_in_state("down"):
+            notebook.benchmark(study, out, detach=True)
+            Queue(out).drop_report_job()
+        wait_for(lambda: not ask("squeue", "-h"))
+        return out
+
+    def outcomes(self, out):
+        return tuple(sorted((it["implementation"], it["status"], it["nodes"]) for it in rows(out)))
+
+    def test_it_goes_on_from_job_to_job(self, study, tmp_path):
+        out = tmp_path / "out"
+        with forked_ranks():
+            notebook.benchmark(study, out, detach=True)
         assert not rows(out)
         wait_for(lambda: (out / "report.html").exists() and not ask("squeue", "-h"), seconds=300)
-    assert sorted((row["implementation"], row["status"], row["nodes"]) for row in rows(out)) == [
-        ("allreduce", "ok", 2),
-        ("ddp", "ok", 2),
-    ]
+        log = (out / "jobs" / "report.log").read_text()
+        assert self.outcomes(out) == self.EXPECTED, log
+        assert log.count("Another job will write its report") >= 2  # After the profile and trials.
+
+    def test_a_round_that_ends_at_once_is_not_the_last(self, profiled):
+        with jobs_that_end_at_once():
+            assert workflow.finish(profiled)
+        assert self.outcomes(profiled) == self.EXPECTED
+
+    def test_it_ends_with_a_report_if_slurm_takes_no_more_jobs(self, profiled):
+        with partition_in_state("inactive"):
+            assert workflow.finish(profiled)
+        assert not rows(profiled)
+        assert "sbatch refused the job" in search_text(profiled)

@@ -7,7 +7,7 @@ reads the records, and its outputs become the report.
 Planning loads torch, so it is done `apart`, and the process that follows the jobs stays small.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -167,7 +167,9 @@ def benchmark(plan: Plan, out: str | Path, detach: bool = False) -> None:
         if detach:
             progress = Progress(plan, folder)
             progress.announce()
-            progress.say(f"{execution.detach(plan, folder, progress.say)} jobs are in the queue.")
+            queued = execution.detach(plan, folder, progress.say)
+            queued = queued or _detach_a_round(lambda: _add_round(plan, folder), folder)
+            progress.say(f"{queued} jobs are in the queue.")
         else:
             first_checks = {task.path for task in plan.missing_checks(folder)}
             _execute(plan, folder)
@@ -189,12 +191,22 @@ def _search(plan: SearchPlan, folder: Path, detach: bool) -> None:
         return
     search = Search(plan, folder)
     search.resume()
-    while launches := search.next_round():
-        if not detach:
+    if not detach:
+        while launches := search.next_round():
             _execute(launches, folder)
-        elif queued := execution.detach(launches, folder):
-            print(f"{queued} jobs are in the queue.")
-            return
+    elif queued := _detach_a_round(search.next_round, folder):
+        print(f"{queued} jobs are in the queue.")
+
+
+def _detach_a_round(next_round: Callable[[], Plan | None], folder: Path) -> int:
+    """Return the number of jobs that are left in the queue. It is 0 only if the study is over.
+
+    A round's jobs may all be refused, or end at once. The next round then follows here.
+    """
+    while launches := next_round():
+        if queued := execution.detach(launches, folder):
+            return queued
+    return 0
 
 
 def _add_round(plan: Plan, folder: Path) -> Plan | None:
@@ -231,10 +243,9 @@ def _detach_next_round(folder: Path) -> bool:
     if repeating.is_autotuned:
         plan = _plan_apart(study, folder, Purpose.BENCHMARK)
         assert isinstance(plan, SearchPlan)
-        added = Search(plan, folder).next_round()
-    else:
-        added = _add_round(rounds.plan_from_records(study, _site_of(study), folder), folder)
-    return added is not None and execution.detach(added, folder) > 0
+        return _detach_a_round(Search(plan, folder).next_round, folder) > 0
+    plan = rounds.plan_from_records(study, _site_of(study), folder)
+    return _detach_a_round(lambda: _add_round(plan, folder), folder) > 0
 
 
 def _check_again(plan: Plan, folder: Path, tried: set[str]) -> None:

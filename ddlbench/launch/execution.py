@@ -131,7 +131,10 @@ def check_can_detach(site: SiteFile) -> None:
 
 
 def detach(plan: Plan, folder: Path, say: Say = print) -> int:
-    """Submit every job, and a last one for the report. Return the number of jobs now queued."""
+    """Submit every job, and a last one for the report. Return the number of jobs now queued.
+
+    If all have ended at once, or were refused, that is 0, and no job will write the report.
+    """
     queue = Queue(folder)
     check_can_detach(plan.site)
     launcher = launchers.for_site(plan.site)
