@@ -3,12 +3,14 @@
 python benchmarks/export_rate.py [--rounds N] [--steps N] [IMPLEMENTATION ...]
 
 Each round measures both for every implementation, one straight after the other, and the next round
-swaps their order. The machine's speed drifts, so only the ratio within a round is used.
+swaps their order. The machine's speed drifts, so only the ratio within a round is used. Where
+a ratio is within two standard errors of a limit, give it more rounds.
 """
 
 import argparse
 import contextlib
 import io
+import math
 import os
 import re
 import socket
@@ -16,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
+from statistics import median, stdev
 
 from ddlbench import Study, notebook
 from ddlbench.analysis.results import stored_runs
@@ -110,10 +112,13 @@ def main() -> None:
     for name, pairs in rates.items():
         benchmarked, exported = (median(side) for side in zip(*pairs, strict=True))
         ratios = [ours / theirs for theirs, ours in pairs]
+        logs = [math.log(ratio) for ratio in ratios]
+        error = stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else math.nan
         verdict = "within" if abs(median(ratios) - 1) <= TARGET else "NOT within"
         print(
             f"{name:16}{benchmarked:12,.0f}{exported:10,.0f}{median(ratios):7.2f}  "
-            f"{min(ratios):.2f} to {max(ratios):.2f}; {verdict} {TARGET:.0%}"
+            f"{min(ratios):.2f} to {max(ratios):.2f}, standard error {error:.1%}; "
+            f"{verdict} {TARGET:.0%}"
         )
 
 
