@@ -5,6 +5,7 @@ import random
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ from ddlbench.app.search.rounds import Search
 from ddlbench.core import folder as folders
 from ddlbench.core import records, search_record
 from ddlbench.core.tasks import ProfileTask, RunTask, TrialTask, load_task
-from ddlbench.launch import pacing
+from ddlbench.launch import execution, pacing
 from ddlbench.launch.queue import Queue
 
 #: It runs out of memory on more than three samples, but only in runs and trials.
@@ -409,8 +410,28 @@ class TestDetached:
             assert workflow.finish(profiled)
         assert self.outcomes(profiled) == self.EXPECTED
 
-    def test_it_ends_with_a_report_if_slurm_takes_no_more_jobs(self, profiled):
+    def test_it_ends_with_a_report_if_slurm_takes_no_more_jobs(self, study, profiled):
         with partition_in_state("inactive"):
             assert workflow.finish(profiled)
         assert not rows(profiled)
         assert "sbatch refused the job" in search_text(profiled)
+        for text in (search_text(profiled), ddlbench("status", profiled).stdout):
+            assert "Once Slurm takes such jobs, run the study again" in text
+        with jobs_that_end_at_once():
+            notebook.benchmark(study, profiled, detach=True)
+        assert self.outcomes(profiled) == self.EXPECTED
+        assert "It is over." in ddlbench("status", profiled).stdout
+
+    def test_the_budget_is_not_blamed_if_the_next_last_job_is_refused(self, profiled, monkeypatch):
+        with ExitStack() as outage:
+            # This is called after the round's jobs are submitted, and before the last one is.
+            monkeypatch.setattr(
+                execution,
+                "drop_hopeless_jobs",
+                lambda queue: outage.enter_context(partition_in_state("inactive")),
+            )
+            assert workflow.finish(profiled)
+            Queue(profiled).cancel("the test is over")
+        for text in (search_text(profiled), ddlbench("status", profiled).stdout):
+            assert "has not come to its end" in text and "budget" not in text
+            assert "in 1 launch. Its latest round may take up to" in text

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import made_up
 
-from ddlbench.advisor.tuner import Entrant, Tuner
+from ddlbench.advisor.tuner import TURNED_AWAY, Entrant, Tuner
 
 GIB = 2**30
 
@@ -123,3 +123,16 @@ def test_a_fast_stale_schedule_puts_no_synchronous_one_out_of_a_race_to_a_target
     search = tuner(stale, slow_stale, measured, untried)
     assert search.promising == [untried]
     assert search.finalists() == [stale, measured]
+
+
+def test_a_refused_job_rules_out_its_size_and_says_nothing_of_its_implementation():
+    refused = [
+        entrant("ddp", 200, workers=4, accumulation=it, problem=TURNED_AWAY) for it in (1, 2, 4, 8)
+    ]
+    same_size, smaller = entrant("fsdp", 190, workers=4), entrant("ddp", 100)
+    search = tuner(*refused, same_size, smaller)
+    assert "would not run a job of its size" in search.why_not_tried(same_size)
+    assert search.next_trials() == [smaller]
+    measured = entrant("horovod", 180, 180, workers=4)
+    search = tuner(*refused, measured, measured_smaller := entrant("ddp", 100, 100))
+    assert search.finalists() == search.best_of_each_size() == [measured_smaller]

@@ -34,6 +34,8 @@ OUT_OF_MEMORY = "out_of_memory"
 OVERSUBSCRIBED, INCORRECT = "oversubscribed", "failed verification"
 #: The budget has stopped its launch, which says nothing about any other.
 OUT_OF_TIME = "cut short"
+#: The scheduler would not run its job, and so would hardly run another of that size.
+TURNED_AWAY = "not started"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -87,6 +89,7 @@ class Tuner:
         self.margin = margin
         self._working = [it for it in entrants if it.measured_rate and not it.problem]
         self._faulty = [it for it in entrants if it.problem]
+        self._refused_sizes = {it.config.workers for it in entrants if it.problem == TURNED_AWAY}
         self._ruled_out = {it: self._why_ruled_out(it) for it in entrants if not it.is_tried}
         self._open = [it for it, reason in self._ruled_out.items() if not reason]
         if not self._open and not self._working and not self._faulty:
@@ -127,7 +130,7 @@ class Tuner:
 
     def finalists(self) -> list[Entrant]:
         """The best and those close behind, for each way of learning. There are two if possible."""
-        measured = self._best_first(self._working)
+        measured = self._best_first(self._launchable)
         chosen: list[Entrant] = []
         for entrant in measured:
             rival = self._rival_of(entrant) or entrant
@@ -149,7 +152,7 @@ class Tuner:
     def best_of_each_size(self) -> list[Entrant]:
         """They show how the workload scales. The smallest comes first."""
         by_size: dict[int, Entrant] = {}
-        for entrant in self._best_first([*self._working, *self._open]):
+        for entrant in self._best_first([*self._launchable, *self._open]):
             is_first = entrant.config.workers not in by_size and not entrant.is_stale
             if is_first:
                 by_size[entrant.config.workers] = entrant
@@ -157,16 +160,22 @@ class Tuner:
 
     # What cannot work.
 
+    @property
+    def _launchable(self) -> list[Entrant]:
+        return [it for it in self._working if it.config.workers not in self._refused_sizes]
+
     def _why_ruled_out(self, entrant: Entrant) -> str | None:
         if entrant.obstacle:
             return entrant.obstacle
         if not entrant.may_fit:
             return "it is predicted not to fit in memory"
+        if entrant.config.workers in self._refused_sizes:
+            return "Slurm would not run a job of its size"
         failures = sum(it.problem in ("failed", "diverged") for it in self._faulty)
         if failures >= MOST_FAILURES and not self._working:
             return f"the first {failures} configurations all failed"
         config = entrant.config
-        for faulty in (it for it in self._faulty if it.problem != OUT_OF_TIME):
+        for faulty in (it for it in self._faulty if it.problem not in (OUT_OF_TIME, TURNED_AWAY)):
             is_same_size = faulty.config.workers == config.workers
             is_same_implementation = faulty.config.implementation == config.implementation
             if faulty.problem == OUT_OF_MEMORY:

@@ -25,13 +25,15 @@ def section(study: Path, public: bool = False) -> list[Text | Table]:
         return []
     record = search_record.read(study)
     parts: list[Text | Table] = [Text(search_record.spending_in_words(record))]
+    if shortfall := search_record.shortfall_in_words(record):
+        parts.append(Text(shortfall, "strong"))
     # Under `repeats: auto`, the answer says this.
     if repeating.why_stopped and not repeating.has_auto_repeats:
         parts.append(Text(f"Some finalists lack repeats. {repeating.why_stopped}"))
     publish = _published if public else str
     for workload in record["workloads"]:
         title = _title(workload, public)
-        parts += [Text(title, "h3"), Text(_summary(workload))]
+        parts += [Text(title, "h3"), Text(_summary(workload, blames_budget=not shortfall))]
         if rows := [_tried_row(it, publish, public) for it in workload["tried"]]:
             parts.append(Table(rows, f"tried, {title}"))
         if rows := _not_tried_rows(workload["not_tried"], publish):
@@ -46,6 +48,8 @@ def caution(study: Path, config: Config) -> str:
     trials = sum(bool(it["trial_rate"]) for workload in own for it in workload["tried"])
     basis = f"after {counted(trials, 'short trial')}" if trials else "without any trial"
     text = f"A search chose what was run, {basis}."
+    if shortfall := search_record.shortfall_in_words(search_record.read(study)):
+        return f"{text} {shortfall}"
     if not left:
         return text
     return f"{text} Its budget left {counted(left, 'promising configuration')} untried."
@@ -68,7 +72,7 @@ def _searches_of(study: Path, config: Config) -> list[WorkloadSearch]:
     ]
 
 
-def _summary(workload: WorkloadSearch) -> str:
+def _summary(workload: WorkloadSearch, blames_budget: bool) -> str:
     tried = workload["tried"]
     total = len(tried) + sum(group["count"] for group in workload["not_tried"])
     finalists = sum(entry["is_finalist"] for entry in tried)
@@ -76,6 +80,8 @@ def _summary(workload: WorkloadSearch) -> str:
         f"Of {counted(total, 'configuration')}, it launched {len(tried):,}, and gave the study's "
         f"real runs to {finalists:,}."
     )
+    if not blames_budget:
+        return text
     if workload["promising_left"]:
         text += (
             f" Another {workload['promising_left']:,} could have won. To try more of them, raise "
@@ -104,7 +110,7 @@ def _published(message: str) -> str:
 
 
 def _tried_row(entry: Tried, publish: Callable[[str], str], public: bool) -> dict[str, Cell]:
-    outcome = "finalist" if entry["is_finalist"] else "no finalist"
+    outcome = "finalist" if entry["is_finalist"] else "not a finalist"
     if problem := entry["problem"]:
         reason = entry["reason"] and publish(entry["reason"])[:_LONGEST_REASON]
         outcome = joined(problem.replace("_", " "), reason, separator=": ")

@@ -4,13 +4,18 @@ import sys
 from argparse import Namespace
 
 from ddlbench.core import folder as folders
-from ddlbench.core import paths, search_record
+from ddlbench.core import paths
 
 
 def status(arguments: Namespace) -> int:
     """show how far a study has come; this changes nothing"""
     from ddlbench.analysis import outcomes
-    from ddlbench.app.status import failed_replacements, jobs_table, unrecorded_outcomes
+    from ddlbench.app.status import (
+        failed_replacements,
+        jobs_table,
+        search_progress,
+        unrecorded_outcomes,
+    )
     from ddlbench.launch import takeover
     from ddlbench.launch.queue import Queue, is_this_process_in
 
@@ -22,7 +27,7 @@ def status(arguments: Namespace) -> int:
         runs = outcomes.brief(queue.folder, unrecorded_outcomes(queue))
     print(outcomes.tally(runs))
     if folders.planned_repeating(queue.folder).is_autotuned:
-        print(search_record.spending_in_words(search_record.read(queue.folder)))
+        print(search_progress(queue))
     if queue.trouble:
         print(f"Slurm does not answer: {queue.trouble}", file=sys.stderr)
     if note := takeover.note_on_original(queue):

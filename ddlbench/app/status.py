@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ddlbench.analysis.tables import Table
 from ddlbench.core import folder as folders
-from ddlbench.core import records
+from ddlbench.core import records, search_record
 from ddlbench.core.lock import is_driven
 from ddlbench.core.outcomes import Outcome
 from ddlbench.core.tasks import RunTask, load_task
@@ -39,6 +39,15 @@ def failed_replacements(study: Path) -> list[str]:
                 f"({outcome.get('reason')}). The earlier result is kept, and `run` tries again."
             )
     return sentences
+
+
+def search_progress(queue: Queue) -> str:
+    record = search_record.read(queue.folder)
+    if queue.is_detached or is_driven(queue.folder):
+        state = "It goes on."
+    else:
+        state = search_record.shortfall_in_words(record) or "It is over."
+    return f"{search_record.spending_in_words(record)} {state}"
 
 
 def unrecorded_outcomes(queue: Queue) -> dict[str, Outcome]:

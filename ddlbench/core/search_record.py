@@ -56,7 +56,7 @@ class WorkloadSearch(TypedDict):
     settings: dict[str, Value]
     tried: list[Tried]
     not_tried: list[NotTried]
-    #: How many of those that were not tried could have won, had the budget allowed it.
+    #: How many of those that were not tried could have won.
     promising_left: int
 
 
@@ -64,6 +64,10 @@ class SearchRecord(TypedDict):
     budget: float
     launches: list[Launch]
     workloads: list[WorkloadSearch]
+    #: Whether it has found nothing more to launch. It has not if it goes on, or was stopped.
+    is_over: bool
+    #: Whether the scheduler would not run some of its jobs.
+    was_turned_away: bool
 
 
 def read(study: Path) -> SearchRecord:
@@ -72,6 +76,8 @@ def read(study: Path) -> SearchRecord:
         budget=stored.get("budget", 0),
         launches=stored.get("launches", []),
         workloads=stored.get("workloads", []),
+        is_over=stored.get("is_over", False),
+        was_turned_away=stored.get("was_turned_away", False),
     )
 
 
@@ -88,12 +94,24 @@ def spent_seconds(record: SearchRecord) -> float:
 
 
 def spending_in_words(record: SearchRecord) -> str:
-    launches = record["launches"]
+    ended = [launch for launch in record["launches"] if launch["seconds"] is not None]
+    used = spent_seconds({**record, "launches": ended})
     text = (
-        f"The search has used {as_duration(spent_seconds(record))} of its "
-        f"{as_duration(record['budget'])} of device time, in {len(launches):,} "
-        f"{'launch' if len(launches) == 1 else 'launches'}."
+        f"The search has used {as_duration(used)} of its {as_duration(record['budget'])} of "
+        f"device time, in {len(ended):,} {'launch' if len(ended) == 1 else 'launches'}."
     )
-    if any(launch["seconds"] is None for launch in launches):
-        text += " Those of its latest round count with their whole time limits."
+    if reserved := spent_seconds(record) - used:
+        text += f" Its latest round may take up to {as_duration(reserved)} more."
     return text
+
+
+def shortfall_in_words(record: SearchRecord) -> str | None:
+    """What a search has left undone for another reason than its budget."""
+    if not record["is_over"]:
+        return "The search has not come to its end. If it has stopped, run the study again."
+    if record["was_turned_away"]:
+        return (
+            "Slurm would not run some of the search's jobs, so it went without their sizes. "
+            "Once Slurm takes such jobs, run the study again."
+        )
+    return None

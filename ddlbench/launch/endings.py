@@ -12,7 +12,7 @@ from ddlbench.launch import continuation
 from ddlbench.launch.launcher import OpenJob
 from ddlbench.worker.supervisor import OUT_OF_MEMORY
 
-# The doctor chooses its advice by these parts of a reason.
+# The doctor and the search tell the causes apart by these parts of a reason.
 REFUSED = "refused the job"
 NEVER_STARTS = "can never start"
 NO_LOG = "it left no log"
@@ -41,6 +41,11 @@ def for_task(ending: Ending, task_folder: Path) -> tuple[str, str]:
     elif step := continuation.saved_step(task_folder):
         reason += f"; the next `run` continues it from step {step:,}"
     return status, reason
+
+
+def was_turned_away(reason: str) -> bool:
+    """Whether the scheduler would not run the task's job. That says nothing of the task's work."""
+    return REFUSED in reason or NEVER_STARTS in reason
 
 
 def of_refused_job(command: str, message: str) -> Ending:

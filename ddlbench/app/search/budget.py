@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ddlbench.advisor.tuner import TURNED_AWAY
 from ddlbench.core import folder as folders
 from ddlbench.core import records, search_record
 from ddlbench.core.search_record import Launch, WorkloadSearch
@@ -113,8 +114,11 @@ class Budget:
             tasks.append(task)
         return tasks
 
-    def save(self, workloads: list[WorkloadSearch]) -> None:
+    def save(self, workloads: list[WorkloadSearch], is_over: bool) -> None:
+        problems = {tried["problem"] for workload in workloads for tried in workload["tried"]}
         self._record["workloads"] = workloads
+        self._record["is_over"] = is_over
+        self._record["was_turned_away"] = TURNED_AWAY in problems
         search_record.write(self._folder, self._record)
 
     @property

@@ -18,6 +18,7 @@ from ddlbench.core.mesh import Mesh
 from ddlbench.core.outcomes import Outcome
 from ddlbench.core.tasks import ProfileTask, RunTask, Task, TrainerTask, TrialTask, recast
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
+from ddlbench.launch import endings
 from ddlbench.study import planners, warmup
 from ddlbench.study.search_space import CUT_SHORT, SearchPlan, workload_of
 
@@ -205,6 +206,8 @@ class Contest:
                 entrant.problem, history.reason = outcome["status"], outcome.get("reason")
                 if (history.reason or "").endswith(CUT_SHORT):
                     entrant.problem = tuner.OUT_OF_TIME
+                elif endings.was_turned_away(history.reason or ""):
+                    entrant.problem = tuner.TURNED_AWAY
             elif outcome.get("oversubscribed"):
                 entrant.problem, history.reason = tuner.OVERSUBSCRIBED, None
             elif verdict and (verdict["verified"] is False or verdict.get("differs")):

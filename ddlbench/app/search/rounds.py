@@ -83,7 +83,7 @@ class Search:
         self._budget.settle()
         if any(self._status(task) == "cancelled" for task in self._plan.tasks):
             self._update()
-            self._save()
+            self._save(is_over=False)
             return None
         while chosen := self._choose():
             # What an earlier study has left in the folder costs nothing.
@@ -94,11 +94,11 @@ class Search:
             tasks = self._budget.grant(chosen.requests, chosen.kept_back)
             self._add(tasks)
             self._why_stopped = None
-            self._save()
+            self._save(is_over=False)
             is_profiling = isinstance(tasks[0], ProfileTask)
             purpose = Purpose.ADVISE if is_profiling else Purpose.BENCHMARK
             return replace(self._plan, tasks=tasks, purpose=purpose)
-        self._save()
+        self._save(is_over=True)
         return None
 
     def _choose(self) -> _Round | None:
@@ -286,8 +286,8 @@ class Search:
         by_path = {task.path: task for task in (*self._plan.tasks, *tasks)}
         self._plan.tasks = [it for it in by_path.values() if not isinstance(it, VerifyTask)]
 
-    def _save(self) -> None:
-        self._budget.save(findings.of(self._contests, self._plan))
+    def _save(self, is_over: bool) -> None:
+        self._budget.save(findings.of(self._contests, self._plan, is_over), is_over)
         self._plan.save(self._folder)
         if self._why_stopped:
             record = folders.plan(self._folder)
