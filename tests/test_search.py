@@ -7,6 +7,8 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from helpers import (
@@ -23,6 +25,7 @@ from helpers import (
 )
 
 from ddlbench import InputError, Study, notebook
+from ddlbench.advisor.step import predict
 from ddlbench.analysis.results import rows
 from ddlbench.analysis.sections import Analysis
 from ddlbench.app import workflow
@@ -32,6 +35,9 @@ from ddlbench.core import records, search_record
 from ddlbench.core.tasks import ProfileTask, RunTask, TrialTask, load_task
 from ddlbench.launch import execution, pacing
 from ddlbench.launch.queue import Queue
+
+#: For the invented launches. In those, `allreduce` turns out to be the fastest.
+PREDICTED_RATES = {"ddp": 2200, "allreduce": 2000, "fsdp": 1800, "gpipe-dist": 1500}
 
 #: It runs out of memory on more than three samples, but only in runs and trials.
 HUNGRY = """
@@ -188,6 +194,19 @@ def pretend(task, out, seconds, rate):
     return task.config.workers * seconds
 
 
+def steady_prediction(profile, config, mesh):
+    """The profile is real, and on a busy machine it can put any implementation far behind."""
+    real = predict(profile, config, mesh)
+    rate = PREDICTED_RATES[config.implementation] / config.passes**0.2
+    return SimpleNamespace(
+        seconds=config.global_batch / rate,
+        memory_bytes=real.memory_bytes,
+        memory_range=real.memory_range,
+        usable_bytes=real.usable_bytes,
+    )
+
+
+@mock.patch("ddlbench.app.search.entrants.predict", steady_prediction)
 def pretend_to_search(profiled, out, launch, **changes):
     """`launch` gives a task's seconds and rate. Returns the device time after the profile."""
     study, source = profiled
