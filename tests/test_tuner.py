@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import made_up
 
-from ddlbench.advisor.tuner import TURNED_AWAY, Entrant, Tuner
+from ddlbench.advisor.tuner import REFUSED, Entrant, Tuner
 
 GIB = 2**30
 
@@ -127,7 +127,7 @@ def test_a_fast_stale_schedule_puts_no_synchronous_one_out_of_a_race_to_a_target
 
 def test_a_refused_job_rules_out_its_size_and_says_nothing_of_its_implementation():
     refused = [
-        entrant("ddp", 200, workers=4, accumulation=it, problem=TURNED_AWAY) for it in (1, 2, 4, 8)
+        entrant("ddp", 200, workers=4, accumulation=it, problem=REFUSED) for it in (1, 2, 4, 8)
     ]
     same_size, smaller = entrant("fsdp", 190, workers=4), entrant("ddp", 100)
     search = tuner(*refused, same_size, smaller)

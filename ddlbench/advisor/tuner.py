@@ -35,7 +35,7 @@ OVERSUBSCRIBED, INCORRECT = "oversubscribed", "failed verification"
 #: The budget has stopped its launch, which says nothing about any other.
 OUT_OF_TIME = "cut short"
 #: The scheduler would not run its job, and so would hardly run another of that size.
-TURNED_AWAY = "not started"
+REFUSED = "not started"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -89,7 +89,7 @@ class Tuner:
         self.margin = margin
         self._working = [it for it in entrants if it.measured_rate and not it.problem]
         self._faulty = [it for it in entrants if it.problem]
-        self._refused_sizes = {it.config.workers for it in entrants if it.problem == TURNED_AWAY}
+        self._refused_sizes = {it.config.workers for it in entrants if it.problem == REFUSED}
         self._ruled_out = {it: self._why_ruled_out(it) for it in entrants if not it.is_tried}
         self._open = [it for it, reason in self._ruled_out.items() if not reason]
         if not self._open and not self._working and not self._faulty:
@@ -175,7 +175,7 @@ class Tuner:
         if failures >= MOST_FAILURES and not self._working:
             return f"the first {failures} configurations all failed"
         config = entrant.config
-        for faulty in (it for it in self._faulty if it.problem not in (OUT_OF_TIME, TURNED_AWAY)):
+        for faulty in (it for it in self._faulty if it.problem not in (OUT_OF_TIME, REFUSED)):
             is_same_size = faulty.config.workers == config.workers
             is_same_implementation = faulty.config.implementation == config.implementation
             if faulty.problem == OUT_OF_MEMORY:

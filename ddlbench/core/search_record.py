@@ -67,7 +67,7 @@ class SearchRecord(TypedDict):
     #: Whether it has found nothing more to launch. It has not if it goes on, or was stopped.
     is_over: bool
     #: Whether the scheduler would not run some of its jobs.
-    was_turned_away: bool
+    has_refused_jobs: bool
 
 
 def read(study: Path) -> SearchRecord:
@@ -77,7 +77,7 @@ def read(study: Path) -> SearchRecord:
         launches=stored.get("launches", []),
         workloads=stored.get("workloads", []),
         is_over=stored.get("is_over", False),
-        was_turned_away=stored.get("was_turned_away", False),
+        has_refused_jobs=stored.get("has_refused_jobs", False),
     )
 
 
@@ -109,7 +109,7 @@ def shortfall_in_words(record: SearchRecord) -> str | None:
     """What a search has left undone for another reason than its budget."""
     if not record["is_over"]:
         return "The search has not come to its end. If it has stopped, run the study again."
-    if record["was_turned_away"]:
+    if record["has_refused_jobs"]:
         return (
             "Slurm would not run some of the search's jobs, so it went without their sizes. "
             "Once Slurm takes such jobs, run the study again."

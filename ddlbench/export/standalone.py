@@ -225,7 +225,8 @@ def _spaced(text: str) -> str:
             first_line = (node.end_lineno or 0) - piece.count("\n")
             gap = min(first_line - (previous.end_lineno or 0) - 1, 1)
             is_apart = {type(node), type(previous)} & {ast.FunctionDef, ast.ClassDef}
-            pieces.append("\n" * (3 if is_apart else 1 + gap))
+            blank_lines = 2 if is_apart else gap
+            pieces.append("\n" * (1 + blank_lines))
         pieces.append(piece)
         previous = node
     return "".join(pieces) + "\n"

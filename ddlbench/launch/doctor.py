@@ -150,7 +150,7 @@ class _Examination:
             yield link_check(link, self.for_whom)
 
     def _why_it_did_not_start(self) -> Check:
-        if endings.was_turned_away(self.reason):
+        if endings.is_refusal(self.reason):
             fix = "check account, partition, qos and gpu_request in the site file"
             return Check("job", False, self.reason, fix)
         if endings.NO_LOG in self.reason:

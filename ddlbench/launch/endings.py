@@ -43,7 +43,7 @@ def for_task(ending: Ending, task_folder: Path) -> tuple[str, str]:
     return status, reason
 
 
-def was_turned_away(reason: str) -> bool:
+def is_refusal(reason: str) -> bool:
     """Whether the scheduler would not run the task's job. That says nothing of the task's work."""
     return REFUSED in reason or NEVER_STARTS in reason
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ddlbench.advisor.tuner import TURNED_AWAY
+from ddlbench.advisor.tuner import REFUSED
 from ddlbench.core import folder as folders
 from ddlbench.core import records, search_record
 from ddlbench.core.search_record import Launch, WorkloadSearch
@@ -118,7 +118,7 @@ class Budget:
         problems = {tried["problem"] for workload in workloads for tried in workload["tried"]}
         self._record["workloads"] = workloads
         self._record["is_over"] = is_over
-        self._record["was_turned_away"] = TURNED_AWAY in problems
+        self._record["has_refused_jobs"] = REFUSED in problems
         search_record.write(self._folder, self._record)
 
     @property

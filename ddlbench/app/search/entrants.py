@@ -206,8 +206,8 @@ class Contest:
                 entrant.problem, history.reason = outcome["status"], outcome.get("reason")
                 if (history.reason or "").endswith(CUT_SHORT):
                     entrant.problem = tuner.OUT_OF_TIME
-                elif endings.was_turned_away(history.reason or ""):
-                    entrant.problem = tuner.TURNED_AWAY
+                elif endings.is_refusal(history.reason or ""):
+                    entrant.problem = tuner.REFUSED
             elif outcome.get("oversubscribed"):
                 entrant.problem, history.reason = tuner.OVERSUBSCRIBED, None
             elif verdict and (verdict["verified"] is False or verdict.get("differs")):

@@ -17,7 +17,7 @@ def of(contests: Sequence[Contest], plan: SearchPlan, is_over: bool) -> list[Wor
     """A workload that has nothing to search has an entry too, with the reasons."""
     configs = [task.config for task in plan.space] + [config for config, _ in plan.passed_over]
     firsts = list({repr(workload_of(config)): config for config in configs}.values())
-    of_the_promising = OUT_OF_BUDGET if is_over else _AWAITED
+    reason_if_promising = OUT_OF_BUDGET if is_over else _AWAITED
     searches = []
     for first in firsts:
         workload = workload_of(first)
@@ -29,7 +29,7 @@ def of(contests: Sequence[Contest], plan: SearchPlan, is_over: bool) -> list[Wor
             if history := contest.histories.get(entrant):
                 tried.append(_tried(entrant, history))
             else:
-                reason = contest.tuner.why_not_tried(entrant) or of_the_promising
+                reason = contest.tuner.why_not_tried(entrant) or reason_if_promising
                 passed_over.append((entrant.config, reason, entrant.predicted_rate))
         passed_over += [
             (config, reason, None)
@@ -48,7 +48,7 @@ def of(contests: Sequence[Contest], plan: SearchPlan, is_over: bool) -> list[Wor
             },
             tried=sorted(tried, key=lambda it: -(it["trial_rate"] or 0)),
             not_tried=_grouped(passed_over),
-            promising_left=sum(reason == of_the_promising for _, reason, _ in passed_over),
+            promising_left=sum(reason == reason_if_promising for _, reason, _ in passed_over),
         )
         searches.append(search)
     return searches
