@@ -15,6 +15,7 @@ QUICKSTART = $(VENV)/.installed $(VENV)/.horovod
 .NOTPARALLEL:
 
 setup: $(QUICKSTART) $(call extra,lab dev deepspeed lightning transformers peft timm)
+setup: $(call extra,tensorflow onnxruntime translation libsvm)
 
 $(VENV)/.installed: pyproject.toml environments/tested.txt
 	@$(CHECK_PYTHON)

@@ -19,6 +19,7 @@ PRESENT = {
     "slurm": all(shutil.which(name, path=SBIN) for name in ("slurmctld", "slurmd", "munged")),
     "chromium": shutil.which("chromium") or shutil.which("chromium-browser"),
     **{name: find_spec(name) for name in ("horovod", "deepspeed", "lightning")},
+    **{name: find_spec(name) for name in ("tensorflow", "onnxruntime", "sacrebleu")},
     "cuda_stand_in": shutil.which("cc") and cuda_stand_in.headers(),
     "lmod": Path("/usr/share/lmod/lmod/init/bash").exists(),
     "accounting": all(shutil.which(name, path=SBIN) for name in ("slurmdbd", "mariadbd")),

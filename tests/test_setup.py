@@ -73,7 +73,8 @@ def test_a_later_target_adds_only_what_is_missing(installed_by):
     assert installed_by("lint") == ["ddlbench", "dev"]
     assert installed_by("study") == ["horovod"]
     assert installed_by("lab") == ["lab"]
-    assert installed_by("test") == ["deepspeed", "lightning", "transformers", "peft", "timm"]
+    installed = ("ddlbench", "dev", "horovod", "lab")
+    assert sorted(installed_by("test")) == sorted(set(EVERYTHING) - set(installed))
     assert installed_by("setup") == []
 
 

@@ -96,6 +96,8 @@ class Description:
     settled: Callable[[Config], Config] = _unchanged
     #: Why it cannot run with these values of its own keys, if it cannot.
     keys_refusal: Callable[[Config], str | None] = _no_objection
+    #: Whether `implementations: all` includes it, if it trains.
+    is_in_all: bool = True
 
     @property
     def is_script(self) -> bool:
@@ -381,6 +383,7 @@ _BUILT_IN = (
         mesh=mesh_keys.mesh_of,
         settled=mesh_keys.settled,
         keys_refusal=mesh_keys.refusal,
+        is_in_all=False,  # Without keys of its own, it only repeats `fsdp`.
         equal_microbatches=True,
         even_nodes=True,
         compiles=False,

@@ -146,8 +146,7 @@ def _not_found(kind: str, typed: str, known: list[str]) -> ValueError:
     return ValueError(unknown(kind, typed, known))
 
 
-#: `mesh` has to be named, because without keys of its own it only repeats `fsdp`.
-_TRAINERS = [name for name, it in IMPLEMENTATIONS.items() if it.trains and name != "mesh"]
+_TRAINERS = [name for name, it in IMPLEMENTATIONS.items() if it.trains and it.is_in_all]
 #: By the name of the study key.
 NAMES = {
     options.SITE.name: Names(_site),
