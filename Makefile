@@ -32,6 +32,11 @@ $(VENV)/.horovod: $(VENV)/.installed environments/build_horovod.py
 	$(BIN)/python environments/build_horovod.py --optional
 	touch $@
 
+# The tests of `backend: mpi` have a second build, so that all others run on the default one.
+$(VENV)/.horovod-mpi: $(VENV)/.horovod
+	$(BIN)/python environments/build_horovod.py --optional --mpi --target $(VENV)/horovod-mpi
+	touch $@
+
 horovod: $(VENV)/.installed
 	$(BIN)/python environments/build_horovod.py
 
@@ -52,7 +57,7 @@ lint: $(call extra,dev)
 	$(BIN)/lint-imports
 
 # The tests cover every extra.
-test: setup lint
+test: setup $(VENV)/.horovod-mpi lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: setup

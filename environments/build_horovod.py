@@ -1,6 +1,6 @@
 """Build Horovod from its source release, for the torch of the interpreter that runs this file.
 
-    python build_horovod.py [--nccl] [--mpi] [--optional]
+    python build_horovod.py [--nccl] [--mpi] [--optional] [--target DIR]
 
 Horovod 0.28.1 predates today's torch and compilers, so a few lines of its build files are edited
 first, and one fault in its choice of network is fixed. The wheel is cached, so it compiles once.
@@ -126,7 +126,7 @@ def call(step: str, command: list[str], log: Path, env: dict[str, str] | None = 
 
 def build_wheel(cache: Path, nccl: bool, mpi: bool) -> None:
     compiler = os.environ.get("CXX", "c++").split()[0]
-    for program in (compiler, "make"):
+    for program in (compiler, "make", *(["mpicxx"] if mpi else [])):
         if not shutil.which(program):
             raise BuildError(f"{program} is not on PATH")
     print(f"Building Horovod {VERSION}. This takes a few minutes, once.", flush=True)
@@ -152,7 +152,7 @@ def build_wheel(cache: Path, nccl: bool, mpi: bool) -> None:
         call("compiling", [*PIP, "wheel", "-w", str(cache), *alone, str(source)], log, env)
 
 
-def install(nccl: bool, mpi: bool) -> None:
+def install(nccl: bool, mpi: bool, target: Path | None) -> None:
     if nccl:
         check_not_rocm()
     cache = cache_folder(nccl, mpi)
@@ -162,10 +162,17 @@ def install(nccl: bool, mpi: bool) -> None:
     wheel = str(next(cache.glob("horovod-*.whl")))
     log = cache / "install.log"
     log.write_text("")
-    call("installing", [*PIP, "install", "--force-reinstall", "--no-deps", wheel], log)
-    call("installing its requirements", [*PIP, "install", wheel], log)
-    call("importing it", [sys.executable, "-c", PROBE], log)
-    print(f"Horovod {VERSION} is installed.")
+    alone = [*PIP, "install", "--force-reinstall", "--no-deps", wheel]
+    env = dict(os.environ)
+    if target:
+        call("installing", [*alone, "--upgrade", "--target", str(target)], log)
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(target), env.get("PYTHONPATH")]))
+    else:
+        call("installing", alone, log)
+        call("installing its requirements", [*PIP, "install", wheel], log)
+    probe = f"{PROBE} and hvd.mpi_built()" if mpi else PROBE
+    call("importing it", [sys.executable, "-c", probe], log, env)
+    print(f"Horovod {VERSION} is installed in {target or sys.prefix}.")
 
 
 def main() -> int:
@@ -173,12 +180,19 @@ def main() -> int:
     parser.add_argument("--nccl", action="store_true", help="for GPUs; needs CUDA and NCCL")
     parser.add_argument("--mpi", action="store_true", help="for backend: mpi; needs mpicxx")
     parser.add_argument("--optional", action="store_true", help="exit 0 even if it fails")
+    parser.add_argument(
+        "--target",
+        type=Path,
+        metavar="DIR",
+        help="install a second build here, for PYTHONPATH, and leave this Python's own as it is",
+    )
     args = parser.parse_args()
     try:
-        install(args.nccl, args.mpi)
+        install(args.nccl, args.mpi, args.target)
     except BuildError as error:
         print(f"Horovod was not installed: {error}", file=sys.stderr)
-        print("Everything else works; horovod runs will be `unavailable`.", file=sys.stderr)
+        runs = "runs with `backend: mpi`" if args.mpi else "horovod runs"
+        print(f"Everything else works; {runs} will be `unavailable`.", file=sys.stderr)
         return 0 if args.optional else 1
     return 0
 

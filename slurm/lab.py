@@ -45,7 +45,7 @@ SlurmctldLogFile={folder}/state/slurmctld.log
 SlurmdSpoolDir={folder}/state/%n
 SlurmdPidFile={folder}/state/%n.pid
 SlurmdLogFile={folder}/state/%n.log
-TmpFS={folder}/state
+TmpFS={folder}/state/%n
 MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
@@ -79,6 +79,7 @@ class Options:
     rate: str | None = None
     second_link: str | None = None
     accounting: bool = False
+    mpi: bool = False
     conf: list[str] = field(default_factory=list)
 
 
@@ -171,7 +172,10 @@ def _configure(folder: Path, options: Options, names: list[str]) -> None:
     (folder / "gres.conf").write_text("".join(gres_lines))
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     name = "-".join(filter(None, ["lab", options.rate]))
-    (folder / "site.yaml").write_text(f"name: {name}\none_at_a_time: true\n")
+    site = f"name: {name}\none_at_a_time: true\n"
+    if options.mpi:
+        site += "srun_options: --mpi=pmix\n"
+    (folder / "site.yaml").write_text(site)
     (state / "munge.key").touch(mode=0o600)
     (state / "munge.key").write_bytes(os.urandom(128))
 
@@ -330,6 +334,7 @@ def main() -> int:
         "--second-link", type=str.lower, metavar="RATE", help="of eth1, as in 2gbit"
     )
     parser.add_argument("--accounting", action="store_true", help="with slurmdbd and MariaDB")
+    parser.add_argument("--mpi", action="store_true", help="for backend: mpi; needs PMIx")
     parser.add_argument("--conf", action="append", default=[], help="one more line of slurm.conf")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args = parser.parse_args(sys.argv[1:split])

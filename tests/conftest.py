@@ -7,7 +7,7 @@ from pathlib import Path
 
 import cuda_stand_in
 import pytest
-from helpers import lab_cluster, write_workload
+from helpers import HOROVOD_WITH_MPI, lab_cluster, write_workload
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -21,6 +21,7 @@ PRESENT = {
     **{name: find_spec(name) for name in ("horovod", "deepspeed", "lightning")},
     **{name: find_spec(name) for name in ("tensorflow", "onnxruntime", "sacrebleu")},
     "cuda_stand_in": shutil.which("cc") and cuda_stand_in.headers(),
+    "mpi": (HOROVOD_WITH_MPI / "horovod").is_dir(),
     "lmod": Path("/usr/share/lmod/lmod/init/bash").exists(),
     "accounting": all(shutil.which(name, path=SBIN) for name in ("slurmdbd", "mariadbd")),
     "namespaces": shutil.which("tc", path=SBIN)

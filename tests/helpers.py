@@ -25,6 +25,8 @@ from ddlbench.launch import execution
 
 ROOT = Path(__file__).parents[1]
 DDLBENCH = [sys.executable, "-m", "ddlbench"]
+#: `make test` puts a second build of Horovod here.
+HOROVOD_WITH_MPI = Path(sys.prefix, "horovod-mpi")
 # Both are prime, so that no batch size or number of workers divides them.
 TRAIN = 53
 HELD_OUT = 37

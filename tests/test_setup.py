@@ -41,7 +41,7 @@ def installed_by(tmp_path):
         installed = []
         for call in calls.read_text().splitlines():
             if "build_horovod.py" in call:
-                installed.append("horovod")
+                installed.append("horovod-mpi" if "--mpi" in call else "horovod")
             elif "pip install" in call:
                 assert "--constraint environments/tested.txt" in call
                 installed += re.findall(r"\[(.*)\]", call) or ["ddlbench"]
@@ -60,7 +60,7 @@ def installed_by(tmp_path):
         ("lab", [*QUICKSTART, "lab"]),
         ("lint", ["ddlbench", "dev"]),
         ("quick", EVERYTHING),
-        ("test", EVERYTHING),
+        ("test", [*EVERYTHING, "horovod-mpi"]),
         ("setup", EVERYTHING),
     ],
 )
@@ -74,8 +74,8 @@ def test_a_later_target_adds_only_what_is_missing(installed_by):
     assert installed_by("study") == ["horovod"]
     assert installed_by("lab") == ["lab"]
     installed = ("ddlbench", "dev", "horovod", "lab")
-    assert sorted(installed_by("test")) == sorted(set(EVERYTHING) - set(installed))
-    assert installed_by("setup") == []
+    assert sorted(installed_by("setup")) == sorted(set(EVERYTHING) - set(installed))
+    assert installed_by("test") == ["horovod-mpi"]
 
 
 @pytest.mark.slow

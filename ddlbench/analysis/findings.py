@@ -237,7 +237,7 @@ def _scaling(workload: ResultTables, contenders: Sequence[EstimateRow]) -> str:
 
 def _software_differences(workload: ResultTables) -> str | None:
     environments = [row.first_run.environment for row in workload.configurations]
-    frameworks = {description.package for description in IMPLEMENTATIONS.values()}
+    frameworks = {description.package for description in IMPLEMENTATIONS.values()} | {"mpi"}
     differing = []
     for key in sorted({key for environment in environments for key in environment}):
         # Only the runs of a framework record its version, so its absence is no difference.

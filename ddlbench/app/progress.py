@@ -28,8 +28,8 @@ class Progress:
         self._total = len(self._unfinished)
         self._last_in_jobs: set[str] = set()
         self._printed: set[str] = set()
-        #: The environment of the results that each implementation has so far.
-        self._environments: dict[str, Environment] = {}
+        #: The environment of the results so far, by `_software_user`.
+        self._environments: dict[tuple[str | None, ...], Environment] = {}
         self._display: Any = None
         self._displayed_text = ""
 
@@ -42,7 +42,7 @@ class Progress:
             outcome = folders.outcome(self._folder / task.path)
             if task.path not in self._unfinished and outcome["status"] in records.FINISHED:
                 end_times.append(outcome["ended_at"])
-                self._environments[task.config.implementation] = outcome["environment"]
+                self._environments[_software_user(task)] = outcome["environment"]
         if end_times:
             self.say(f"Reusing {_counted(len(end_times), 'result')} from {_period(end_times)}.")
         for name in {environment["site"] for environment in self._environments.values()}:
@@ -103,7 +103,7 @@ class Progress:
         self.say(f"[{done}/{self._total}] {title}: {_summary(task, outcome)}")
         if task.subfolder == RunTask.subfolder and "environment" in outcome:
             now = outcome["environment"]
-            before = self._environments.setdefault(task.config.implementation, now)
+            before = self._environments.setdefault(_software_user(task), now)
             if changed := "; ".join(outcomes.changes(before, now)):
                 self.say(
                     f"WARNING: not pooled with earlier results, because these changed: {changed}."
@@ -122,6 +122,12 @@ class Progress:
         if line not in self._printed:
             self._printed.add(line)
             print(line, flush=True)
+
+
+def _software_user(task: Task) -> tuple[str | None, ...]:
+    """Runs that differ in any of these may use other libraries, though nothing has changed."""
+    config = task.config
+    return config.implementation, config.backend, config.device, config.model, config.dataset
 
 
 def _summary(task: Task, outcome: Outcome) -> str:

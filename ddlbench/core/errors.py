@@ -6,6 +6,7 @@ from collections.abc import Iterable
 _MOST_NAMES_LISTED = 12
 _LONGEST_REASON = 500
 _LONGEST_MESSAGE = 1500
+MPI_ADVICE = "add --mpi=pmix to the site's srun_options, or the type that your MPI needs"
 
 
 class InputError(ValueError):

@@ -34,7 +34,7 @@ def of(subject: Subject, site: Site) -> list[str]:
             notes.append("It copies each batch to the GPU. The study kept small datasets there.")
         notes.append("Exported scripts have never been run on a real GPU.")
     if config.backend == "mpi":
-        notes.append("`backend: mpi` needs job.sbatch, not torchrun, and has never been tried.")
+        notes.append("`backend: mpi` needs job.sbatch, not torchrun.")
     variables = [it for code in inputs.users_code(subject) for it in code.inputs if it[0] == "$"]
     if variables:
         notes.append(f"Your code reads {listed(sorted(set(variables)))}, which must stay as now.")

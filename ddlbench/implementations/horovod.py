@@ -108,7 +108,7 @@ def _start(world: World) -> None:
     elif hvd.mpi_built():
         os.environ.update(HOROVOD_CONTROLLER="mpi", HOROVOD_CPU_OPERATIONS="mpi")
     else:
-        raise Unavailable("this Horovod has no MPI; build it with build_horovod.py --mpi")
+        raise Unavailable("this Horovod has no MPI; build it with `ddlbench build-horovod --mpi`")
     hvd.init()
     world.expect("Horovod", hvd.rank(), hvd.size())
 

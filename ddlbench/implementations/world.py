@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from ddlbench.core.errors import Unavailable
+from ddlbench.core.errors import MPI_ADVICE, Unavailable
 
 #: How long a rank waits for its peers. It is the supervisor that notices a dead or stuck one.
 PATIENCE = timedelta(days=1)
@@ -111,7 +111,7 @@ class World:
             return
         message = f"{framework} has {size} ranks, not the {self.size} asked for"
         if self.backend == "mpi":
-            message += "; add --mpi=pmix to the site's srun_options"
+            message += f"; {MPI_ADVICE}"
         raise RuntimeError(message)
 
     def first_messages(self) -> list[torch.Tensor]:

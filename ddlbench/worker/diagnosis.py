@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddlbench.core import records
-from ddlbench.core.errors import Unavailable, Unsupported, one_line
+from ddlbench.core.errors import MPI_ADVICE, Unavailable, Unsupported, one_line
 from ddlbench.worker import allocation_failures, nccl_log, ranklogs
 
 #: How Slurm says that it killed a process for using too much memory.
@@ -30,6 +30,8 @@ _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|Horovod.*(Intern
 _SRUN_RANK_ENDED = re.compile(r"srun: error: .*: tasks? (?P<rank>\d+)[-,\d]*: (?P<how>.+)")
 _STEP_CANCELLED = re.compile(r"\*\*\* STEP \S+ ON \S+ CANCELLED AT")
 _SRUN_CANNOT_EXECUTE = re.compile(r"execve\(\): (?P<problem>.*)")
+#: MPI ends the process by itself. These are the words of Open MPI, and of MPICH and its relatives.
+_MPI_DID_NOT_START = re.compile(r"error occurred in MPI_Init|Fatal error in (P?MPI|internal)_Init")
 _LOOKS_LIKE_AN_ERROR = re.compile("error|what|errno|fatal", re.IGNORECASE)
 
 _ERROR_REPORT = "error.json"
@@ -98,6 +100,11 @@ def cause_of_death(exit_statuses: list[int | None], logs: Path, was_memory_short
 
     if refusal := _SRUN_CANNOT_EXECUTE.search(launcher_output):
         return Failure("unavailable", refusal["problem"])
+
+    if _MPI_DID_NOT_START.search(output):
+        return Failure(
+            "failed", _with_cause(f"MPI did not start; {MPI_ADVICE}", _first_error_line(output))
+        )
 
     reason = f"rank {rank} {how_it_ended}"
     # What it printed earlier does not count, because torch recovers from some failed allocations.

@@ -15,6 +15,7 @@ _AFFECTS_SPEED = re.compile(
     r"|HSA|CUBLAS|CUDNN|TORCH_CUDNN)_\w+|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|LD_PRELOAD"
     r"|CUDA_(LAUNCH_BLOCKING|DEVICE_MAX_CONNECTIONS|MODULE_LOADING)|NVIDIA_TF32_OVERRIDE"
     r"|PYTORCH_MIOPEN_\w+|HIPBLASLT_ALLOW_TF32"
+    r"|OMPI_MCA_(btl|pml|mtl|coll|mpi)\w*|MPICH_\w+|I_MPI_(FABRICS|OFI_PROVIDER|ADJUST_\w+)"
 )
 _MAY_BE_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|COOKIE")
 #: These are recorded, but are not part of the environment. They follow from `threads`, or they

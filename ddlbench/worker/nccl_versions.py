@@ -25,11 +25,15 @@ def of_torch() -> str | None:
 
 def of_horovod() -> str | None:
     """By default, Horovod's build copies an NCCL into Horovod, whichever one torch has."""
+    library = library_of_horovod()
+    return of_library(library) if library else None
+
+
+def library_of_horovod() -> Path | None:
     package = find_spec("horovod")
     if package is None or package.origin is None:
         return None
-    library = next(Path(package.origin).parent.glob("torch/mpi_lib_v2*.so"), None)
-    return of_library(library) if library else None
+    return next(Path(package.origin).parent.glob("torch/mpi_lib_v2*.so"), None)
 
 
 def of_library(library: Path) -> str | None:

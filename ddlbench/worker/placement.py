@@ -12,7 +12,7 @@ from ddlbench.core.config import usual_backend
 from ddlbench.core.errors import Unavailable
 from ddlbench.core.tasks import Task
 from ddlbench.implementations.world import PATIENCE, World
-from ddlbench.worker import cores, network, position, rendezvous
+from ddlbench.worker import cores, mpi, network, position, rendezvous
 from ddlbench.worker.position import ProcessPlace
 
 _CONNECT_TIMEOUT = timedelta(minutes=2)
@@ -25,10 +25,7 @@ def join(task: Task, logs: Path) -> World:
     _check_position(here, task)
 
     backend = config.backend or usual_backend(config.device)
-    if task.resources.nodes == 1:
-        interface, address = network.use_loopback()
-    else:
-        interface, address = network.use_link_between_nodes(backend)
+    interface, address = _choose_network(backend, task.resources.nodes)
     os.environ.update(
         RANK=str(here.rank), LOCAL_RANK=str(here.local_rank), WORLD_SIZE=str(here.size)
     )
@@ -78,6 +75,19 @@ def take_cores(world: World, task: Task) -> bool:
         by_worker = [taken[rank] for rank in neighbours for _ in world.devices]
         is_short = is_short or cores.are_too_few(by_worker, task.config.threads)
     return any(world.gather(is_short))
+
+
+def _choose_network(backend: str, nodes: int) -> tuple[str, str]:
+    """This rank's interface and address."""
+    if nodes == 1:
+        if backend == "mpi":
+            mpi.stay_within_node()
+        return network.use_loopback()
+    has_site_chosen = "GLOO_SOCKET_IFNAME" in os.environ
+    interface, address = network.use_link_between_nodes(backend)
+    if backend == "mpi" and (has_site_chosen or network.is_loopback(address)):
+        mpi.use_interfaces(os.environ["GLOO_SOCKET_IFNAME"])
+    return interface, address
 
 
 def _check_position(here: ProcessPlace, task: Task) -> None:

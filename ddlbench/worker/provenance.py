@@ -16,7 +16,7 @@ from ddlbench.core.tasks import DoctorTask, ModelTask, ScriptTask, Task
 from ddlbench.core.version import __version__
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.world import World
-from ddlbench.worker import nccl_versions, position
+from ddlbench.worker import mpi, nccl_versions, position
 from ddlbench.worker.machine import cpu_model, field, installed_version, lasting
 
 #: These may differ between the nodes of one cluster, and do not change what a run computes.
@@ -75,6 +75,8 @@ def _software(task: Task, world: World) -> Environment:
         packages += task.packages
     for package in packages:
         software[package] = installed_version(package)
+    if world.backend == "mpi":
+        software["mpi"] = mpi.version(description.package if description else None)
     if world.device.type == "cuda":
         software.update(_gpu_software())
         # Only rank 0 looks, because that can mean reading a large library.
