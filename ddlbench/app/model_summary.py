@@ -11,7 +11,7 @@ from ddlbench.core.options import BY_BLOCKS
 from ddlbench.study.parameters import Study
 from ddlbench.study.plan import Plan
 from ddlbench.study.subjects import Choice, Subjects
-from ddlbench.workloads.catalog import DATASETS
+from ddlbench.workloads.catalog import DATASETS, USUAL_DATASETS
 
 #: The study keys that change what a model is given, or what its layers are.
 _KEYS_OF_THE_INPUT = (
@@ -55,6 +55,7 @@ def of_one(
     study = Study(models=[model_entry], **keys)
     subjects = Subjects(study, Path("data"), folder=None)
     usual_dataset = "tokens" if subjects.takes_text(model_entry) else "cifar10"
+    usual_dataset = USUAL_DATASETS.get(model_entry, usual_dataset)
     (dataset_entry,) = Study(datasets=[dataset_entry or usual_dataset]).datasets
     choice = Choice(
         model=model_entry,

@@ -22,6 +22,7 @@ from ddlbench.workloads import (
     blocks,
     catalog,
     language,
+    linear,
     models,
     samples,
     skeletons,
@@ -224,7 +225,10 @@ def _built_in(name: str, data: Data) -> str:
     if name in catalog.LANGUAGE_MODELS:
         size = language.DECODERS[name]
         return f"decoder(\n        {size}, {data.shape[0]}, {data.classes}\n    )"
-    builder = vision.builder(name, tuple(data.shape), data.classes)
+    if name in catalog.ROW_MODELS:
+        builder = linear.builder(name, data)
+    else:
+        builder = vision.builder(name, tuple(data.shape), data.classes)
     arguments = ", ".join(f"{key}={literal(it)}" for key, it in builder.keywords.items())
     return f"{builder.func.__name__}({arguments})"
 

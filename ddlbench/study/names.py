@@ -60,6 +60,8 @@ def _model(value: Any) -> str:
         return name
     if name := spelling.match(typed, torchvision_names_in_source()) or _model_folder(typed):
         return name
+    if name := spelling.match(typed, catalog.OTHER_MODEL_NAMES):
+        return catalog.OTHER_MODEL_NAMES[name]
     if re.search(r"[/\\]", typed) or spelling.path(typed).exists():
         raise ValueError(_why_not_a_model(typed))
     # This import takes seconds, so it waits until every other kind of name has been ruled out.

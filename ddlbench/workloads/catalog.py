@@ -22,6 +22,8 @@ class Recipe:
     epochs: int
     #: The score that such a run should reach.
     target: float | None = None
+    #: If this is set, the optimiser's settings suit only these models. Others get those of `plain`.
+    models: tuple[str, ...] = ()
 
     def under(self, optimizer: str) -> "Recipe":
         """This recipe for the given optimiser. One optimiser's settings do not suit the other."""
@@ -33,6 +35,7 @@ class Recipe:
         return replace(recipe, lr=0.1, weight_decay=0.0)
 
 
+LINEAR_MODELS = ("logistic", "logistic-intercept", "linear")
 _IMAGENET_RECIPE = Recipe(
     batch_size=32, lr=0.1, lr_batch=256, weight_decay=1e-4, schedule="step", epochs=90, target=0.7
 )
@@ -53,6 +56,17 @@ RECIPES = {
     ),
     "imagenet": _IMAGENET_RECIPE,
     "highres": replace(_IMAGENET_RECIPE, epochs=3, target=None),
+    "epsilon": Recipe(
+        batch_size=100,
+        lr=4,
+        lr_batch=100,
+        momentum=0,
+        weight_decay=2.5e-6,
+        schedule="cosine",
+        epochs=20,
+        target=0.89,
+        models=LINEAR_MODELS,
+    ),
     "text": _TEXT_RECIPE,
     "wikitext2": replace(_TEXT_RECIPE, batch_size=32, epochs=10, target=200),
 }
@@ -65,6 +79,13 @@ def recipe_for(data: Data, model: Model, optimizer: str | None) -> Recipe:
     train well with SGD.
     """
     recipe = RECIPES[data.recipe]
+    if recipe.models and model.name not in recipe.models:
+        recipe = replace(
+            RECIPES["plain"],
+            batch_size=recipe.batch_size,
+            epochs=recipe.epochs,
+            target=recipe.target,
+        )
     if model.library is None and not model.lora:
         return recipe.under(optimizer or recipe.optimizer)
     lr = 5e-5 if model.is_pretrained and not model.lora else 3e-4
@@ -117,6 +138,15 @@ _IMAGENET = Data(
     mean=[0.485, 0.456, 0.406],
     std=[0.229, 0.224, 0.225],
 )
+_EPSILON = Data(
+    kind="arrays",
+    shape=[2000],
+    classes=2,
+    train=400_000,
+    held_out=100_000,
+    fingerprint="",
+    recipe="epsilon",
+)
 #: What all texts have in common. As a text is stored, each token is a sample.
 #: `Data.in_sequences` groups them into sequences.
 TEXT = Data(
@@ -153,26 +183,43 @@ DATASETS = {
         recipe="highres",
         augment="none",
     ),
+    "epsilon": _EPSILON,
+    "acoustic-frames": replace(_EPSILON, kind="noise", shape=[540], classes=8192, recipe="plain"),
     "wikitext2": replace(
         TEXT, classes=33_278, train=2_088_627, held_out=217_645, recipe="wikitext2"
     ),
     "tokens": replace(TEXT, classes=50_257, train=10**7, held_out=10**5),
 }
 #: The datasets that exist only as synthetic data.
-ONLY_SYNTHETIC = ("highres", "tokens")
+ONLY_SYNTHETIC = ("highres", "acoustic-frames", "tokens")
 #: What `datasets: all` means.
-IMAGE_DATASETS = tuple(name for name, data in DATASETS.items() if data.kind != "tokens")
+IMAGE_DATASETS = tuple(name for name, data in DATASETS.items() if data.is_pixels)
 
 #: What `models: all` means.
 MODELS = ("lenet", "resnet20", "resnet18", "resnet50", "resnet152", "vgg11", "vgg16", "mobilenetv2")
 #: The width of each one's hidden layer. The wide one is heavy in weights, as AlexNet and VGG are.
 LENETS = {"lenet": 128, "lenet-wide": 2560}
+#: The widths of the hidden layers of DLBS's perceptrons.
+PERCEPTRONS = {"deep-mnist": (2500, 2000, 1500, 1000, 500), "acoustic-model": (2048,) * 5}
+#: These take a row of features.
+ROW_MODELS = (*LINEAR_MODELS, *PERCEPTRONS)
+#: The dataset for which a model was published, where that decides its size.
+USUAL_DATASETS = {
+    **dict.fromkeys(LINEAR_MODELS, "epsilon"),
+    "deep-mnist": "mnist",
+    "acoustic-model": "acoustic-frames",
+}
+OTHER_MODEL_NAMES = {
+    "logistic-regression": "logistic",
+    "logreg": "logistic",
+    "linear-regression": "linear",
+}
 CIFAR_RESNETS = ("resnet20", "resnet32", "resnet44", "resnet56", "resnet110")
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 VGGS = ("vgg11", "vgg11_bn", "vgg13", "vgg13_bn", "vgg16", "vgg16_bn", "vgg19", "vgg19_bn")
 LANGUAGE_MODELS = ("lstm", "gpt-tiny", "gpt2")
 BUILT_IN_MODELS = tuple(
-    dict.fromkeys([*MODELS, *LENETS, *CIFAR_RESNETS, *RESNETS, *VGGS, *LANGUAGE_MODELS])
+    dict.fromkeys([*MODELS, *LENETS, *CIFAR_RESNETS, *RESNETS, *VGGS, *LANGUAGE_MODELS, *ROW_MODELS])
 )
 HUB_PREFIX, TIMM_PREFIX = "hf://", "timm://"
 

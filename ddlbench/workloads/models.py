@@ -1,6 +1,7 @@
 """Building a model: a built-in one, a library's, or one from a user's factory.
 
-The built-in ones are in vision.py and language.py. Code outside this package asks a `Workload`.
+The built-in ones are in vision.py, language.py and linear.py. Code outside this package asks a
+`Workload`.
 """
 
 from importlib import import_module
@@ -12,7 +13,7 @@ from torch import nn
 from ddlbench.core.data import Data, LibraryModel, Model
 from ddlbench.core.errors import InputError, Unavailable, Unsupported, one_line
 from ddlbench.core.records import digest
-from ddlbench.workloads import catalog, language, usercode, vision
+from ddlbench.workloads import catalog, language, linear, usercode, vision
 from ddlbench.workloads.observation import digest_of_files
 from ddlbench.workloads.outputs import logits
 from ddlbench.workloads.userdata import seed_everything
@@ -114,6 +115,8 @@ def _from_timm(source: LibraryModel, data: Data, is_skeleton: bool) -> nn.Module
 
 
 def _built_in(name: str, data: Data) -> nn.Module:
+    if name in catalog.ROW_MODELS:
+        return linear.builder(name, data)()
     if name not in catalog.LANGUAGE_MODELS:
         return vision.build(name, tuple(data.shape), data.classes)
     if data.kind == "texts":

@@ -17,12 +17,14 @@ from pkgutil import resolve_name
 
 from ddlbench.core.errors import InputError
 from ddlbench.workloads.sources.contents import TAR_SUFFIX, Contents, Request
+from ddlbench.workloads.sources.libsvm.files import with_its_held_out_file
 from ddlbench.workloads.sources.tars import TarArchive, WithTarsOpened
 from ddlbench.workloads.sources.tree import Folder
 from ddlbench.workloads.sources.zips import ZipArchive
 
 #: These are given the path of a single file.
 FILE_READERS = (
+    "libsvm:read_file",
     "text:read",
     "npz:read",
     "idx:read_file",
@@ -30,7 +32,7 @@ FILE_READERS = (
     "tables:read_file",
 )
 _KNOWN_FILES = (
-    "a folder, a tar archive, a zip archive, an .npz file, a .txt file, "
+    "a folder, a tar archive, a zip archive, an .npz file, a .txt file, a LIBSVM file, "
     "or a table in Parquet, CSV, TSV or JSON Lines"
 )
 
@@ -44,6 +46,7 @@ FOLDER_READERS = (
     "imagenet:read",
     "formats:only_packed_file",
     "webdataset:read",
+    "libsvm:read_folder",
     "text:read_folder",
     "tables:read_folder",
     "npz:read_folder",
@@ -52,7 +55,7 @@ FOLDER_READERS = (
 )
 _KNOWN_LAYOUTS = (
     "class folders under train/ and val/, tables or texts named train and valid, WebDataset "
-    "shards, IDX files, CIFAR batches, or ImageNet's archives"
+    "shards, IDX files, CIFAR batches, LIBSVM files, or ImageNet's archives"
 )
 
 #: The suffix of a file that holds a whole dataset. Such a file is also found in `data_dir` under
@@ -80,7 +83,7 @@ def extent(path: Path) -> list[Path]:
         return [path.with_name(name) for name in _IMAGENET_DOWNLOADS]
     if path.is_file() and "idx" in path.name.lower():
         return [each for each in sorted(path.parent.iterdir()) if "idx" in each.name.lower()]
-    return [path]
+    return with_its_held_out_file(path) or [path]
 
 
 def imagenet_download(path: Path, request: Request) -> Folder | None:

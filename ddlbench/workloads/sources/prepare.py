@@ -90,7 +90,7 @@ def _published(name: str, data_dir: Path, study: Path | None, request: Request) 
         return _from_path(name, path, study, request)
     target = data_dir / name
     if name not in published.DOWNLOADS:
-        parts = (
+        parts = published.FILES_TO_FETCH.get(name) or (
             "train and valid texts"
             if DATASETS[name].kind == "tokens"
             else "tar archives, or its train and val folders,"

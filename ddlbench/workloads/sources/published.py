@@ -41,11 +41,15 @@ DOWNLOADS = {
     ),
 }
 
+#: What to ask the user for, if a dataset's files have names of their own.
+FILES_TO_FETCH = {"epsilon": "files epsilon_normalized.bz2 and epsilon_normalized.t.bz2"}
+
 #: What a dataset's file or folder may be called, as `_plain_name` gives it. The first is preferred.
 _NAMES_ON_DISK = {
     "mnist": ("mnist",),
     "fashion-mnist": ("fashionmnist",),
     "cifar10": ("cifar10", "cifar10batchespy", "cifar10python"),
+    "epsilon": ("epsilon", "epsilonnormalized", "epsilonnormalizedbz2", "epsilonnormalizedxz"),
     "imagenet": (
         "imagenet",
         "imagenet1k",
