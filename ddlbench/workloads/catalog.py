@@ -209,6 +209,8 @@ USUAL_DATASETS = {
     "deep-mnist": "mnist",
     "acoustic-model": "acoustic-frames",
 }
+#: What a plan says about a model.
+MODEL_NOTES = {"logistic": ("It has no intercept, as in MLBench; logistic-intercept has one.",)}
 OTHER_MODEL_NAMES = {
     "logistic-regression": "logistic",
     "logreg": "logistic",

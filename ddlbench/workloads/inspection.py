@@ -14,6 +14,7 @@ from torch import nn
 from ddlbench.core.data import Data, Model
 from ddlbench.core.errors import InputError, Unsupported, one_line
 from ddlbench.workloads import (
+    catalog,
     faults,
     flops,
     models,
@@ -75,7 +76,7 @@ def inspect(
 def _notes_on_origin(workload: Workload) -> list[str]:
     library = workload.model.library
     if library is None:
-        return []
+        return list(catalog.MODEL_NOTES.get(workload.model.name, ()))
     origin = library.name + (f" at revision {library.revision}" if library.revision else "")
     if not library.pretrained:
         return [f"It is {origin}, with new random weights."]

@@ -28,8 +28,8 @@ def builder(name: str, data: Data) -> partial[nn.Module]:
         return partial(_perceptron, features=features, hidden=hidden, outputs=data.classes)
     if name == "linear":
         return partial(_perceptron, features=features, hidden=(), outputs=data.classes)
-    if data.objective == REGRESSION:
-        raise Unsupported(f"{name} predicts classes; for regression, set models: linear")
+    if data.objective == REGRESSION or math.prod(data.label_shape) > 1:
+        raise Unsupported(f"{name} predicts a class; for other targets, set models: linear")
     has_intercept = name == "logistic-intercept"
     return partial(_logistic, features=features, classes=data.classes, has_intercept=has_intercept)
 

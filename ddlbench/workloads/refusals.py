@@ -86,6 +86,8 @@ def _refusal_to_cut(
             "inputs and outputs, which must be tensors"
         )
     stages = len(config.replicas or []) * mesh.chunks
+    if model.is_built_in and config.workers > 1 and stages != 1 and _has_one_layer(layers.model):
+        return f"{config.model} has only one layer with weights, so a pipeline has nothing to cut"
     if stages > len(layers):
         reason = f"{stages} stages are more than the {len(layers)} layers of {config.model}"
         if not model.is_cut_by_blocks and has_tied_weights(layers.model):
@@ -100,6 +102,10 @@ def _refusal_to_cut(
             parts = [layers.stage(range(*it)) for it in pairwise([0, *config.cuts, len(layers)])]
         return _refusal_to_part(layers.model, parts, config, model, mesh, rule)
     return None
+
+
+def _has_one_layer(module: nn.Module) -> bool:
+    return len({name.rpartition(".")[0] for name, _ in module.named_parameters()}) == 1
 
 
 def _refusal_to_part(
