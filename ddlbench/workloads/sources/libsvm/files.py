@@ -12,6 +12,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -32,8 +33,8 @@ _OTHER_SUFFIX = re.compile(r"\.(npz|zip|jpe?g|png|bmp|gif|ppm|tiff?|webp)$", re.
 _FEATURE = re.compile(r"(\d+|qid):[^:]*")
 _LABEL = re.compile(r"[-+]?\.?\d[-+.,\deE]*")
 _CHARACTERS_LOOKED_AT = 2**17
-#: A folder with more files than this that could be LIBSVM files holds something else.
-_MOST_FILES_LOOKED_AT = 200
+#: A folder with more files than this holds something else, and looking into each would take long.
+_MOST_FILES = 200
 
 #: LIBSVM's own collection has a9a and a9a.t, and sometimes the parts of the first as .tr and .val.
 _TRAIN_WORDS = (*TRAIN_NAMES, "tr")
@@ -50,7 +51,7 @@ class _Name(NamedTuple):
 
 
 def with_its_held_out_file(path: Path) -> list[Path]:
-    """This file, and the held-out file beside it if there is one. None if it is no LIBSVM file."""
+    """This file, and the held-out file beside it if there is one. Other formats give none."""
     folder = Folder(path.parent, [])
     if not path.is_file() or not _may_be_libsvm(path.name) or not _is_libsvm(folder, path.name):
         return []
@@ -66,9 +67,9 @@ def with_its_held_out_file(path: Path) -> list[Path]:
 
 def splits_in(tree: Folder) -> list[str]:
     """The training file and then the held-out file, if this is a folder of LIBSVM files."""
-    candidates = [name for name in tree.names if _may_be_libsvm(name)]
-    if len(candidates) > _MOST_FILES_LOOKED_AT:
+    if len(tree.names) > _MOST_FILES:
         return []
+    candidates = [name for name in tree.names if _may_be_libsvm(name)]
     # A compressed file is often kept beside what was unpacked from it.
     candidates = [it for it in candidates if it == _unpacked(it) or _unpacked(it) not in candidates]
     names = [name for name in candidates if _is_libsvm(tree, name)]
@@ -131,8 +132,9 @@ def _is_libsvm(tree: Folder, name: str) -> bool:
         with opened(tree, name) as text:
             start = text.read(_CHARACTERS_LOOKED_AT)
     except InputError:
-        # Other formats come gzipped too, and their readers report the damage.
-        return _COMPRESSED.search(name) is not None and not name.lower().endswith(".gz")
+        # Reading it will report the damage, unless its name shows that it is another reader's.
+        is_another_format = is_named_as_text(name) or "idx" in name.lower()
+        return name != _unpacked(name) and not is_another_format
     except OSError:
         return False  # An unreadable file need not be part of the dataset at all.
     if "\0" in start:
@@ -168,8 +170,9 @@ def _held_out_for(train: str, related: list[str]) -> str | None:
         # Beside data.train, a file such as data.test is likely to be a part of data itself.
         is_divided = any(_parsed(name).split in _TRAIN_WORDS for name in related)
         words = ("t",) if is_divided else ("t", *words)
-    plain_first = sorted(related, key=lambda name: (name != _unpacked(name), name))
-    return next((it for word in words for it in plain_first if _parsed(it).split == word), None)
+    # If a dataset is there in several forms, train.svm goes with test.svm rather than test.txt.
+    nearest_first = sorted(related, key=lambda it: (-SequenceMatcher(a=train, b=it).ratio(), it))
+    return next((it for word in words for it in nearest_first if _parsed(it).split == word), None)
 
 
 def _parsed(name: str) -> _Name:
