@@ -193,7 +193,9 @@ def test_a_part_of_the_named_file_is_not_taken_for_its_held_out_set(tmp_path):
 
 
 def test_the_held_out_file_is_the_one_in_the_same_form(tmp_path):
-    check(write(tmp_path, {"train.svm": TRAIN, "test.libsvm": TRAIN, "test.svm": TEST}), "train.svm")
+    check(
+        write(tmp_path, {"train.svm": TRAIN, "test.libsvm": TRAIN, "test.svm": TEST}), "train.svm"
+    )
 
 
 def test_a_changed_held_out_file_is_read_again(tmp_path):

@@ -221,7 +221,9 @@ RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 VGGS = ("vgg11", "vgg11_bn", "vgg13", "vgg13_bn", "vgg16", "vgg16_bn", "vgg19", "vgg19_bn")
 LANGUAGE_MODELS = ("lstm", "gpt-tiny", "gpt2")
 BUILT_IN_MODELS = tuple(
-    dict.fromkeys([*MODELS, *LENETS, *CIFAR_RESNETS, *RESNETS, *VGGS, *LANGUAGE_MODELS, *ROW_MODELS])
+    dict.fromkeys(
+        [*MODELS, *LENETS, *CIFAR_RESNETS, *RESNETS, *VGGS, *LANGUAGE_MODELS, *ROW_MODELS]
+    )
 )
 HUB_PREFIX, TIMM_PREFIX = "hf://", "timm://"
 

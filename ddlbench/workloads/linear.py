@@ -50,7 +50,7 @@ class _TwoLogits(nn.Module):
     """
 
     def forward(self, log_odds: Tensor) -> Tensor:
-        return torch.cat([torch.zeros_like(log_odds), log_odds], dim=1)
+        return torch.cat([log_odds * 0, log_odds], dim=1)
 
 
 def _perceptron(features: int, hidden: tuple[int, ...], outputs: int) -> nn.Module:
