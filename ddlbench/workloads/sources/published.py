@@ -49,7 +49,7 @@ _NAMES_ON_DISK = {
     "mnist": ("mnist",),
     "fashion-mnist": ("fashionmnist",),
     "cifar10": ("cifar10", "cifar10batchespy", "cifar10python"),
-    "epsilon": ("epsilon", "epsilonnormalized", "epsilonnormalizedbz2", "epsilonnormalizedxz"),
+    "epsilon": ("epsilon", *(f"epsilonnormalized{it}" for it in ("", "bz2", "xz", "gz"))),
     "imagenet": (
         "imagenet",
         "imagenet1k",
