@@ -102,6 +102,8 @@ def _settings_row(workload: ResultTables, names: list[str]) -> dict[str, Cell]:
     row["tf32"] = equipment.tf32_in_effect(workload)
     row["parameters"] = run.outcome.get("parameters")
     row["model revision"] = run.outcome.get("model_revision")
+    signatures = {it.outcome.get("bleu_signature") for it in workload.runs["stored"]}
+    row["sacrebleu's signature"] = " or ".join(sorted(filter(None, signatures))) or None
     return row
 
 

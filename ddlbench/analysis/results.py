@@ -61,6 +61,8 @@ _ADDED_COLUMNS = [
     "samples_per_epoch",
     "samples_source",
     "samples_note",
+    "bleu",
+    "bleu_signature",
 ]
 #: The columns that every table of results has. Those of plug-ins' own options follow them.
 COLUMNS = list(dict.fromkeys([*_LEADING_COLUMNS.split(), *FLOAT_COLUMNS, *FIELDS, *_ADDED_COLUMNS]))
@@ -356,6 +358,7 @@ def load_results(*studies: str | Path) -> "pd.DataFrame":
 
     table = rows(*studies)
     frame = pd.DataFrame(table, columns=columns_of(table))
+    frame = frame.astype({"bleu": float})
     return frame.astype(dict.fromkeys([*FLOAT_COLUMNS, "initial_score", "samples_per_step"], float))
 
 

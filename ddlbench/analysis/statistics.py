@@ -9,6 +9,8 @@ import numpy as np
 # These are Student's t distribution and its inverse. scipy.stats takes a second to import.
 from scipy.special import stdtr, stdtrit
 
+from ddlbench.core.data import BLEU
+
 LEVEL = 0.95
 #: The exponential of anything much larger overflows a float.
 _LARGEST_EXPONENT = 700
@@ -40,6 +42,8 @@ def mean_score(scores: Sequence[float], metric: str | None) -> Estimate:
     estimate = mean(scores)
     if metric == "accuracy":
         return Estimate(*(min(max(number, 0), 1) for number in estimate))
+    if metric == BLEU:
+        return Estimate(*(min(max(number, 0), 100) for number in estimate))
     if metric == "perplexity":
         return Estimate(*(max(number, 1) for number in estimate))
     return estimate

@@ -142,6 +142,8 @@ def _summary(task: Task, outcome: Outcome) -> str:
         facts.append(f"{accuracy:.1%} accuracy")
     if perplexity := outcome.get("perplexity"):
         facts.append(f"perplexity {figure(perplexity)}")
+    if (bleu := outcome.get("bleu")) is not None:
+        facts.append(f"BLEU {bleu:.1f}")
     return ", ".join(facts)
 
 

@@ -16,6 +16,8 @@ BATCHES_AHEAD_PER_THREAD = 2
 #: In a prepared dataset that streams from a folder, this lists the files that jobs read from it.
 #: Their relative paths are separated by zero bytes.
 SOURCE_FILES = "source_files"
+#: The metric of pairs of sentences. It runs from 0 to 100.
+BLEU = "BLEU"
 
 
 @dataclass(frozen=True)
@@ -165,13 +167,22 @@ class Data:
     @property
     def objective(self) -> str:
         """What its labels are for. A dataset factory may bring a loss for anything else."""
-        if self.metric == "perplexity":
+        if self.predicts_tokens:
             return SEQ2SEQ if self.has_target_texts else CAUSAL_LM
         return REGRESSION if self.metric == "rmse" else CLASSIFICATION
 
     @property
     def is_text(self) -> bool:
         return self.kind == "tokens" or self.vocabulary is not None
+
+    @property
+    def is_translation(self) -> bool:
+        """Whether it is scored by BLEU. A dataset factory's own metric may have the same name."""
+        return self.metric == BLEU and self.kind != "factory"
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return self.metric == "perplexity" or self.is_translation
 
     @property
     def has_word_ids(self) -> bool:
@@ -182,7 +193,7 @@ class Data:
     @property
     def has_target_texts(self) -> bool:
         """Whether each label is a text, as for a sequence-to-sequence model."""
-        return self.vocabulary is not None and self.metric == "perplexity"
+        return self.vocabulary is not None and self.predicts_tokens
 
     @property
     def has_named_inputs(self) -> bool:

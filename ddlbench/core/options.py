@@ -25,6 +25,7 @@ WORDS = "words"
 #: The two ways of cutting a model into layers.
 BY_TRACE, BY_BLOCKS = "trace", "blocks"
 AUTO = "auto"
+INVERSE_SQRT = "inverse-sqrt"
 DEFAULT_MARGIN = 0.05
 OPERATIONS = ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "point-to-point")
 
@@ -247,7 +248,8 @@ SEQUENCE_LENGTH = _declare(
     "sequence_length",
     _SMALL_COUNT,
     "Tokens per sample, for text. The default is 70, or 128 for a Hugging Face model. For texts "
-    "with labels, it is the length of the longest, up to 256.",
+    "with labels, it is the length of the longest, up to 256. For translation, it is the length "
+    "that 99% of the pairs fit.",
     role=Role.WORKLOAD,
     phases=_WITH_A_MODEL,
     split=spelling.numbers,
@@ -256,7 +258,7 @@ COLUMNS = _declare(
     "columns",
     _columns,
     "Which columns of a table to use, as in `{input: text, label: label}`. Each may be a list. "
-    "By default they are inferred.",
+    "For parallel text files they are languages. By default they are inferred.",
     role=Role.STUDY,
 )
 OBJECTIVE = _declare(
@@ -462,10 +464,18 @@ WEIGHT_DECAY = _declare(
 )
 SCHEDULE = _declare(
     "schedule",
-    choice("schedule", ["constant", "cosine", "step"]),
-    "The learning rate's schedule: `constant`, `cosine` or `step`. The default is the recipe's in "
-    "a convergence run, and `constant` in a speed run.",
+    choice("schedule", ["constant", "cosine", "step", INVERSE_SQRT]),
+    "The learning rate's schedule: `constant`, `cosine`, `step` or `inverse-sqrt`. The default is "
+    "the recipe's in a convergence run, and `constant` in a speed run.",
     role=Role.WORKLOAD,
+)
+LR_WARMUP = _declare(
+    "lr_warmup",
+    _LARGE_COUNT,
+    "The steps over which `schedule: inverse-sqrt` raises the learning rate to `lr`. The default "
+    "is the recipe's, or else 1,000. Other schedules ignore it.",
+    role=Role.WORKLOAD,
+    split=spelling.numbers,
 )
 
 # Keys that only some implementations use.

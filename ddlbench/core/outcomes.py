@@ -23,6 +23,8 @@ class CurvePoint(TypedDict, total=False):
     score: float
     accuracy: float
     perplexity: float
+    bleu: float
+    bleu_signature: str
 
 
 class StageFigures(TypedDict):
@@ -194,6 +196,9 @@ class Outcome(TypedDict, total=False):
     initial_score: float | None
     accuracy: float | None
     perplexity: float | None
+    #: Only an evaluated translation has these two. The second is how sacrebleu names its settings.
+    bleu: float
+    bleu_signature: str
     seconds_to_target: float | None
     samples_to_target: int | None
     loss_scale: float | None

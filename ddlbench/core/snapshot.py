@@ -11,8 +11,16 @@ from pathlib import Path
 from ddlbench.core import records
 from ddlbench.core.resources import PACKAGE
 
-#: What the worker and plug-ins import. Subpackages of these are not copied.
-_PACKAGES = ("core", "workloads", "implementations", "advisor", "worker", "planning")
+#: What the worker and plug-ins import. A subpackage is copied only if it is listed.
+_PACKAGES: tuple[str, ...] = (
+    "core",
+    "workloads",
+    "implementations",
+    "advisor",
+    "worker",
+    "planning",
+)
+_PACKAGES += ("workloads/translation",)
 _MODULES = ("__init__.py", "errors.py", "spec.py")
 _MAIN = "from ddlbench.worker.entry import main\n\nmain()\n"
 

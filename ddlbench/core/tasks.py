@@ -206,6 +206,8 @@ class ModelTask(Task):
     @property
     def packages(self) -> list[str]:
         """The installed packages that its model and its data need."""
+        if self.data.is_translation and self.config.evals_per_epoch:
+            return [*self.model.packages, "sacrebleu", "sentencepiece"]
         return [*self.model.packages, *(self.data.code.packages if self.data.code else [])]
 
     @property

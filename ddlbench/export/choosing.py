@@ -39,7 +39,7 @@ _KNOWN_SETTINGS = """
     lr_batch synthetic steps epochs evals_per_epoch target stop_at_target microbatches layout cuts
     cutter memory_limit checkpoint deferred_batch_norm stage_data tuned tf32 backend phase optimizer
     clip accumulation sharding zero_stage offload sequence_length tensor_parallel pipeline_parallel
-    pipeline_schedule lora pretrained
+    pipeline_schedule lora pretrained lr_warmup
 """
 
 
@@ -66,6 +66,8 @@ def choose(study: Path, wanted: str | None) -> Subject:
     run = _sound_run(repeats)
     first = repeats[0].task
     assert isinstance(first, RunTask)
+    if first.data.is_translation:
+        raise InputError(f"{config_id} trains a translation model, which cannot be exported")
     mesh = IMPLEMENTATIONS[run.config.implementation].mesh(run.config)
     if run.config.layout:
         mesh = replace(mesh, replicas=run.mesh.replicas, cuts=run.mesh.cuts)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ddlbench.core import options
 from ddlbench.core.config import Config, Value, usual_backend
-from ddlbench.core.data import Data, Model
+from ddlbench.core.data import BLEU, Data, Model
 from ddlbench.core.errors import InputError
 from ddlbench.core.mesh import even_share
 from ddlbench.study import warmup
@@ -37,7 +37,10 @@ def configure(keys: Combination, site: Site, dataset: str, data: Data, model: Mo
     config = _with_workload(config, keys, dataset, data, model)
     config = _with_optimiser(config, keys, recipe)
     config = _with_pipeline(config, keys)
-    return _with_length(config, keys, recipe, data)
+    config = _with_length(config, keys, recipe, data)
+    warms_up = config.schedule == options.INVERSE_SQRT
+    lr_warmup = keys.get(options.LR_WARMUP, recipe.lr_warmup) if warms_up else None
+    return config.with_value(options.LR_WARMUP, lr_warmup)
 
 
 def synthetic_kind(keys: Combination) -> str | None:
@@ -202,3 +205,5 @@ def _check_target(target: float, metric: str) -> None:
         raise InputError(f"target: {target:g} is not an accuracy; write it as 0.93 or 93%")
     if metric == "perplexity" and target <= 1:
         raise InputError(f"target: {target:g} is not a perplexity, which is above 1")
+    if metric == BLEU and not 1 <= target <= 100:
+        raise InputError(f"target: {target:g} is not a BLEU from 1 to 100; write 25 BLEU as 25")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ddlbench.core.data import Data, LibraryModel, Model
 from ddlbench.core.errors import InputError, Unsupported
-from ddlbench.core.options import WORDS
+from ddlbench.core.options import SEQ2SEQ, WORDS
 from ddlbench.study.identity import short_names
 from ddlbench.study.names import is_factory
 from ddlbench.study.parameters import Study
@@ -18,6 +18,7 @@ from ddlbench.workloads.catalog import (
     LANGUAGE_MODELS,
     SEQUENCE_LENGTH,
     TIMM_PREFIX,
+    TRANSLATORS,
 )
 from ddlbench.workloads.sources import fitting, model_cards
 from ddlbench.workloads.sources.contents import TextRequest
@@ -74,7 +75,7 @@ class Subjects:
 
     def takes_text(self, model_entry: str) -> bool:
         card = self._card(model_entry, wants_weights=False)
-        return bool(card.vocabulary) if card else model_entry in LANGUAGE_MODELS
+        return bool(card.vocabulary) if card else model_entry in (*LANGUAGE_MODELS, *TRANSLATORS)
 
     def _of(self, choice: Choice) -> Subject:
         if choice.lora:
@@ -86,6 +87,8 @@ class Subjects:
                 f"pretrained: {model.name} has no published weights here; that key is for models "
                 f"that are named {HUB_PREFIX}NAME or {TIMM_PREFIX}NAME, or by their folder"
             )
+        if choice.model in TRANSLATORS:
+            return Subject(model, self._sentence_pairs(choice))
         if card is None:
             data = channels.arranged_for(model, self._data(choice, self._text_request(None)))
             return Subject(model, at_length(data, choice.sequence_length, SEQUENCE_LENGTH))
@@ -112,6 +115,14 @@ class Subjects:
         fetches = is_pretrained and self.folder is not None and not misfit
         library = _library_model(card, is_pretrained, fetches, objective)
         return Subject(replace(model, library=library), data, misfit)
+
+    def _sentence_pairs(self, choice: Choice) -> Data:
+        _, subwords = TRANSLATORS[choice.model]
+        request = replace(self._text_request(None), objective=SEQ2SEQ, subwords=subwords)
+        data = self._data(choice, request)
+        if choice.synthetic and data.kind == "tokens":
+            data = fitting.as_sentence_pairs(data, subwords)
+        return at_length(data, choice.sequence_length)
 
     def _read_card(self, entry: str, wants_weights: bool) -> ModelCard | None:
         """None, unless it is a library's model."""

@@ -44,6 +44,8 @@ def timed(session: Session[RunTask]) -> None:
     step_times = training.step_times.slowest()
     if session.world.rank == 0:
         records.write(session.folder / "steps.json", {"steps": step_times})
+        if training.bleu and "bleu" in figures:
+            training.bleu.save(session.folder)
     if session.task.save_weights:
         weights.save(training.trainer, session.folder)
     session.finish(arrangement | figures)

@@ -25,6 +25,7 @@ from ddlbench.core.outcomes import CurvePoint, Outcome
 from ddlbench.implementations import meter
 from ddlbench.implementations.base import Trainer
 from ddlbench.worker import heartbeat, loading
+from ddlbench.worker.bleu import Bleu
 from ddlbench.worker.clock import Clock, StepTimes
 from ddlbench.worker.evaluation import evaluate
 from ddlbench.worker.gpus import Sensors
@@ -74,6 +75,8 @@ class Training:
             self.held_out = workload.batches(
                 study, config.global_batch, trainer.share, seed=seed, training=False
             )
+        is_translated = self.held_out and setup.data.is_translation and not self.is_check
+        self.bleu = Bleu(trainer, study) if is_translated else None
 
         self.clock = Clock(setup.world)
         self.step_times = StepTimes(setup.world, self.total_steps)
@@ -131,6 +134,8 @@ class Training:
             joules_to_target=at_target.get("joules"),
             loader_cores=loading.input_cores(self.setup.world, self.batches, self.loaders),
         )
+        if "bleu" in last:
+            figures |= Outcome(bleu=last["bleu"], bleu_signature=last["bleu_signature"])
         return figures | self._rates()
 
     # What the trainer sees: a stream of batches, and a call after each update.
@@ -270,6 +275,8 @@ class Training:
         began = time.perf_counter()
         batches = self._load(self.held_out, self.held_out.per_epoch)
         scores = evaluate(self.trainer, batches, with_metric=not self.is_check)
+        if self.bleu:
+            scores |= self.bleu.evaluate()
         self.eval_seconds += time.perf_counter() - began
         return scores
 

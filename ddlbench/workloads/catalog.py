@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from ddlbench.core.config import Config
-from ddlbench.core.data import Data, Model
+from ddlbench.core.data import BLEU, Data, Encoding, Model
+from ddlbench.core.options import INVERSE_SQRT, LR_WARMUP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,8 @@ class Recipe:
     momentum: float = 0.9
     weight_decay: float = 0.0
     schedule: str
+    #: The steps of warm-up, if the schedule is inverse-sqrt.
+    lr_warmup: int = 1000
     epochs: int
     #: The score that such a run should reach.
     target: float | None = None
@@ -58,6 +61,19 @@ RECIPES = {
 }
 
 
+_TRANSFORMER_RECIPE = Recipe(
+    optimizer="adamw", batch_size=128, lr=0.0005, schedule=INVERSE_SQRT, epochs=10
+)
+_TINY_RECIPE = replace(_TRANSFORMER_RECIPE, batch_size=64, lr=0.004, lr_warmup=150, epochs=5)
+#: Each translation model has a recipe of its own, and a number of subwords.
+TRANSLATORS = {
+    "transformer": (_TRANSFORMER_RECIPE, 32_000),
+    "transformer-tiny": (_TINY_RECIPE, 4000),
+    "gnmt": (replace(_TRANSFORMER_RECIPE, lr=0.002, lr_warmup=200, epochs=8), 32_000),
+    "gnmt-tiny": (replace(_TINY_RECIPE, lr=0.02), 4000),
+}
+
+
 def recipe_for(data: Data, model: Model, optimizer: str | None) -> Recipe:
     """The dataset's recipe, unless the model is a library's or has adapters.
 
@@ -65,12 +81,14 @@ def recipe_for(data: Data, model: Model, optimizer: str | None) -> Recipe:
     train well with SGD.
     """
     recipe = RECIPES[data.recipe]
+    if model.is_built_in and model.name in TRANSLATORS:
+        recipe, _ = TRANSLATORS[model.name]
     if model.library is None and not model.lora:
         return recipe.under(optimizer or recipe.optimizer)
     lr = 5e-5 if model.is_pretrained and not model.lora else 3e-4
     recipe = Recipe(
         optimizer="adamw",
-        batch_size=8 if data.metric == "perplexity" else 32,
+        batch_size=8 if data.predicts_tokens else 32,
         lr=lr,
         weight_decay=0.01,
         schedule="cosine",
@@ -136,6 +154,10 @@ SEQUENCE_LENGTH = 70
 HUGGING_FACE_SEQUENCE_LENGTH = 128
 #: Unless the study sets `sequence_length`, longer texts with labels are cut to this many tokens.
 LONGEST_DEFAULT_TEXT = 256
+#: The tokens in a synthetic sentence, and the most that decoding reads or writes of one.
+SYNTHETIC_SENTENCE_LENGTH = 32
+LONGEST_TRANSLATION = 1024
+TOY_TRANSLATION = "toy-translation"
 
 #: The datasets as they are published. What is found on disk is compared with these.
 DATASETS = {
@@ -157,11 +179,24 @@ DATASETS = {
         TEXT, classes=33_278, train=2_088_627, held_out=217_645, recipe="wikitext2"
     ),
     "tokens": replace(TEXT, classes=50_257, train=10**7, held_out=10**5),
+    TOY_TRANSLATION: replace(
+        TEXT,
+        kind="texts",
+        shape=[10],
+        label_shape=[10],
+        classes=160,
+        vocabulary=160,
+        encoding=Encoding(),
+        train=8000,
+        held_out=200,
+        metric=BLEU,
+        higher_is_better=True,
+    ),
 }
 #: The datasets that exist only as synthetic data.
 ONLY_SYNTHETIC = ("highres", "tokens")
 #: What `datasets: all` means.
-IMAGE_DATASETS = tuple(name for name, data in DATASETS.items() if data.kind != "tokens")
+IMAGE_DATASETS = tuple(name for name, data in DATASETS.items() if not data.is_text)
 
 #: What `models: all` means.
 MODELS = ("lenet", "resnet20", "resnet18", "resnet50", "resnet152", "vgg11", "vgg16", "mobilenetv2")
@@ -174,6 +209,7 @@ LANGUAGE_MODELS = ("lstm", "gpt-tiny", "gpt2")
 BUILT_IN_MODELS = tuple(
     dict.fromkeys([*MODELS, *LENETS, *CIFAR_RESNETS, *RESNETS, *VGGS, *LANGUAGE_MODELS])
 )
+BUILT_IN_MODELS += tuple(TRANSLATORS)
 HUB_PREFIX, TIMM_PREFIX = "hf://", "timm://"
 
 # The `step` schedule is that of Goyal et al. (2017).
@@ -185,6 +221,9 @@ def learning_rate(config: Config, step: int, steps_per_epoch: int, total_steps: 
     peak = config.peak_lr
     if config.schedule == "cosine":
         return peak * (1 + math.cos(math.pi * step / total_steps)) / 2
+    if config.schedule == INVERSE_SQRT:
+        progress = (step + 1) / (config.value_of(LR_WARMUP) or Recipe.lr_warmup)
+        return peak * min(progress, progress**-0.5)
     if config.schedule == "step":
         epoch = step / steps_per_epoch
         start = min(config.lr, peak)

@@ -68,6 +68,8 @@ class Metric:
             is_sum = self.scoring.weighting == "sum"
             point["eval_loss"] = tally.loss if is_sum else _ratio(tally.loss, tally.loss_weight)
         data = self.objective.data
+        if data.is_translation:
+            return point  # Its score needs decoding, which worker/bleu.py does.
         if whole_score is not None:
             score = whole_score
         elif data.metric == "perplexity" and data.kind != "factory":
@@ -128,8 +130,8 @@ class Metric:
             return self._users_sum_and_weight(
                 self.value(self.argument(output), labels), labels, samples
             )
-        if data.metric == "perplexity":
-            return 0, 0  # Its perplexity comes from its loss.
+        if data.predicts_tokens:
+            return 0, 0  # Perplexity comes from the loss, and BLEU from decoding.
         predictions = outputs.predictions(self.argument(output))
         if data.metric == "rmse":
             assert predictions is not None

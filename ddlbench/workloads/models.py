@@ -15,6 +15,7 @@ from ddlbench.core.records import digest
 from ddlbench.workloads import catalog, language, usercode, vision
 from ddlbench.workloads.observation import digest_of_files
 from ddlbench.workloads.outputs import logits
+from ddlbench.workloads.translation import translators
 from ddlbench.workloads.userdata import seed_everything
 
 # Plug-ins import `logits` from here.
@@ -41,7 +42,7 @@ def build(model: Model, data: Data, seed: int) -> nn.Module:
     if model.lora:
         from ddlbench.workloads import lora
 
-        lora.add_adapters(module, model.name, model.lora, data.metric == "perplexity")
+        lora.add_adapters(module, model.name, model.lora, data.predicts_tokens)
     return module
 
 
@@ -114,8 +115,12 @@ def _from_timm(source: LibraryModel, data: Data, is_skeleton: bool) -> nn.Module
 
 
 def _built_in(name: str, data: Data) -> nn.Module:
+    if name in catalog.TRANSLATORS:
+        return translators.build(name, data)
     if name not in catalog.LANGUAGE_MODELS:
         return vision.build(name, tuple(data.shape), data.classes)
+    if data.has_target_texts:
+        raise Unsupported(f"{name} takes plain text, not pairs of sentences")
     if data.kind == "texts":
         raise Unsupported(f"{name} predicts words, not labels; set objective: causal-lm")
     if data.kind != "tokens":

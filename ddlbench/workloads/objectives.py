@@ -16,6 +16,9 @@ from ddlbench.workloads import nested, outputs, userdata
 from ddlbench.workloads.outputs import Watched
 from ddlbench.workloads.torchlosses import InDoublePrecision, LossCall, TorchLosses, mean_of
 
+#: MLBench's label smoothing.
+TRANSLATION_SMOOTHING = 0.1
+
 
 class Loss(NamedTuple):
     """The loss of some samples, and how much they weigh.
@@ -113,6 +116,9 @@ class Objective:
         if logits.dim() == 2:
             is_flat = labels.shape == logits.shape[:1]
             return cross_entropy(logits, labels if is_flat else labels.reshape(len(logits)))
+        if self.data.is_translation:
+            scores, targets = logits.flatten(0, -2), labels.flatten()
+            return cross_entropy(scores, targets, label_smoothing=TRANSLATION_SMOOTHING)
         if self.data.metric == "perplexity" or self.scoring.class_axis == -1:
             return cross_entropy(logits.flatten(0, -2), labels.flatten())
         # A mask may have a channel axis of its own.

@@ -82,6 +82,7 @@ class _Names:
 class Form:
     def __init__(self, on_change: Callable[..., None]) -> None:
         models = dict.fromkeys([*catalog.LENETS, *catalog.MODELS, *catalog.LANGUAGE_MODELS])
+        models |= dict.fromkeys(catalog.TRANSLATORS)
         self.groups = {
             "implementations": _Names("implementations", IMPLEMENTATIONS),
             "models": _Names("models", models, "alexnet, net.py:factory"),

@@ -116,7 +116,7 @@ def _expected_instead(workload: Workload, logits: Tensor, class_axis: int) -> st
     if data.metric == "rmse":
         return None if logits[0].numel() == data.classes else f"{data.classes} values"
     classes = shape.pop(-1 if class_axis == -1 else 0) if shape else 0
-    if data.metric == "perplexity":
+    if data.predicts_tokens:
         fits = shape == (data.label_shape or data.shape) and classes >= data.classes
         return None if fits else f"{data.classes} logits for each token"
     if shape == data.label_shape and classes >= data.classes:
@@ -127,7 +127,7 @@ def _expected_instead(workload: Workload, logits: Tensor, class_axis: int) -> st
 
 def _class_axis(trial: Trial, logits: Tensor, labels: Tensor) -> int:
     """torch puts the classes second, and models of text put them last."""
-    if trial.workload.data.metric == "perplexity":
+    if trial.workload.data.predicts_tokens:
         return -1
     if logits.dim() < 3 or logits.shape[:-1] != labels.shape:
         return 1

@@ -30,6 +30,8 @@ class TextRequest:
     most_words: int | None = None
     #: What the model was made for. It decides how a table is read, unless the study does.
     objective: str | None = None
+    #: How many subwords to learn, for a model that only translates.
+    subwords: int | None = None
 
     @property
     def key(self) -> list[object]:
@@ -37,7 +39,8 @@ class TextRequest:
         if self == TextRequest():
             return []
         tokenizer = self.tokenizer and self.tokenizer.fingerprint(with_weights=False)
-        return [tokenizer, self.most_words, self.objective]
+        key: list[object] = [tokenizer, self.most_words, self.objective]
+        return [*key, self.subwords] if self.subwords else key
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from ddlbench.core import records
-from ddlbench.core.data import Data, Encoding, ImageInput
+from ddlbench.core.data import BLEU, Data, Encoding, ImageInput
 from ddlbench.core.errors import Unsupported
 from ddlbench.core.options import CAUSAL_LM, CLASSIFICATION, REGRESSION, SEQ2SEQ
-from ddlbench.workloads.catalog import HUGGING_FACE_SEQUENCE_LENGTH
+from ddlbench.workloads.catalog import HUGGING_FACE_SEQUENCE_LENGTH, SYNTHETIC_SENTENCE_LENGTH
 from ddlbench.workloads.sources.model_cards import ModelCard
 
 _NEEDS = {
     CAUSAL_LM: "plain text",
-    SEQ2SEQ: "a table of pairs of texts",
+    SEQ2SEQ: "parallel text files or a table of pairs of texts",
     CLASSIFICATION: "samples with labels",
 }
 
@@ -29,6 +29,21 @@ def fitted(
     if card.channels and len(data.shape) == 3:
         return _images(data, card, is_pretrained)
     return data
+
+
+def as_sentence_pairs(data: Data, subwords: int) -> Data:
+    """Synthetic tokens as a built-in translation model takes them."""
+    return replace(
+        data.in_sequences(SYNTHETIC_SENTENCE_LENGTH),
+        kind="noise",
+        label_shape=[SYNTHETIC_SENTENCE_LENGTH],
+        classes=subwords,
+        vocabulary=subwords,
+        encoding=Encoding(),
+        metric=BLEU,
+        higher_is_better=True,
+        fingerprint=records.digest([data.fingerprint, subwords, BLEU]),
+    )
 
 
 def objective_of(data: Data, card: ModelCard, asked: str | None) -> str:
@@ -76,7 +91,7 @@ def _synthetic_text(data: Data, card: ModelCard, objective: str) -> Data:
             data = replace(data, classes=card.classes, metric="accuracy", higher_is_better=True)
     return replace(
         data,
-        classes=card.vocabulary if data.metric == "perplexity" else data.classes,
+        classes=card.vocabulary if data.predicts_tokens else data.classes,
         vocabulary=data.vocabulary and card.vocabulary,
         fingerprint=records.digest([data.fingerprint, card.vocabulary, data.metric]),
     )

@@ -36,6 +36,7 @@ _KNOWN_FILES = (
 
 #: These are given a folder or an archive, as a `Folder`.
 FOLDER_READERS = (
+    "parallel:read_if_asked",
     "tables:read_if_asked",
     "idx:read",
     "cifar:read",
@@ -49,10 +50,12 @@ FOLDER_READERS = (
     "npz:read_folder",
     "classfolders:read",
     "formats:only_zip_file",
+    "parallel:read",
 )
 _KNOWN_LAYOUTS = (
     "class folders under train/ and val/, tables or texts named train and valid, WebDataset "
-    "shards, IDX files, CIFAR batches, or ImageNet's archives"
+    "shards, parallel texts such as train.en and train.de, IDX files, CIFAR batches, or "
+    "ImageNet's archives"
 )
 
 #: The suffix of a file that holds a whole dataset. Such a file is also found in `data_dir` under

@@ -6,12 +6,13 @@ Pillow and torch only when it has data to read.
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ddlbench.core import records
 from ddlbench.core.data import Data
 from ddlbench.core.errors import InputError, MissingData
-from ddlbench.workloads.catalog import DATASETS
+from ddlbench.workloads.catalog import DATASETS, TOY_TRANSLATION
 from ddlbench.workloads.sources import formats, published, store
 from ddlbench.workloads.sources.contents import Contents, Request, TextRequest
 from ddlbench.workloads.sources.synthetic import has_jpeg_pool, synthetic_like
@@ -75,6 +76,11 @@ def _check_objective(entry: str, data: Data, objective: str | None) -> None:
 def _real(entry: str, data_dir: Path, study: Path | None, request: Request) -> Data:
     if entry == "mnist-5k":
         return store.once(study, key=[entry], read=_read_mnist_5k, as_published=DATASETS[entry])
+    if entry == TOY_TRANSLATION:
+        from ddlbench.workloads.sources import toy_translation
+
+        read = partial(toy_translation.read, request.text)
+        return store.once(study, key=[entry, *request.text.key], read=read, as_published=None)
     if entry in DATASETS:
         return _published(entry, data_dir, study, request)
     if Path(entry).exists():

@@ -195,7 +195,7 @@ def _files_called(words: tuple[str, ...], files: list[str]) -> list[str]:
 
 def _read_text(tree: Folder, name: str) -> str:
     _check_size(tree, name, tree.place(name).size)
-    with _unpacked(tree, name) as stream:
+    with unpacked(tree, name) as stream:
         # The size of a compressed file does not say how much it holds.
         content = stream.read(MAX_BYTES + 1)
     _check_size(tree, name, len(content))
@@ -207,17 +207,17 @@ def _read_text(tree: Folder, name: str) -> str:
 
 def _token_ids(tree: Folder, name: str, tokenizer: tokenized.Tokenizer) -> Iterator[Any]:
     """The file is read once before, so that a fault is reported without the wait for its tokens."""
-    with _unpacked(tree, name) as stream, io.TextIOWrapper(stream, "utf-8-sig") as text:
+    with unpacked(tree, name) as stream, io.TextIOWrapper(stream, "utf-8-sig") as text:
         while piece := text.read(tokenized.PIECE_CHARACTERS):
             _check_size(tree, name, stream.tell())
             if "\0" in piece:
                 raise _not_text(tree, name)
-    with _unpacked(tree, name) as stream, io.TextIOWrapper(stream, "utf-8-sig") as text:
+    with unpacked(tree, name) as stream, io.TextIOWrapper(stream, "utf-8-sig") as text:
         yield from tokenizer.of_text(text)
 
 
 @contextmanager
-def _unpacked(tree: Folder, name: str) -> Iterator[Any]:
+def unpacked(tree: Folder, name: str) -> Iterator[Any]:
     with tree.open(name) as file:
         try:
             yield gzip.GzipFile(fileobj=file) if name.lower().endswith(".gz") else file

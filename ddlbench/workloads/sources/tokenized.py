@@ -51,6 +51,11 @@ class Tokenizer:
         self._opening = ids[: is_special.index(0)]
         self._closing = ids[len(ids) - is_special[::-1].index(0) :]
 
+    @property
+    def loaded(self) -> Any:
+        """transformers' own object."""
+        return self._tokenizer
+
     def encoding(self, of_pairs: bool = False) -> Encoding:
         tokenizer = self._tokenizer
         padding = [it for it in (tokenizer.pad_token_id, tokenizer.eos_token_id) if it is not None]

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from ddlbench.core import records
 from ddlbench.core.data import Data, Encoding
 from ddlbench.core.errors import InputError
 from ddlbench.workloads.catalog import LONGEST_DEFAULT_TEXT, TEXT
-from ddlbench.workloads.sources import text
-from ddlbench.workloads.sources.contents import TextRequest
+from ddlbench.workloads.sources import sentence_pairs, text
+from ddlbench.workloads.sources.contents import Contents, TextRequest
 from ddlbench.workloads.sources.labels import Labels, with_labels
 from ddlbench.workloads.sources.spool import Spool
 from ddlbench.workloads.sources.tables.selection import HELD_OUT, TRAIN, Selection
@@ -125,8 +126,18 @@ def with_their_labels(
 
 def with_their_targets(
     selection: Selection, inputs: list[str], target: str, request: TextRequest, notes: list[str]
-) -> PaddedTexts:
+) -> Contents:
     columns = [*inputs, target]
+    if request.subwords:
+
+        def pairs(wanted: int) -> Iterator[tuple[str, str]]:
+            for split, *sources, translation in _used_rows(selection, columns):
+                if split == wanted:
+                    yield " ".join(sources), translation
+
+        where = selection.tables[0].where
+        notes = [*notes, f'it is translated from "{" ".join(inputs)}" to "{target}"']
+        return sentence_pairs.read(where, partial(pairs, TRAIN), pairs(HELD_OUT), request, notes)
     tokenizer: Tokenizer | _WordTokenizer
     if request.tokenizer:
         tokenizer = Tokenizer(request)

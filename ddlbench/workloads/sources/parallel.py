@@ -1,0 +1,180 @@
+"""Parallel text files, such as train.en and train.de, whose lines translate each other."""
+
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from itertools import zip_longest
+
+from ddlbench.core.errors import InputError
+from ddlbench.workloads.sources import sentence_pairs, text
+from ddlbench.workloads.sources.contents import TRAIN_NAMES, Contents, Request
+from ddlbench.workloads.sources.sentence_pairs import Pair
+from ddlbench.workloads.sources.tree import Folder
+
+_NAME = re.compile(
+    r"(?P<stem>.+?)\.(?P<language>[a-z]{2,3}([-_][a-z]{2,4})?|source|target)(\.txt)?(\.gz)?",
+    re.IGNORECASE,
+)
+_OTHER_SUFFIXES = """
+    txt raw md csv tsv xml sgm yml cfg ini log py sh gz bz2 xz zst zip tar tgz npy npz pkl pth bin
+    idx ids bpe tok spm vec pdf jpg png gif bmp tif wav
+"""
+#: In the order in which they are preferred. WMT and IWSLT have words of their own.
+_HELD_OUT_WORDS = ("val", "valid", "validation", "dev", "newsdev")
+_TEST_WORDS = ("test", "testing", "newstest", "tst", "devtest", "eval")
+_SOURCES = ("src", "source")
+#: BLEU's usual tokeniser needs spaces between words.
+_WITHOUT_SPACES = ("zh", "ja", "th")
+
+#: The files of one split, by their language.
+_Files = dict[str, str]
+
+
+def read_if_asked(tree: Folder, request: Request) -> Contents | None:
+    """For a model that only translates, these files are preferred to whatever else is there."""
+    return read(tree, request) if request.text.subwords else None
+
+
+def read(tree: Folder, request: Request) -> Contents | None:
+    by_stem: dict[str, _Files] = defaultdict(dict)
+    # A file is preferred to the packed one that it came from.
+    for name in sorted(tree.names, key=len):
+        match = _NAME.fullmatch(name)
+        if match and match["language"].lower() not in _OTHER_SUFFIXES.split():
+            by_stem[match["stem"]].setdefault(match["language"].lower(), name)
+    if not (stems := _training_stems(tree, by_stem, request)):
+        return None
+    asked = {name.lower().removeprefix(".") for name in request.inputs + request.labels}
+    stems = [stem for stem in stems if asked <= by_stem[stem].keys()] or stems
+    stem = min(stems, key=len)
+    # A corpus often comes with processed copies of itself, such as train.tok.en.
+    if others := [other for other in stems if not f"{other}.".startswith(f"{stem}.")]:
+        examples = ", ".join(min(by_stem[it].values()) for it in [stem, *others[:3]])
+        raise InputError(
+            f"{tree.path} has several pairs of files that could be the training set ({examples}); "
+            "join them, or name a folder that holds only one"
+        )
+
+    source, target = _direction(tree, stem, list(by_stem[stem]), request)
+    train = by_stem[stem][source], by_stem[stem][target]
+    notes = [f"it is translated from {source} ({train[0]}) to {target} ({train[1]})"]
+    if not request.names_columns:
+        notes[0] += f"; for the other direction, set columns: {{input: {target}, label: {source}}}"
+    held_out = None
+    if names := _held_out_files(tree, by_stem, stem, source, target):
+        held_out = _pairs(tree, *names)
+        notes.append(f"{names[0]} is held out, and {names[1]} has the references for BLEU")
+    if target[:2] in _WITHOUT_SPACES and not target[2:3].isalpha():
+        notes.append(f"BLEU finds words by their spaces, so the {target} text must be segmented")
+    training_pairs = partial(_pairs, tree, *train)
+    return sentence_pairs.read(str(tree.path), training_pairs, held_out, request.text, notes)
+
+
+def _training_stems(tree: Folder, by_stem: dict[str, _Files], request: Request) -> list[str]:
+    """If no pair of files is named train, any that is not named as held out may be."""
+    paired = [stem for stem, files in by_stem.items() if len(files) > 1]
+    stems = [stem for stem in paired if _split_word(stem) in TRAIN_NAMES]
+    stems = stems or [stem for stem in paired if _split_word(stem) is None]
+    named = [stem for stem in by_stem if _split_word(stem)]
+    is_meant = paired or (request.text.subwords and len(by_stem) == len(tree.names))
+    if not stems and named and is_meant:
+        examples = ", ".join(name for stem in named[:3] for name in by_stem[stem].values())
+        raise InputError(
+            f"{tree.path} has {examples}, but no pair of training files such as train.en and "
+            "train.de"
+        )
+    return stems
+
+
+def _split_word(stem: str) -> str | None:
+    """The word such as train or val in a file's name, or else in its nearest folder's."""
+    for part in reversed(stem.lower().split("/")):
+        for word in re.split("[^a-z]", part):
+            if word in (*TRAIN_NAMES, *_HELD_OUT_WORDS, *_TEST_WORDS):
+                return word
+    return None
+
+
+def _direction(tree: Folder, stem: str, languages: list[str], request: Request) -> tuple[str, str]:
+    """The study decides, or else a name such as train.de-en.de, or else English is the source."""
+    languages = sorted(languages)
+    advice = (
+        f"{tree.path} has the languages {', '.join(languages)}; name the source and the target, "
+        f"as in columns: {{input: {languages[0]}, label: {languages[1]}}}"
+    )
+    sources, targets = (
+        [name.lower().removeprefix(".") for name in names]
+        for names in (request.inputs, request.labels)
+    )
+    if unknown := [name for name in sources + targets if name not in languages]:
+        raise InputError(f'columns: there is no language "{unknown[0]}". {advice}')
+    if not request.names_columns:
+        named = [
+            first
+            for first in languages
+            for second in languages
+            if re.search(rf"(?<![a-z]){first}-{second}(?![a-z])", stem.lower())
+        ]
+        usual = [it for it in languages if it in _SOURCES or re.fullmatch(r"eng?([-_].*)?", it)]
+        sources = named or usual
+    others = [language for language in languages if language not in sources + targets]
+    sources = sources or others
+    targets = targets or others
+    if len(sources) != 1 or len(targets) != 1 or sources == targets:
+        raise InputError(advice)
+    return sources[0], targets[0]
+
+
+def _held_out_files(
+    tree: Folder, by_stem: dict[str, _Files], training_stem: str, source: str, target: str
+) -> tuple[str, str] | None:
+    ending = re.sub("^.*train(ing)?", "", training_stem.lower())
+    for word in (*_HELD_OUT_WORDS, *_TEST_WORDS):
+        stems = [
+            it for it in by_stem if _split_word(it) == word and {source, target} & {*by_stem[it]}
+        ]
+        # Of val.en and val.tok.en, the one that was processed like the training files is taken.
+        stems.sort(key=lambda it: (not it.lower().endswith(ending), len(it), it))
+        for stem in stems:
+            if source in by_stem[stem] and target in by_stem[stem]:
+                return by_stem[stem][source], by_stem[stem][target]
+        # Only a test set is commonly published without its translations.
+        if stems and word in _HELD_OUT_WORDS:
+            files = by_stem[stems[0]]
+            present, absent = (source, target) if source in files else (target, source)
+            raise InputError(
+                f"{tree.describe(files[present])} has no {stems[0]}.{absent} beside it"
+            )
+    return None
+
+
+def _pairs(tree: Folder, source_name: str, target_name: str) -> Iterator[Pair]:
+    """One file may end in more blank lines than the other."""
+    counts = [0, 0]
+    is_aligned = True
+    for source, target in zip_longest(_lines(tree, source_name), _lines(tree, target_name)):
+        counts[0] += source is not None
+        counts[1] += target is not None
+        if source is None or target is None:
+            is_aligned = is_aligned and not (source or target or "").strip()
+        if target is not None:
+            yield source or "", target
+    if not is_aligned:
+        raise InputError(
+            f"{tree.describe(source_name)} has {counts[0]:,} lines, but {target_name} has "
+            f"{counts[1]:,}; each line of one must translate the same line of the other"
+        )
+
+
+def _lines(tree: Folder, name: str) -> Iterator[str]:
+    """Only a line feed ends a line, as for sacrebleu and wc. Sentences do hold other separators."""
+    with (
+        text.unpacked(tree, name) as stream,
+        io.TextIOWrapper(stream, "utf-8-sig", newline="\n") as lines,
+    ):
+        for line in lines:
+            if "\0" in line:
+                raise InputError(f"{tree.describe(name)} is not text; save it as UTF-8")
+            yield line.rstrip("\r\n")
