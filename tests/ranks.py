@@ -136,6 +136,8 @@ def train_as_planned(world, implementation, folder):
     training = trained(setup, study)
     status = training.figures()["status"]
     weights.save(training.trainer, folder)
+    if training.bleu and world.rank == 0:
+        training.bleu.save(folder)
     verdict = verification.verify(setup, study, weight_bytes=0)
     return {"status": status, "weights": str(folder / "weights.pt"), **verdict}
 
