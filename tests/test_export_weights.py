@@ -56,6 +56,7 @@ def check(folder, **keys):
             id="class weights, padding and tied weights",
             marks=FRAMEWORKS,
         ),
+        pytest.param(LENET | {"schedule": "inverse-sqrt", "lr_warmup": 2}, id="inverse-sqrt"),
         pytest.param(
             PADDED
             | {

@@ -204,5 +204,5 @@ def test_bad_input_is_named(tmp_path, files, columns, message):
 
 
 def test_two_languages_without_english_need_a_direction(tmp_path):
-    with pytest.raises(InputError, match="columns: {input: de, label: fr}"):
+    with pytest.raises(InputError, match="input: de, label: fr"):
         read(corpus(tmp_path, languages=("fr", "de")))

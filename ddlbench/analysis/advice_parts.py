@@ -16,6 +16,9 @@ _SETTINGS = ("precision", "lora", "sequence_length", "batch_size", "scaling")
 
 
 def tokens_per_sample(data: Data) -> int | None:
+    if data.has_target_texts:
+        # A run counts both sides without their padding, and only synthetic sentences have none.
+        return data.shape[0] + data.label_shape[0] if data.kind == "noise" else None
     return data.shape[0] if data.is_text else None
 
 

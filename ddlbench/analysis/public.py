@@ -26,6 +26,7 @@ _PLAIN_FIELDS = (
     "status",
     "commit",
     "model_revision",
+    "bleu_signature",
     "environment_id",
     "platform_id",
     "data_fingerprint",

@@ -70,7 +70,7 @@ TRANSLATORS = {
     "transformer": (_TRANSFORMER_RECIPE, 32_000),
     "transformer-tiny": (_TINY_RECIPE, 4000),
     "gnmt": (replace(_TRANSFORMER_RECIPE, lr=0.002, lr_warmup=200, epochs=8), 32_000),
-    "gnmt-tiny": (replace(_TINY_RECIPE, lr=0.02), 4000),
+    "gnmt-tiny": (replace(_TINY_RECIPE, lr=0.01, lr_warmup=50), 4000),
 }
 
 

@@ -1,5 +1,6 @@
 """Greedy decoding. Each token is chosen from the source and the tokens chosen before it."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -97,6 +98,8 @@ def _of_hugging_face(module: Any, ids: Tensor, mask: Tensor, end: int) -> _Step:
     """`generate` would also apply the repository's settings, such as bans on repeated words."""
     memory = module.get_encoder()(input_ids=ids, attention_mask=mask)
     cache = None
+    # transformers has renamed it.
+    name = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
     if hasattr(module, "prepare_decoder_input_ids_from_labels"):
         start = module.prepare_decoder_input_ids_from_labels(ids.new_full((len(ids), 1), end))
     else:
@@ -108,10 +111,10 @@ def _of_hugging_face(module: Any, ids: Tensor, mask: Tensor, end: int) -> _Step:
             encoder_outputs=memory,
             attention_mask=mask,
             decoder_input_ids=start if newest is None else newest,
-            past_key_values=cache,
             use_cache=True,
+            **{name: cache},
         )
-        cache = output.past_key_values
+        cache = output.get("cache", output.get("past_key_values"))
         if cache is None:
             raise RuntimeError(f"{type(module).__name__} has no cache, which decoding needs")
         return output.logits[:, -1]

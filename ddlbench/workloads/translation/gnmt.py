@@ -22,7 +22,8 @@ SIZES = {
 }
 #: Each layer of the encoder and the decoder is residual, from the third on.
 _FIRST_RESIDUAL = 2
-_INITIAL_RANGE = 0.1
+#: MLBench's weights start within this range, at this width.
+_INITIAL_RANGE, _ITS_WIDTH = 0.1, 1024
 
 
 class GNMT(Translator):
@@ -42,11 +43,13 @@ class GNMT(Translator):
         )
         self.head = nn.Linear(width, vocabulary)
         self.target_embedding.weight = self.source_embedding.weight
+        # With the same range, a narrow model's signals would be too weak for it to learn attention.
+        limit = _INITIAL_RANGE * (_ITS_WIDTH / width) ** 0.5
         for name, parameter in self.named_parameters():
             if "bias" in name:
                 nn.init.zeros_(parameter)
             elif parameter is not self.attention.gain:
-                nn.init.uniform_(parameter, -_INITIAL_RANGE, _INITIAL_RANGE)
+                nn.init.uniform_(parameter, -limit, limit)
 
     def encode(self, source: Tensor, is_token: Tensor) -> Tensor:
         x = self.bidirectional(self.source_embedding(source), is_token)
