@@ -178,8 +178,8 @@ def test_other_models_read_a_folder_as_they_did_before(tmp_path):
 @pytest.mark.parametrize(
     ("files", "columns", "message"),
     [
-        ({"train.de": b"Hund\n"}, None, "train.en has 60 lines, but train.de has 1;"),
-        ({"val.en": b"dog\n"}, None, "val.en has 1 lines, but val.de has 9;"),
+        ({"train.de": b"Hund\n"}, None, "train.en and train.de have 60 and 1 lines"),
+        ({"val.en": b"dog\n"}, None, "val.en and val.de have 1 and 9 lines"),
         ({"val.de": None}, None, "val.en has no val.de beside it"),
         ({"train.de": None}, None, "no pair of training files"),
         ({"train.de": "fünf\n".encode("cp1252") * 60}, None, "train.de is not UTF-8"),

@@ -162,6 +162,32 @@ def test_a_target_that_is_no_bleu_is_refused(tmp_path, target):
         planned(tmp_path, datasets="toy-translation", target=target)
 
 
+USERS_MODELS = """
+from torch import nn
+
+class Words(nn.Module):
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.logits = nn.Embedding(classes, classes)
+
+    def forward(self, input_ids, attention_mask, labels):
+        return self.logits(input_ids)
+
+class OnlyLoss(Words):
+    def forward(self, input_ids, attention_mask, labels):
+        return nn.functional.cross_entropy(self.logits(input_ids).transpose(1, 2), labels)
+"""
+
+
+@pytest.mark.needs("sacrebleu")
+def test_a_users_model_needs_logits_to_be_scored(tmp_path):
+    (tmp_path / "net.py").write_text(USERS_MODELS)
+    models = [f"{tmp_path}/net.py:{name}" for name in ("Words", "OnlyLoss")]
+    plan = planned(tmp_path / "study", models=models, datasets="toy-translation", epochs=1)
+    with_logits, without = (plan.unsupported.get(run.config.id) for run in plan.runs)
+    assert with_logits is None and "BLEU needs logits" in without
+
+
 @pytest.mark.needs("sacrebleu")
 def test_a_model_on_the_wrong_kind_of_data_is_unsupported(tmp_path):
     datasets = ["toy-translation", "mnist-5k"]

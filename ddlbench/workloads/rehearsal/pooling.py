@@ -78,6 +78,10 @@ def _held_out_outputs(trial: Trial, places: range) -> Outputs:
 def _with_default_metric(trial: Trial, whole: Outputs) -> Evaluation:
     """Where nothing can be counted as correct, the held-out loss is the score."""
     workload = trial.workload
+    if workload.data.is_translation:
+        logits = outputs.predictions(workload.metric.argument(whole.output))
+        can_decode = logits is not None and logits.shape[:-1] == whole.labels.shape
+        return Evaluation(workload, None if can_decode else "BLEU needs logits for each token")
     try:
         if workload.data.metric != "loss":
             with trial.reporting("the metric"):

@@ -48,6 +48,8 @@ def read(tree: Folder, request: Request) -> Contents | None:
         return None
     asked = {name.lower().removeprefix(".") for name in request.inputs + request.labels}
     stems = [stem for stem in stems if asked <= by_stem[stem].keys()] or stems
+    direction = "-".join(request.inputs + request.labels).lower()
+    stems = [stem for stem in stems if stem.lower().endswith(f".{direction}")] or stems
     stem = min(stems, key=len)
     # A corpus often comes with processed copies of itself, such as train.tok.en.
     if others := [other for other in stems if not f"{other}.".startswith(f"{stem}.")]:
@@ -163,8 +165,8 @@ def _pairs(tree: Folder, source_name: str, target_name: str) -> Iterator[Pair]:
             yield source or "", target
     if not is_aligned:
         raise InputError(
-            f"{tree.describe(source_name)} has {counts[0]:,} lines, but {target_name} has "
-            f"{counts[1]:,}; each line of one must translate the same line of the other"
+            f"{tree.describe(source_name)} and {target_name} have {counts[0]:,} and {counts[1]:,} "
+            "lines; each line of one must translate the same line of the other"
         )
 
 
