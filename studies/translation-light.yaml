@@ -5,7 +5,8 @@ models: [transformer-tiny, gnmt-tiny]
 datasets: toy-translation
 device: cpu
 workers: 2
+microbatches: 2
 epochs: 2
-evals_per_epoch: 3
+evals_per_epoch: 4
 target: 50
 repeats: 2

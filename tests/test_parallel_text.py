@@ -180,6 +180,7 @@ def test_other_models_read_a_folder_as_they_did_before(tmp_path):
     [
         ({"train.de": b"Hund\n"}, None, "train.en and train.de have 60 and 1 lines"),
         ({"val.en": b"dog\n"}, None, "val.en and val.de have 1 and 9 lines"),
+        ({"val.en": b"dog\rcat\r", "val.de": b"Hund\rKatze\r"}, None, "carriage returns alone"),
         ({"val.de": None}, None, "val.en has no val.de beside it"),
         ({"train.de": None}, None, "no pair of training files"),
         ({"train.de": "fünf\n".encode("cp1252") * 60}, None, "train.de is not UTF-8"),

@@ -12,6 +12,7 @@ from ddlbench import Study
 from ddlbench.app import workflow
 from ddlbench.core.data import LibraryModel, Model
 from ddlbench.core.errors import InputError
+from ddlbench.workloads import counting
 from ddlbench.workloads.catalog import DATASETS, learning_rate
 from ddlbench.workloads.translation import decoding
 from ddlbench.workloads.workload import Workload
@@ -133,6 +134,16 @@ def _hugging_face(name):
         halves = {f"{half}_{it}": sizes[it] for half in ("encoder", "decoder") for it in sizes}
         config = transformers.MarianConfig(**common, **halves, decoder_vocab_size=12)
     return transformers.AutoModelForSeq2SeqLM.from_config(config)
+
+
+def test_stacked_recurrent_layers_can_be_sized_in_16_bits():
+    with torch.device("meta"):
+        layers, x = nn.ModuleList([nn.LSTM(8, 8), nn.LSTM(8, 8)]), torch.empty(5, 2, 8)
+    counted = counting.count(
+        lambda _: [layers[1](layers[0](x)[0])[0]], layers.parameters(), x, autocasts=True
+    )
+    # For each of 10 tokens, each layer multiplies by two matrices for each of its four gates.
+    assert counted.forward.matrix_flops == 10 * 2 * (2 * 4) * (2 * 8 * 8)
 
 
 def planned(folder, **keys):

@@ -182,7 +182,12 @@ class _AsOnGpu(TorchFunctionMode):
     def entered(self) -> Iterator[None]:
         """A mode does not see the calls within torch's own functions, such as that of attention
         within nn.MultiheadAttention."""
-        with self, mock.patch.object(functional, "scaled_dot_product_attention", self._attention):
+        with (
+            self,
+            mock.patch.object(functional, "scaled_dot_product_attention", self._attention),
+            # A recurrent layer takes 16-bit inputs only under torch's own autocast.
+            mock.patch.object(torch.nn.RNNBase, "check_input", lambda *_: None),
+        ):
             yield
 
     def __torch_function__(

@@ -176,7 +176,12 @@ def _lines(tree: Folder, name: str) -> Iterator[str]:
         text.unpacked(tree, name) as stream,
         io.TextIOWrapper(stream, "utf-8-sig", newline="\n") as lines,
     ):
-        for line in lines:
+        for number, line in enumerate(lines):
+            if number == 0 and not line.endswith("\n") and "\r" in line.strip():
+                raise InputError(
+                    f"{tree.describe(name)} ends its lines with carriage returns alone; "
+                    "save it with line feeds"
+                )
             if "\0" in line:
                 raise InputError(f"{tree.describe(name)} is not text; save it as UTF-8")
             yield line.rstrip("\r\n")
