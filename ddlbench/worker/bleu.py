@@ -46,7 +46,7 @@ class Bleu:
         sources = [ids[start:stop] for start, stop in pairwise(edges)]
         (blank,) = self.vocabulary.ids([""], are_targets=False)
         #: An empty source has an empty translation.
-        self.sources = [[] if source == blank else source for source in sources]
+        self.sources: list[list[int]] = [[] if source == blank else source for source in sources]
         #: Those of the last evaluation. Only rank 0 has them.
         self.translations: list[str] = []
 
@@ -75,7 +75,7 @@ class Bleu:
     def _translate_share(self, module: nn.Module) -> list[tuple[int, str]]:
         """The place and the translation of each of this rank's sentences."""
         world, workload = self.trainer.setup.world, self.trainer.setup.workload
-        translated = []
+        translated: list[tuple[int, str]] = []
         for places in decoding.groups(list(map(len, self.sources)))[world.rank :: world.size]:
             heartbeat.beat()
             sources = [self.sources[place] for place in places]
