@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from ddlbench.advisor.estimates import EstimatedProfile
 from ddlbench.advisor.suggestions import Appraisal, Candidate
 from ddlbench.analysis import advice_parts, labels
 from ddlbench.analysis.evidence import USUAL_ERROR
 from ddlbench.analysis.tables import Cell, Table, Text, figure, percentage, predicted, with_interval
 from ddlbench.core.config import Config, Value
+from ddlbench.core.errors import Unsupported
 from ddlbench.core.options import CLASSIFICATION, OFFLOAD, Role
 from ddlbench.core.records import Record
 from ddlbench.implementations import own_keys
@@ -204,8 +206,7 @@ def _source_notes(appraisal: Appraisal) -> Iterator[str]:
         yield "A rate without a ~ is the median of the folder's own runs on such GPUs."
     if not profile.stored:
         yield "The time to read the data is left out."
-    work = profile.sizes(1).forward
-    if not profile.stored and work.convolution_flops.sum() > work.matrix_flops.sum():
+    if not profile.stored and _is_mostly_convolutions(profile):
         yield (
             "The rate of convolutions is fitted to ResNet-50 alone. Wide ones, as in VGG, may be "
             "up to twice as fast, which the ranges leave out."
@@ -227,6 +228,14 @@ def _source_notes(appraisal: Appraisal) -> Iterator[str]:
             "On one published cluster, most pipelines that crossed nodes were several times slower "
             "than this model predicts, for no known cause. The ranges leave that out, so measure."
         )
+
+
+def _is_mostly_convolutions(profile: EstimatedProfile) -> bool:
+    try:
+        work = profile.sizes(1).forward
+    except Unsupported:
+        return False  # The candidates were sized with other types of weights than the plain model.
+    return bool(work.convolution_flops.sum() > work.matrix_flops.sum())
 
 
 def _setting_notes(appraisal: Appraisal) -> Iterator[str]:
