@@ -25,6 +25,8 @@ WORDS = "words"
 #: The two ways of cutting a model into layers.
 BY_TRACE, BY_BLOCKS = "trace", "blocks"
 AUTO = "auto"
+POWERSGD = "powersgd"
+USUAL_POWERSGD_RANK = 4
 DEFAULT_MARGIN = 0.05
 OPERATIONS = ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "point-to-point")
 
@@ -475,6 +477,21 @@ ACCUMULATION = _declare(
     _SMALL_COUNT,
     "Forward and backward passes per update, without a pipeline.",
     1,
+    is_general=False,
+    split=spelling.numbers,
+)
+COMPRESSION = _declare(
+    "compression",
+    choice("compression", ["none", "fp16", "bf16", POWERSGD]),
+    "How gradients are compressed for sending: `none`, `fp16`, `bf16` or `powersgd`. `ddp` has "
+    "them all, and `horovod` has `fp16`. All but the default, `none`, are lossy.",
+    is_general=False,
+)
+POWERSGD_RANK = _declare(
+    "powersgd_rank",
+    # At ranks 1 and 2, torch's hook never recovers from a gradient that is zero.
+    whole_number(at_least=3, at_most=2**10),
+    f"The rank of `compression: powersgd`, from 3. The default is {USUAL_POWERSGD_RANK}.",
     is_general=False,
     split=spelling.numbers,
 )

@@ -77,6 +77,8 @@ class Verdict(TypedDict, total=False):
     checked: str
     #: Whether the updates are known to differ from the serial ones, though not by a fault.
     differs: bool
+    #: Whether it is about compressed gradients. A pass then does not mean the serial weights.
+    is_lossy: bool
     #: Whether the check crashed or ran out of time. It is then tried again.
     is_incomplete: bool
 

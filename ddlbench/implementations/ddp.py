@@ -5,10 +5,15 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from torch.nn.parallel import DistributedDataParallel
 
+from ddlbench.core import compression
+from ddlbench.core.options import POWERSGD
+from ddlbench.implementations import ddp_hooks
 from ddlbench.implementations.base import Setup
 from ddlbench.implementations.distributed import Distributed
+from ddlbench.implementations.snapshots import Snapshot
 from ddlbench.workloads import outputs
 
 # As in every implementation, buffers are shared only before an evaluation. torch renamed the flag.
@@ -48,18 +53,37 @@ class _LoggerWithoutTimes:
 
 
 class DDP(Distributed):
+    powersgd: PowerSGDState | None = None
+
     def wrap(self) -> nn.Module:
         device = self.setup.world.device
+        method = compression.method_of(self.setup.config)
         if self.setup.workload.model.traits.hides_outputs:
             outputs.expose_tensors(self.module)
         self.parallel = DistributedDataParallel(
             super().wrap(),
             device_ids=[device] if device.type == "cuda" else None,
             process_group=self.replica_group,
+            bucket_cap_mb=ddp_hooks.one_bucket_mb(self.module) if method == POWERSGD else None,
             **options(self.setup),
         )
         stop_logging_times(self.parallel)
+        if method == "fp16":
+            ddp_hooks.send_in_fp16(self.parallel)
+        elif method == "bf16":
+            ddp_hooks.send_in_bf16(self.parallel)
+        elif method == POWERSGD:
+            rank = compression.rank_of(self.setup.config)
+            self.powersgd = ddp_hooks.send_by_powersgd(self.parallel, rank)
         return self.parallel
 
     def accumulating(self) -> AbstractContextManager:
         return self.parallel.no_sync()
+
+    def snapshot(self) -> Snapshot:
+        return super().snapshot() | (ddp_hooks.snapshot_of(self.powersgd) if self.powersgd else {})
+
+    def restore(self, saved: Snapshot) -> None:
+        super().restore(saved)
+        if self.powersgd:
+            ddp_hooks.restore(saved, self.powersgd)

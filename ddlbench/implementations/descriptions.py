@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from typing import Any
 
+from ddlbench.core import compression, script
 from ddlbench.core import options as study_keys
-from ddlbench.core import script
 from ddlbench.core.config import FIELDS, Config
 from ddlbench.core.data import Model
 from ddlbench.core.mesh import Mesh, chunk, split
@@ -241,7 +241,9 @@ _BUILT_IN = (
         summary="PyTorch's DistributedDataParallel",
         trainer="ddlbench.implementations.ddp:DDP",
         cost_model="ddlbench.advisor.data_parallel:DDPCosts",
-        options=_DATA_PARALLEL,
+        options=(*_DATA_PARALLEL, "compression", "powersgd_rank"),
+        settled=compression.settled,
+        keys_refusal=compression.ddp_refusal,
         fp16=True,
         gloo_on_gpus=True,
         model_refusal=limits.of_ddp,
@@ -252,7 +254,9 @@ _BUILT_IN = (
         trainer="ddlbench.implementations.horovod:Horovod",
         cost_model="ddlbench.advisor.data_parallel:HorovodCosts",
         package="horovod",
-        options=_DATA_PARALLEL,
+        options=(*_DATA_PARALLEL, "compression"),
+        settled=compression.settled,
+        keys_refusal=compression.horovod_refusal,
         phases=("training", "collectives"),
         fp16=True,
         model_refusal=limits.of_horovod,

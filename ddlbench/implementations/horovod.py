@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ddlbench.core.compression import is_lossy
 from ddlbench.core.errors import Unavailable
 from ddlbench.implementations.distributed import Collectives
 from ddlbench.implementations.pytorch import PyTorch
@@ -38,7 +39,7 @@ class Horovod(PyTorch):
         self.optimizer = hvd.DistributedOptimizer(
             plain_optimizer,
             named_parameters=network.named_parameters(),
-            compression=InMemoryOrder,
+            compression=InFp16 if is_lossy(self.setup.config) else InMemoryOrder,
             backward_passes_per_step=self.share.microbatches,
         )
         # Horovod builds a new optimiser from the parameter groups alone, and so loses these two.
@@ -90,6 +91,22 @@ class InMemoryOrder(hvd.Compression.none):
     @staticmethod
     def decompress(tensor: Tensor, is_channels_last: bool) -> Tensor:
         return tensor.permute(0, 3, 1, 2) if is_channels_last else tensor
+
+
+class InFp16(hvd.Compression.fp16):
+    """Horovod's own compression, for gradients that may be channels-last."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, tuple[torch.dtype, bool]]:
+        contiguous, is_channels_last = InMemoryOrder.compress(tensor)
+        halved, dtype = hvd.Compression.fp16.compress(contiguous)
+        return halved, (dtype, is_channels_last)
+
+    @staticmethod
+    def decompress(tensor: Tensor, context: tuple[torch.dtype, bool]) -> Tensor:
+        dtype, is_channels_last = context
+        contiguous = hvd.Compression.fp16.decompress(tensor, dtype)
+        return InMemoryOrder.decompress(contiguous, is_channels_last)
 
 
 def require_nccl() -> None:

@@ -4,8 +4,10 @@ Each function returns the reason, or None. Without these, such a run would hang,
 framework, or end with the wrong weights.
 """
 
+from ddlbench.core import compression
 from ddlbench.core.config import Config
 from ddlbench.core.data import Model
+from ddlbench.core.options import POWERSGD
 
 
 def of_any(config: Config, model: Model) -> str | None:
@@ -33,7 +35,11 @@ def of_ddp(config: Config, model: Model) -> str | None:
             f"{config.implementation} cannot look for unused weights in a model that has a "
             "re-entrant checkpoint; pass use_reentrant=False"
         )
-    return _accumulated_twice(config, model) or of_allreduce(config, model)
+    return (
+        _accumulated_twice(config, model)
+        or of_allreduce(config, model)
+        or _compressed(config, model)
+    )
 
 
 def of_allreduce(config: Config, model: Model) -> str | None:
@@ -43,7 +49,11 @@ def of_allreduce(config: Config, model: Model) -> str | None:
 def of_horovod(config: Config, model: Model) -> str | None:
     if model.traits.branches and model.traits.sparse_gradients:
         return _sparse(config, model)
-    return _unusual_types(config, model) or _accumulated_twice(config, model)
+    return (
+        _unusual_types(config, model)
+        or _accumulated_twice(config, model)
+        or _compressed(config, model)
+    )
 
 
 def of_fsdp(config: Config, model: Model) -> str | None:
@@ -79,6 +89,23 @@ def of_stages(config: Config, model: Model) -> str | None:
 
 def of_pipedream(config: Config, model: Model) -> str | None:
     return of_stages(config, model) or _hooks(config, model.traits.accumulation_hooks)
+
+
+def _compressed(config: Config, model: Model) -> str | None:
+    method, traits = compression.method_of(config), model.traits
+    if method and (names := traits.sparse_gradients):
+        cause = f"compression {method} cannot send the sparse gradient of {names[0]}"
+        return f"{cause}; build it with sparse=False"
+    if method and (names := traits.unusual_types):
+        return f"compression {method} needs weights in fp32, but {names[0]} has another type"
+    if method == POWERSGD and traits.scalars:
+        return f"powersgd cannot send {traits.scalars[0]}, which has no axes; give it the shape (1,)"
+    if method == POWERSGD and traits.branches:
+        return (
+            "powersgd loses the error that it owes to a layer which a step does not call, and in "
+            "this model the data or chance decides which are called"
+        )
+    return None
 
 
 def _sparse(config: Config, model: Model) -> str | None:

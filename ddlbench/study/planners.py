@@ -132,7 +132,18 @@ def notes_on_unused_keys(study: Study) -> list[str]:
         f"WARNING: {key} is ignored, because only {owner} uses it."
         for key, owner in owners.items()
         if getattr(study, key) and key not in used
-    ]
+    ] + _notes_on_compression(study, used)
+
+
+def _notes_on_compression(study: Study, used_keys: set[str]) -> list[str]:
+    methods = set(study.compression or []) - {"none"}
+    if methods and "compression" not in used_keys:
+        return ["WARNING: compression is ignored, because only ddp and horovod use it."]
+    if methods and max(study.workers) == 1:
+        return ["WARNING: compression is ignored, because one worker sends no gradients."]
+    if study.powersgd_rank and "powersgd" not in methods:
+        return ["WARNING: powersgd_rank is ignored without compression: powersgd."]
+    return []
 
 
 def verifications(runs: Sequence[RunTask]) -> Iterator[VerifyTask]:

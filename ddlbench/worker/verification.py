@@ -9,16 +9,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 from torch import nn
 
+from ddlbench.core import compression
 from ddlbench.core.errors import one_line
 from ddlbench.core.outcomes import Verdict
 from ddlbench.implementations import gpu_tuning, tuning
 from ddlbench.implementations.base import Setup, State, model_for, trainer_class
 from ddlbench.implementations.meter import Meter
-from ddlbench.worker import exactness, oracle, standin, usage
+from ddlbench.worker import compression_check, exactness, oracle, standin, usage
 from ddlbench.worker.comparison import Reference, Result, on_cpu
 from ddlbench.worker.training import Training
 from ddlbench.workloads.batches import Batch
@@ -47,6 +49,8 @@ def verify(setup: Setup, study: Path, weight_bytes: int) -> Verdict:
     All ranks must call this together.
     """
     setup = replace(setup, model=nn.Identity())
+    if compression.is_lossy(setup.config):
+        return _verify_compressed(setup, study, weight_bytes)
     scoring = setup.workload.model.scoring
     if scoring.depends_on_split and _splits_the_loss(setup):
         reason = "the loss depends on how the batch is split, and this run splits it"
@@ -75,6 +79,19 @@ def verify(setup: Setup, study: Path, weight_bytes: int) -> Verdict:
             "on a generated model"
         )
     return verdict
+
+
+def _verify_compressed(setup: Setup, study: Path, weight_bytes: int) -> Verdict:
+    """compression_check.py says what can be checked of such a run."""
+    verdict = verify(replace(setup, config=compression.without(setup.config)), study, weight_bytes)
+    if verdict["verified"] is False or verdict.get("differs"):
+        return verdict
+    check = _sized_to_fit(setup, study, torch.float32, weight_bytes)
+    if check is None:
+        check = _Check(_made_exact(standin.tiny(setup), torch.float32), study)
+    config = replace(check.setup.config, lr=1e-9, clip=None, steps=compression_check.STEPS)
+    check.setup = replace(check.setup, config=config)
+    return compression_check.completed(verdict, check.new_trainer(), study)
 
 
 def _splits_the_loss(setup: Setup) -> bool:
@@ -227,11 +244,14 @@ class _Check:
         _seed()
         return model
 
-    def _parallel(self) -> Result:
+    def new_trainer(self) -> Any:
         setup = replace(self.setup, model=self._model(as_built=False))
         if setup.channels_last:
             tuning.arrange(setup.model, channels_last=True)
-        trainer = trainer_class(setup.config.implementation)(setup)
+        return trainer_class(setup.config.implementation)(setup)
+
+    def _parallel(self) -> Result:
+        setup, trainer = self.setup, self.new_trainer()
         training = Training(trainer, self.study, seed=0, checked_drains=self.drains)
         _seed()
         training.run()
