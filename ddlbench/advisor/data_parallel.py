@@ -10,12 +10,15 @@ import numpy as np
 
 from ddlbench.advisor.costs import GRADIENT_TRAFFIC, WEIGHT_TRAFFIC, CostModel
 from ddlbench.advisor.profile import Profile
+from ddlbench.core import compression
 from ddlbench.core.config import Config
+from ddlbench.core.errors import Unsupported
 from ddlbench.core.mesh import Mesh
-from ddlbench.core.options import OFFLOAD
+from ddlbench.core.options import OFFLOAD, POWERSGD
 from ddlbench.implementations.descriptions import Description
 
 OFFLOADING = "updating on the host"
+COMPRESSING = "compressing gradients"
 
 
 class DataParallelCosts(CostModel):
@@ -60,9 +63,23 @@ class DDPCosts(DataParallelCosts):
     #: With tuning, a gradient is then a view of its bucket, and its own memory is freed. A CPU
     #: worker's allocator keeps most of that, so it counts only on a GPU.
     has_bucket_views = True
+    #: In fp16 or bf16, each is also cast, divided by the number of workers, and cast back.
+    casting_copies: float = 2
+
+    @classmethod
+    def for_config(cls, config: Config) -> type[CostModel]:
+        return PowerSGDCosts if compression.method_of(config) == POWERSGD else cls
+
+    @property
+    def is_in_16_bits(self) -> bool:
+        return compression.method_of(self.config) in ("fp16", "bf16") and self.config.workers > 1
 
     def buffer_bytes(self) -> float:
-        return self.send_buffer_bytes()
+        return self.send_buffer_bytes() + self.cast_bytes()
+
+    def cast_bytes(self) -> float:
+        """The 16-bit copies of the gradients, which are held until they have been sent."""
+        return self.gradient_bytes / 2 if self.is_in_16_bits else 0
 
     def stage_bytes(self, stage: int) -> float:
         """Passes that are not all-reduced leave their gradients outside the buckets."""
@@ -86,14 +103,18 @@ class DDPCosts(DataParallelCosts):
         link_free_at = 0.0
         unsent_bytes = 0.0
         bucket_bytes = self.first_bucket_bytes
+        sent_share = 0.5 if self.is_in_16_bits else 1
+        copies = self.gradient_copies + (self.casting_copies if self.is_in_16_bits else 0)
         for index in reversed(range(len(layers))):
             size = layers.trained_bytes[index]
-            copying = self.profile.copy_seconds(size * self.gradient_copies)
+            copying = self.profile.copy_seconds(size * copies)
             clock += layers.backward_seconds[index] * (1 + load) + copying
             unsent_bytes += size
             is_due = self.is_due(unsent_bytes >= bucket_bytes, link_free_at <= clock)
             if unsent_bytes and (is_due or index == 0):
-                link_free_at = max(clock, link_free_at) + all_reduce.time_of(unsent_bytes)
+                sending = all_reduce.time_of(sent_share * unsent_bytes)
+                link_free_at = max(clock, link_free_at) + sending
+                # A CPU has as many values to add up, however few bytes they have.
                 clock += all_reduce.cpu_time_of(unsent_bytes)
                 unsent_bytes = 0.0
                 bucket_bytes = self.bucket_bytes
@@ -113,6 +134,37 @@ class DDPCosts(DataParallelCosts):
         return 0
 
 
+class PowerSGDCosts(DDPCosts):
+    """DDP with one bucket, which is factorised and sent after the backward pass is over."""
+
+    #: The bucket is filled (1), gets the error added (1.5), and is cloned (1). Three products each
+    #: read or write it (1.5), and the new error is a difference (1.5).
+    compressing_copies = 6.5
+    #: The products take longer than those passes over the memory at higher ranks.
+    highest_rank = 8
+    #: The error, the bucket's clone, and the new error.
+    held_copies = 3
+
+    def buffer_bytes(self) -> float:
+        return (1 + self.held_copies) * self.send_buffer_bytes()
+
+    def traffic(self) -> dict[str, float]:
+        """The small tensors, the left factors and the right factors are all-reduced in turn."""
+        rank = compression.rank_of(self.config)
+        if rank > self.highest_rank:
+            raise Unsupported(f"PowerSGD's work is predicted only up to rank {self.highest_rank}")
+        if not self.weights.matrix_shapes:
+            raise Unsupported("the profile is too old to have the shapes that PowerSGD depends on")
+        values = 0
+        for rows, columns in self.weights.matrix_shapes:
+            is_factorised = compression.is_factorised(rows, columns, rank)
+            values += rank * (rows + columns) if is_factorised else rows * columns
+        return {
+            GRADIENT_TRAFFIC: self.transfer("all_reduce", 4 * values, messages=3).seconds,
+            COMPRESSING: self.profile.copy_seconds(self.compressing_copies * self.gradient_bytes),
+        }
+
+
 class HorovodCosts(DDPCosts):
     """Horovod overlaps as DDP does, but has no buckets. It sends what is ready in each cycle."""
 
@@ -125,9 +177,12 @@ class HorovodCosts(DDPCosts):
     #: The default of HOROVOD_FUSION_THRESHOLD.
     fusion_buffer_bytes = 2**27
     has_bucket_views = False
+    #: In fp16, each is cast and cast back (1.5), but the two copies above are half as large.
+    casting_copies = 0.5
 
     def buffer_bytes(self) -> float:
-        return min(self.send_buffer_bytes(), self.fusion_buffer_bytes)
+        sent_bytes = self.cast_bytes() or self.send_buffer_bytes()
+        return min(sent_bytes, self.fusion_buffer_bytes) + self.cast_bytes()
 
     def is_due(self, is_bucket_full: bool, is_link_free: bool) -> bool:
         return is_link_free

@@ -182,7 +182,7 @@ def write_measurements(task_folder: Path, measured: Measurements) -> None:
     # The file is flat: it has the fields of these two groups at its top level.
     record.update(record.pop("steps"))
     record.update(record.pop("weights"))
-    for name in ("tied_bytes", "outside_blocks", "groups"):
+    for name in ("tied_bytes", "outside_blocks", "matrix_shapes", "groups"):
         if not record[name]:
             del record[name]
     records.write(task_folder / "costs.json", record)

@@ -12,7 +12,7 @@ from ddlbench.advisor import layouts
 from ddlbench.advisor.measurements import Timing
 from ddlbench.advisor.profile import Profile
 from ddlbench.advisor.step import Prediction, description_of, predict
-from ddlbench.core import options, records
+from ddlbench.core import compression, options, records
 from ddlbench.core.config import Config, Value, role_of
 from ddlbench.core.errors import Unsupported
 from ddlbench.core.mesh import Mesh, even_share
@@ -101,6 +101,11 @@ class Choice:
         """Whether it computes gradients with weights that have since been updated."""
         return weight_delay(self.config, self.mesh.stages) > 0
 
+    @property
+    def is_unproven(self) -> bool:
+        """Whether it is lossy, and no run has shown that it reaches the target all the same."""
+        return compression.is_lossy(self.config) and self.samples_to_target in (None, math.inf)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Unpredicted:
@@ -179,6 +184,7 @@ def _variants(runs: Sequence[StudiedRun]) -> list[tuple[Variant, list[StudiedRun
                 name: value
                 for name, value in settings.items()
                 if any(other.get(name) != value for other in all_settings)
+                or name == options.COMPRESSION.name
             }
             variants.append((Variant(implementation, differing), group))
     return variants
@@ -188,20 +194,23 @@ def _sizes(variant: Variant, runs: Sequence[StudiedRun], question: Question) -> 
     description = IMPLEMENTATIONS.get(variant.implementation)
     if description and description.one_worker:
         return [1]
-    return question.workers or sorted({run.config.workers for run in runs})
+    sizes = question.workers or sorted({run.config.workers for run in runs})
+    # One worker sends nothing, and so has nothing to compress.
+    return [size for size in sizes if size > 1 or not compression.is_lossy(runs[0].config)]
 
 
 def _best_first(choices: list[Choice]) -> list[Choice]:
     """Order by time to the target where that is known, and put what will not fit last.
 
-    A choice that has no measured samples is assumed to need as few as any other did.
+    A choice that has no measured samples is assumed to need as few as any other did. That is not
+    assumed of a lossy one, which then comes after the others.
     """
     measured = [choice.samples_to_target for choice in choices if choice.samples_to_target]
     assumed = min((samples for samples in measured if samples < math.inf), default=1)
 
-    def order(choice: Choice) -> tuple[bool, float, float]:
+    def order(choice: Choice) -> tuple[bool, bool, float, float]:
         seconds_to_target = (choice.samples_to_target or assumed) / choice.rate
-        return not choice.prediction.fits, seconds_to_target, -choice.rate
+        return not choice.prediction.fits, choice.is_unproven, seconds_to_target, -choice.rate
 
     return sorted(choices, key=order)
 
@@ -309,10 +318,11 @@ def _shows_learning(run: StudiedRun) -> bool:
     )
 
 
-def _way_of_learning(config: Config, stages: int) -> tuple[int, int, str | None]:
-    """Synchronous runs learn alike at one global batch. Stale ones differ by implementation."""
-    delay = weight_delay(config, stages)
-    return config.global_batch, delay, config.implementation if delay else None
+def _way_of_learning(config: Config, stages: int) -> tuple[object, ...]:
+    """Synchronous runs learn alike at one global batch. Stale ones differ by implementation, and
+    lossy ones by their compression."""
+    delay, losses = weight_delay(config, stages), compression.way_of_losing(config)
+    return config.global_batch, delay, config.implementation if delay else None, losses
 
 
 def weight_delay(config: Config, stages: int) -> int:

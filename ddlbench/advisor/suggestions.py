@@ -11,6 +11,7 @@ from ddlbench.advisor.profile import Profile
 from ddlbench.advisor.search import LEAD_TO_SUGGEST, weight_delay
 from ddlbench.advisor.step import Prediction, predict
 from ddlbench.advisor.variations import Variations, as_implementation
+from ddlbench.core import compression
 from ddlbench.core.config import Config
 from ddlbench.core.data import Data, Model
 from ddlbench.core.errors import Unsupported
@@ -54,9 +55,16 @@ class Candidate:
     def is_stale(self) -> bool:
         return weight_delay(self.config, self.mesh.stages) > 0
 
-    def merit(self, lead: float = 1) -> tuple[bool, float]:
-        """Of those that do not fit, the one that comes nearest to it is best."""
-        return self.fits, self.rate * lead if self.fits else -self.prediction.memory_bytes / lead
+    @property
+    def is_lossy(self) -> bool:
+        return compression.is_lossy(self.config)
+
+    def merit(self, lead: float = 1) -> tuple[bool, bool, float]:
+        """Of those that do not fit, the one that comes nearest to it is best. Speed alone never
+        puts a lossy one before another that fits."""
+        if not self.fits:
+            return False, False, -self.prediction.memory_bytes / lead
+        return True, not self.is_lossy, self.rate * lead
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +116,8 @@ class Search:
         """
         by_name = defaultdict(list)
         for config in configs:
-            by_name[config.implementation].append(config)
+            # Nothing lossy is suggested, so the variations start from the exact gradients.
+            by_name[config.implementation].append(compression.without(config))
         found = []
         for name, own_configs in by_name.items():
             own = [it for it in studied if it.config.implementation == name]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import geometric_mean
 
+from ddlbench.core import compression
 from ddlbench.core.config import Config
 from ddlbench.core.options import OFFLOAD, TENSOR_PARALLEL
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
@@ -60,11 +61,17 @@ class Entrant:
     def is_stale(self) -> bool:
         return IMPLEMENTATIONS[self.config.implementation].rule.is_asynchronous
 
+    @property
+    def may_learn_worse(self) -> bool:
+        return self.is_stale or compression.is_lossy(self.config)
+
     @cached_property
     def cost_model(self) -> str:
         """Implementations that share this have the same predictions, and much the same errors."""
         name = self.config.implementation
-        return f"{IMPLEMENTATIONS[name].cost_model or name} {IMPLEMENTATIONS[name].rule}"
+        shared = f"{IMPLEMENTATIONS[name].cost_model or name} {IMPLEMENTATIONS[name].rule}"
+        method = compression.method_of(self.config)
+        return f"{shared} {method}" if method else shared
 
     @cached_property
     def family(self) -> Hashable:
@@ -78,7 +85,8 @@ class Entrant:
         """Those that share this need the same steps to a target, so their rates rank them."""
         if self.config.target is None:
             return None
-        return self.config.global_batch, self.config.implementation if self.is_stale else None
+        staleness = self.config.implementation if self.is_stale else None
+        return self.config.global_batch, staleness or compression.way_of_losing(self.config)
 
 
 class Tuner:
@@ -136,11 +144,11 @@ class Tuner:
             rival = self._rival_of(entrant) or entrant
             alike = [it for it in chosen if it.way_of_learning == entrant.way_of_learning]
             is_close = self._rate(entrant) * CLOSE_BEHIND >= self._rate(rival)
-            if is_close and len(alike) < (1 if entrant.is_stale else MOST_FINALISTS):
+            if is_close and len(alike) < (1 if entrant.may_learn_worse else MOST_FINALISTS):
                 chosen.append(entrant)
-        # A stale schedule may miss the target, so it needs a synchronous rival.
-        others = [it for it in (*measured, *self._best_first(self._open)) if not it.is_stale]
-        while len(chosen) < 2 or all(it.is_stale for it in chosen):
+        # A stale or lossy one may miss the target, so it needs a rival with exact updates.
+        others = [it for it in (*measured, *self._best_first(self._open)) if not it.may_learn_worse]
+        while len(chosen) < 2 or all(it.may_learn_worse for it in chosen):
             families = {it.family for it in chosen}
             remaining = [it for it in others if it not in chosen]
             if not remaining:
@@ -153,7 +161,7 @@ class Tuner:
         """They show how the workload scales. The smallest comes first."""
         by_size: dict[int, Entrant] = {}
         for entrant in self._best_first([*self._launchable, *self._open]):
-            is_first = entrant.config.workers not in by_size and not entrant.is_stale
+            is_first = entrant.config.workers not in by_size and not entrant.may_learn_worse
             if is_first:
                 by_size[entrant.config.workers] = entrant
         return [by_size[workers] for workers in sorted(by_size)]

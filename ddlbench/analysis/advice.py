@@ -237,10 +237,12 @@ def _recommendation(choices: list[Choice], evidence: Evidence | None) -> str:
             return measured
     if not best.prediction.fits:
         return "Nothing here is likely to fit in memory. Lower the batch size, or add workers."
+    if best.is_unproven:
+        return advice_parts.ONLY_LOSSY
     if best.samples_to_target == math.inf:
         return "Everything here missed the target, so the order is by predicted rate alone."
     text = f"Try {name} first, for about {figure(best.rate)} samples/s."
-    rates = [choice.rate for choice in others if choice.prediction.fits]
+    rates = [choice.rate for choice in others if choice.prediction.fits and not choice.is_unproven]
     if any(abs(rate / best.rate - 1) < USUAL_ERROR for rate in rates):
         text += " Another choice is too close for a prediction to tell them apart, so run both."
     return text
@@ -339,7 +341,7 @@ def _link_notes(ranking: Ranking, run: StoredRun) -> Iterator[str]:
                 it.rate_on_slow_links,
             )
             for it in ranking.choices
-            if it.prediction.fits
+            if it.prediction.fits and not it.is_unproven
         ]
         share = profile.bandwidth_share(run.config.device)
         yield from advice_parts.link_notes(rows, profile.bandwidth, share)
@@ -371,6 +373,8 @@ def _learning_notes(choices: list[Choice], run: StoredRun, question: Question) -
         )
     elif stale:
         yield "* Computes gradients with stale weights, so it may need more steps."
+    if any(choice.is_unproven for choice in choices):
+        yield advice_parts.LOSSY_COMES_LAST
     batch_size = run.config.batch_size
     if any(choice.config.global_batch > batch_size for choice in choices):
         if run.config.scaling == "strong" and not question.scaling:

@@ -7,12 +7,21 @@ from ddlbench.advisor import variations
 from ddlbench.advisor.profile import SLOW_LINK_FACTOR
 from ddlbench.advisor.step import Prediction
 from ddlbench.analysis.tables import Number, figure, predicted, with_interval
+from ddlbench.core import compression
 from ddlbench.core.config import Config
 from ddlbench.core.data import Data
 from ddlbench.core.mesh import Mesh
 from ddlbench.core.records import Record
 
 _SETTINGS = ("precision", "lora", "sequence_length", "batch_size", "scaling")
+ONLY_LOSSY = (
+    "Only lossy compression is left here, and that is never recommended on speed alone. Add "
+    "compression: none, and run the study with a target."
+)
+LOSSY_COMES_LAST = (
+    "Lossy compression may need more steps, so it comes after the others, however fast it is. A "
+    "study with a `target` ranks it on time to that target."
+)
 
 
 def tokens_per_sample(data: Data) -> int | None:
@@ -41,6 +50,9 @@ def record(
         "global_batch": config.global_batch,
         **{name: settings.get(name) for name in (*_SETTINGS, *variations.VARIED_KEYS)},
         "pipeline_schedule": settings.get("pipeline_schedule"),
+        "compression": compression.method_of(config),
+        "powersgd_rank": settings.get("powersgd_rank"),
+        "lossy": compression.is_lossy(config),
         "layout": mesh.name if config.layout else None,
         "cuts": mesh.cuts or None,
         "step_seconds": seconds,

@@ -19,6 +19,16 @@ from ddlbench.analysis.runs_table import split_runs
 from ddlbench.core.folder import Repeating, planned_repeating
 from ddlbench.core.options import COLLECTIVES, Role
 
+#: Why a configuration that compresses its gradients is not ranked by throughput.
+LOSSY_WITHOUT_TARGET = (
+    "lossy compression may need more steps, so it is ranked only by time to a target; to rank it, "
+    "run the study with a target, on real data"
+)
+LOSSY_SHORT_OF_TARGET = (
+    "lossy compression is ranked only by time to the target, which nothing reached in every "
+    "repeat; add epochs, or lower the target"
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class LeftOut:
@@ -124,6 +134,9 @@ def _answer(workload: ResultTables, repeating: Repeating) -> Answer:
             reasons[number] = "its weights are stale, and nothing has reached the target"
         elif reason := _reason_in_learning(workload, number, measure):
             reasons[number] = reason
+        elif measure == RATE and workload.row(number, RATE).first_run.is_lossy:
+            has_target = workload.first_run.config.target is not None
+            reasons[number] = LOSSY_SHORT_OF_TARGET if has_target else LOSSY_WITHOUT_TARGET
 
     contenders = [workload.row(number, measure) for number in eligible if number not in reasons]
     samples = [_speeds(row) for row in contenders]
@@ -169,7 +182,7 @@ def _is_promising(
     if times:
         return True  # It has reached the target, and the contenders are ranked only by throughput.
     highest = max((row.value for row in contenders), default=0)
-    return rate.value * (1 + margin) > highest
+    return not rate.first_run.is_lossy and rate.value * (1 + margin) > highest
 
 
 def _speeds(row: EstimateRow) -> Sample:
@@ -241,7 +254,7 @@ def _missing(configurations: list[list[StoredRun]], others: list[EstimateRow]) -
                 name=f"{series} on {labels.counted(config.workers, 'worker')}",
                 run=run,
                 reason="it has not finished a run" if is_unfinished else reason,
-                may_yet_win=is_unfinished,
+                may_yet_win=is_unfinished and not (run.is_lossy and config.target is None),
             )
         )
     return entries

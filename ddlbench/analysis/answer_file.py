@@ -8,6 +8,7 @@ from ddlbench.analysis.answer import Answer
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.core import documents, records
+from ddlbench.core.compression import method_of
 from ddlbench.core.records import Record
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.own_keys import changes
@@ -44,6 +45,8 @@ def _names(run: StoredRun | None) -> Record:
         "implementation": run.config.implementation if run else None,
         "workers": run.config.workers if run else None,
         "config_id": run.config.id if run else None,
+        # Other configurations have neither field.
+        **({"compression": method_of(run.config), "lossy": True} if run and run.is_lossy else {}),
     }
 
 

@@ -18,6 +18,7 @@ MOST_IN_WORDS = 4
 _MOST_REASONS_LISTED = 6
 _LONGEST_REASON = 160
 _NOT_VERIFIED = "Its updates were not verified against serial training."
+_LOSSY = "Its gradients are compressed with loss, so its weights are not those of serial training."
 #: Two scores that differ by less than this share are the same.
 _ROUNDING = 1e-4
 
@@ -42,6 +43,7 @@ def sentences(answer: Answer) -> list[str]:
         *_reservations(answer),
         *_about_script(answer),
         _learning(answer, answer.recommended),
+        _about_compression(answer.recommended),
         _left_out(answer),
     ]
     return [paragraph for paragraph in paragraphs if paragraph]
@@ -181,6 +183,13 @@ def _about_script(answer: Answer) -> list[str]:
     return [*scripts.sentences(answer.workload), scripts.NOT_OF_EQUAL_WORK]
 
 
+def _about_compression(best: EstimateRow) -> str | None:
+    if not best.first_run.is_lossy:
+        return None
+    checked = " It was verified only to compress by its rule." if best.first_run.verified else ""
+    return f"{_LOSSY}{checked} The ranking holds for this target; a harder one may change it."
+
+
 def _reservations_in_brief(answer: Answer) -> str:
     if answer.workload is None:
         return ""
@@ -249,7 +258,9 @@ def _unmeasured_learning(answer: Answer, best: EstimateRow, compared: Learning) 
         larger = f"Its global batch is larger than that of {compared.reference.label.name}"
         return f"{text} {larger}, so it may need more epochs."
     if run.verified:
-        return f"{text} Its updates were verified against serial training."
+        return (
+            text if run.is_lossy else f"{text} Its updates were verified against serial training."
+        )
     return f"{text} {_NOT_VERIFIED}"
 
 

@@ -82,6 +82,7 @@ class EstimateRow(NamedTuple):
     #: Its place by rate within its workload, from 1.
     rank: int | None
     #: The workload's baseline, which its speed-up is measured against. That may be itself.
+    #: There is none if everything that is ranked is lossy.
     reference: int | None
     label: Label
     #: The repeats share their settings, so the first one stands for all.
@@ -261,7 +262,10 @@ def _with_comparisons(workload: list[dict[str, EstimateRow]]) -> Iterator[Estima
         means = Contrasts([rate.sample for rate in rates]).means
         order = sorted(range(len(rates)), key=lambda index: -means[index])
         ranks = {rates[index].configuration: rank for rank, index in enumerate(order, 1)}
-        baseline = min((rates[index] for index in order), key=_distance_from_serial)
+    # What a lossy configuration does in a step is not the same work, so it is never the baseline.
+    if exact := [rate for rate in rates if not rate.first_run.is_lossy]:
+        exact.sort(key=lambda rate: ranks[rate.configuration])
+        baseline = min(exact, key=_distance_from_serial)
         reference = baseline.configuration
         speed_ups = comparisons[SPEED_UP] = _speed_ups(rates, reference)
         for rate in rates:

@@ -56,6 +56,7 @@ class Evidence:
         def order(choice: Choice) -> tuple[bool, float]:
             row = None if self.left_out(choice) else self.measured(choice, measure)
             is_last = row is None and (self.has_tried(choice) or not choice.prediction.fits)
+            is_last = is_last or (choice.is_unproven and row is None)
             if measure == RATE:
                 return is_last, -(row.value if row else choice.rate)
             samples = choice.samples_to_target or min(known)

@@ -24,6 +24,9 @@ from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 #: More workers pay off if they bring at least this share of the gain that ideal scaling would.
 #: The last sentence of `_scaling` says it in words.
 PAYING_SHARE = 0.25
+_LOSSY = (
+    "Lossy compression changes the updates, so its throughput does not show how soon it learns."
+)
 
 
 def sentences(workload: ResultTables, contenders: Sequence[EstimateRow]) -> list[str]:
@@ -47,7 +50,11 @@ def table(workload: ResultTables) -> Table:
 def baseline_note(workload: ResultTables) -> list[Text]:
     if not workload.ranked:
         return []
-    return [Text(f"Speed-ups are in throughput, against {workload.baseline_name}.")]
+    note = f"Speed-ups are in throughput, against {workload.baseline_name}."
+    if workload.ranked[0].reference is None:
+        note = "There are no speed-ups, because a lossy configuration is never their baseline."
+    is_lossy = any(row.first_run.is_lossy for row in workload.configurations)
+    return [Text(joined(note, _LOSSY if is_lossy else None, separator=" "))]
 
 
 def throughput_notes(workloads: Sequence[ResultTables]) -> list[Text]:
@@ -63,6 +70,8 @@ def throughput_notes(workloads: Sequence[ResultTables]) -> list[Text]:
         if equipment.have_unequal_loaders(workload.configurations)
     ]
     notes = []
+    if any(row.first_run.is_lossy for it in workloads for row in it.configurations):
+        notes.append(_LOSSY)
     if flawed:
         notes.append(f"For {listed(flawed)}, some timed windows or warm-ups were too short.")
     if unequal:

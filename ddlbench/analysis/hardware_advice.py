@@ -54,7 +54,8 @@ def records(appraisals: Sequence[Appraisal]) -> list[Record]:
 def unpredicted_notes(appraisal: Appraisal) -> list[str]:
     names_by_reason = defaultdict(list)
     for config, reason in appraisal.unpredicted:
-        names_by_reason[reason].append(f"{config.implementation} on {config.workers}")
+        name = labels.bracketed(config.implementation, labels.in_words(labels.always_named(config)))
+        names_by_reason[reason].append(f"{name} on {config.workers}")
     return [
         f"No prediction for {', '.join(dict.fromkeys(names))} as studied: {reason}."
         for reason, names in names_by_reason.items()
@@ -115,6 +116,9 @@ def _recommendation(appraisal: Appraisal) -> str:
             f"{figure(best.prediction.memory_bytes / _GIB)} GiB. Add GPUs, or train less, as "
             "with `lora` or a shorter `sequence_length`."
         )
+    if best.is_lossy:
+        return advice_parts.ONLY_LOSSY
+    others = [it for it in others if not it.is_lossy]
     source = "as measured" if best.measured_seconds else "by prediction"
     text = f"Try {_name(best, appraisal)} first, for about {figure(best.rate)} samples/s {source}."
     efficient = next((it for it in others if it.fits and _efficiency(it) >= _POOR_EFFICIENCY), None)
@@ -151,12 +155,11 @@ def _rows(appraisal: Appraisal) -> list[dict[str, Cell]]:
         else:
             token_rate = predicted(token_rate)
         memory = prediction.memory_bytes / _GIB, *prediction.memory_range.times(1 / _GIB)
+        name = labels.bracketed(config.implementation, "lossy" if it.is_lossy else None)
         rows.append(
             {
                 "rank": place,
-                "implementation": f"{config.implementation}*"
-                if it.is_stale
-                else config.implementation,
+                "implementation": f"{name}*" if it.is_stale else name,
                 "workers": config.workers,
                 "fits": _fit(it),
                 "samples/s": rate if it.fits else None,
@@ -215,7 +218,7 @@ def _source_notes(appraisal: Appraisal) -> Iterator[str]:
     rows = [
         advice_parts.LinkEffect(_name(it, appraisal), it.config.nodes, it.rate, slow)
         for it, slow in zip(candidates, appraisal.rates_on_slow_links, strict=True)
-        if it.fits
+        if it.fits and not it.is_lossy
     ]
     is_timed = any(timing.kind == "between" for timing in profile.given_links)
     if nominal := profile.bandwidth or (None if is_timed else hardware.between_nodes):
@@ -236,6 +239,8 @@ def _setting_notes(appraisal: Appraisal) -> Iterator[str]:
         yield "The model is trained as a classifier, so it has no head over its vocabulary."
     if any(it.is_stale for it in candidates):
         yield "* Computes gradients with stale weights, so it may need more steps to learn as well."
+    if any(it.is_lossy for it in candidates):
+        yield advice_parts.LOSSY_COMES_LAST
     if any(it.config.batch_size != config.batch_size for it in candidates):
         yield (
             f"Where {config.batch_size:,} samples are too few to share, the batch has one for each "

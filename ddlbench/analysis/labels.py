@@ -2,20 +2,20 @@
 
 A name mentions only what differs among the things that are shown together. If one `ddp` run
 recomputes its activations and another does not, they are "ddp (checkpoint always)" and
-"ddp (checkpoint never)". Otherwise both are just "ddp".
+"ddp (checkpoint never)". Otherwise both are just "ddp". Lossy compression is always named.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ddlbench.core import script
+from ddlbench.core import compression, script
 from ddlbench.core.config import FIELDS, Config, Value, role_of
-from ddlbench.core.options import COLLECTIVES, INFERENCE, STEPS, Role
+from ddlbench.core.options import COLLECTIVES, COMPRESSION, INFERENCE, STEPS, Role
 
 #: A setting in a form that can be hashed and shown. A list has become "3 7".
 Setting = str | int | float | bool | None
 #: Most settings are shown as their names with spaces. These are spelt differently.
-_SETTING_WORDS = {"microbatches": "micro-batches"}
+_SETTING_WORDS = {"microbatches": "micro-batches", "compression": "lossy compression"}
 
 
 def setting_names(configs: Iterable[Config], *roles: Role) -> list[str]:
@@ -50,7 +50,14 @@ def differing(configs: Sequence[Config], *roles: Role) -> list[str]:
 
     names = [name for name in setting_names(configs, *roles) if combinations([name]) > 1]
     others = [name for name in names if name != STEPS.name]
-    return others if combinations(others) == combinations(names) else names
+    names = others if combinations(others) == combinations(names) else names
+    is_lossy = COMPRESSION.role in roles and any(map(compression.is_lossy, configs))
+    return list(dict.fromkeys([*names, COMPRESSION.name])) if is_lossy else names
+
+
+def always_named(config: Config) -> dict[str, Setting]:
+    """The settings that have to stand beside its figures, whatever it is shown with."""
+    return settings_of(config, [COMPRESSION.name] if compression.is_lossy(config) else [])
 
 
 def in_words(settings: Mapping[str, Setting], without: Iterable[str] = ()) -> str:

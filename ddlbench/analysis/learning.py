@@ -39,7 +39,7 @@ def is_stale(run: StoredRun) -> bool:
 def reference_of(workload: ResultTables) -> EstimateRow:
     """The score of the serial program. If that is not ranked, the best score stands in for it."""
     scores = [workload.row(row.configuration, SCORE) for row in workload.ranked]
-    baseline = next(score for score in scores if score.is_own_reference)
+    baseline = next(score for score in scores if score.is_own_reference or score.reference is None)
     measured = [score for score in scores if score.estimate]
     if not measured or (baseline.implementation == BASELINE and baseline.estimate):
         return baseline

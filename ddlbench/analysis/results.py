@@ -12,8 +12,8 @@ from ddlbench.analysis import windows
 from ddlbench.analysis.labels import Setting, as_setting
 from ddlbench.analysis.tables import csv_text
 from ddlbench.analysis.verdicts import NOT_ASKED_FOR, StudyVerdicts
+from ddlbench.core import compression, paths, records, replacement, script
 from ddlbench.core import folder as folders
-from ddlbench.core import paths, records, replacement, script
 from ddlbench.core.config import FIELDS, Config, dataset_label
 from ddlbench.core.errors import InputError
 from ddlbench.core.mesh import Mesh
@@ -111,6 +111,11 @@ class StoredRun:
     def differs_from_serial(self) -> bool:
         """Whether it is known not to make the serial program's updates, by a fault or not."""
         return self.verified is False or bool(self.verdict and self.verdict.get("differs"))
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether it compresses its gradients. `verified` then means that it kept to their rule."""
+        return compression.is_lossy(self.config)
 
     @property
     def study_folder(self) -> Path:

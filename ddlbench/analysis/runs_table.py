@@ -23,7 +23,7 @@ from dataclasses import replace
 import pandas as pd
 
 from ddlbench.analysis import results
-from ddlbench.analysis.labels import Label, setting_names, settings_of
+from ddlbench.analysis.labels import Label, always_named, setting_names, settings_of
 from ddlbench.analysis.results import StoredRun, column_of
 from ddlbench.core.options import STEPS, Role
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
@@ -126,7 +126,7 @@ def _labels(firsts: pd.DataFrame) -> list[Label]:
         strict=True,
     ):
         workload_settings = [name for name in workload_names if in_workload[column_of(name)]]
-        chosen = _chosen_by_search(run)
+        chosen = _chosen_by_search(run).union(always_named(run.config))
         variant_settings = [it for it in variant_names if in_variant[column_of(it)] or it in chosen]
         label = replace(
             _plain_label(run),
@@ -203,5 +203,6 @@ def _plain_label(run: StoredRun) -> Label:
         phase=config.phase,
         implementation=config.implementation,
         workers=config.workers,
+        variant_settings=always_named(config),
         remarks=tuple(remarks),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ddlbench.analysis.labels import always_named, bracketed, in_words
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.tables import Cell, Number, Table
 from ddlbench.core.outcomes import Verdict
@@ -24,7 +25,8 @@ def warnings(runs: Sequence[StoredRun]) -> list[str]:
     for run in runs:
         if run.lacks_verification:
             state = "failed verification" if run.verified is False else "is not verified"
-            name = f"{run.config.implementation} x{run.config.workers} for {run.subject}"
+            series = bracketed(run.config.implementation, in_words(always_named(run.config)))
+            name = f"{series} x{run.config.workers} for {run.subject}"
             sentences.append(f"{name} {state}: {run.verified_reason}")
     return list(dict.fromkeys(sentences))
 
@@ -32,13 +34,14 @@ def warnings(runs: Sequence[StoredRun]) -> list[str]:
 def _row(verdict: Verdict) -> dict[str, Cell]:
     error = verdict.get("error")
     limit = verdict.get("limit")
+    is_lossy_pass = verdict.get("is_lossy") and verdict["verified"]
     return {
         "implementation": verdict.get("implementation"),
         "model": verdict.get("model"),
         "workers": verdict.get("workers"),
         "layout": verdict.get("layout"),
         "with": verdict.get("settings"),
-        "verdict": _WORDS[verdict.get("verified")],
+        "verdict": "verified as lossy" if is_lossy_pass else _WORDS[verdict.get("verified")],
         "checked": verdict.get("checked", "a generated model"),
         "steps": verdict.get("steps"),
         "largest error": None if error is None else Number(f"{error:.0e}", error),

@@ -5,7 +5,7 @@ from typing import Any
 
 from ddlbench.analysis.tables import Table
 from ddlbench.core.config import Config
-from ddlbench.core.options import INFERENCE, Option
+from ddlbench.core.options import COMPRESSION, INFERENCE, POWERSGD, Option
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS, Description, all_options
 
 
@@ -22,11 +22,18 @@ def _abilities(description: Description) -> dict[str, str]:
         workers_per_node=2,
         batch_size=64,
         microbatches=2,
+        warmup_steps=5,
     )
 
     def accepts(changed: Config) -> str:
         return "no" if description.refusal(changed) else "yes"
 
+    compressions = [
+        method
+        for method in ("fp16", "bf16", POWERSGD)
+        if COMPRESSION.name in description.option_names
+        and not description.refusal(config.with_value(COMPRESSION, method))
+    ]
     # A script chooses its own precision, compilation and clipping.
     trains = description.trains
     runs_a_model = trains or INFERENCE in description.phases
@@ -38,6 +45,7 @@ def _abilities(description: Description) -> dict[str, str]:
         "fp16": accepts(replace(config, precision="fp16")) if runs_a_model else "",
         "compile": accepts(replace(config, compile=True)) if runs_a_model else "",
         "clip": accepts(replace(config, clip=1)) if trains else "",
+        "compression": (", ".join(compressions) or "no") if trains else "",
         "its own keys": ", ".join(description.option_names),
     }
 

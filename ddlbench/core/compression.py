@@ -3,8 +3,6 @@
 from ddlbench.core.config import Config
 from ddlbench.core.options import COMPRESSION, POWERSGD, POWERSGD_RANK, USUAL_POWERSGD_RANK
 
-#: What stands beside every figure of a run that compresses its gradients.
-LOSSY = "lossy"
 #: DDP rebuilds its buckets in the second step, so torch cannot start PowerSGD before the third.
 UNCOMPRESSED_STEPS = 2
 #: PowerSGD sends a matrix whole unless its two factors are this many times smaller. It is torch's
@@ -20,10 +18,6 @@ def method_of(config: Config) -> str | None:
 
 def is_lossy(config: Config) -> bool:
     return method_of(config) is not None
-
-
-def remark(config: Config) -> str | None:
-    return LOSSY if is_lossy(config) else None
 
 
 def rank_of(config: Config) -> int:

@@ -88,3 +88,6 @@ class WeightSizes:
     tied_bytes: list[int] = field(default_factory=list)
     #: The numbers of the layers that have weights but are in no block, such as a head.
     outside_blocks: list[int] = field(default_factory=list)
+    #: For each weight that gets a gradient, the length of its first axis and the size of the rest.
+    #: It is empty in an older profile.
+    matrix_shapes: list[list[int]] = field(default_factory=list)

@@ -39,7 +39,7 @@ _KNOWN_SETTINGS = """
     lr_batch synthetic steps epochs evals_per_epoch target stop_at_target microbatches layout cuts
     cutter memory_limit checkpoint deferred_batch_norm stage_data tuned tf32 backend phase optimizer
     clip accumulation sharding zero_stage offload sequence_length tensor_parallel pipeline_parallel
-    pipeline_schedule lora pretrained
+    pipeline_schedule lora pretrained compression powersgd_rank
 """
 
 
@@ -71,6 +71,11 @@ def choose(study: Path, wanted: str | None) -> Subject:
         mesh = replace(mesh, replicas=run.mesh.replicas, cuts=run.mesh.cuts)
     if run.differs_from_serial or run.lacks_verification:
         warnings.append(f"This configuration is not verified: {run.verified_reason}.")
+    if run.is_lossy:
+        warnings.append(
+            "Its gradient compression is lossy, so its weights are not those of serial training, "
+            "and it may need more steps to learn as well."
+        )
     if any(repeat.status == "diverged" for repeat in repeats):
         warnings.append("This configuration diverged in some of its repeats.")
     subject = Subject(run=run, task=first, mesh=mesh, warnings=warnings)

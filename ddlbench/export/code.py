@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ddlbench.core import compression
 from ddlbench.core.data import Code, Data, LibraryModel
 from ddlbench.core.errors import InputError, Unavailable, Unsupported
 from ddlbench.core.options import PIPELINE_SCHEDULE
@@ -99,6 +100,8 @@ def _about_run(subject: Subject) -> dict[str, Any]:
         "channels_last": subject.has_tuning("channels-last"),
         "schedule": _SCHEDULES.get(config.value_of(PIPELINE_SCHEDULE) or config.implementation),
         "autocast": f"torch.autocast(device.type, {half}, cache_enabled=False)" if half else None,
+        "compression": compression.method_of(config),
+        "powersgd_rank": compression.rank_of(config),
         "warmup_epochs": catalog.WARMUP_EPOCHS,
         "drop_epochs": catalog.DROP_EPOCHS,
         "is_weighted": model.scoring.is_weighted and is_split,

@@ -99,7 +99,9 @@ def _compressed(config: Config, model: Model) -> str | None:
     if method and (names := traits.unusual_types):
         return f"compression {method} needs weights in fp32, but {names[0]} has another type"
     if method == POWERSGD and traits.scalars:
-        return f"powersgd cannot send {traits.scalars[0]}, which has no axes; give it the shape (1,)"
+        return (
+            f"powersgd cannot send {traits.scalars[0]}, which has no axes; give it the shape (1,)"
+        )
     if method == POWERSGD and traits.branches:
         return (
             "powersgd loses the error that it owes to a layer which a step does not call, and in "

@@ -15,8 +15,8 @@ from ddlbench.advisor import layouts
 from ddlbench.advisor.profile import Profile
 from ddlbench.advisor.step import Prediction, predict
 from ddlbench.advisor.variations import VARIED_KEYS, Variations
+from ddlbench.core import compression, options, records, script, search_record
 from ddlbench.core import folder as folders
-from ddlbench.core import options, records, script, search_record
 from ddlbench.core.config import Config, Value, role_of
 from ddlbench.core.errors import InputError, Unsupported
 from ddlbench.core.options import TRAINING, Role
@@ -219,6 +219,11 @@ class _SpaceBuilder:
         if description.rule.is_asynchronous and config.target is None:
             return (
                 "it trains on stale weights, so it competes only on time to a target; set target, "
+                "on real data"
+            )
+        if compression.is_lossy(config) and config.target is None:
+            return (
+                "its compression is lossy, so it competes only on time to a target; set target, "
                 "on real data"
             )
         if description.one_process and description.is_pipeline and config.device == "cpu":

@@ -52,7 +52,7 @@ def completed(uncompressed: Verdict, trainer: PyTorch, study: Path) -> Verdict:
     if uncompressed.get("reason"):
         before += f" ({uncompressed['reason']})"
     verdict["reason"] = (
-        f"{compression.LOSSY}, so its weights are not the serial program's. Without compression, "
+        f"lossy, so its weights are not the serial program's. Without compression, "
         f"{before}. With it, {outcome}"
     )
     return verdict

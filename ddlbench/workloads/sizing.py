@@ -61,6 +61,11 @@ class Sizer:
             has_blocks=bool(model_blocks),
             tied_bytes=tied_bytes if any(tied_bytes) else [],
             outside_blocks=outside_blocks,
+            matrix_shapes=[
+                [weight.shape[:1].numel(), weight.shape[1:].numel()]
+                for weight in self.model.parameters()
+                if weight.requires_grad
+            ],
         )
 
     @cached_property

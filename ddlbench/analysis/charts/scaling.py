@@ -64,5 +64,5 @@ def _with_comparisons(tables: ResultTables) -> list[ResultTables]:
     return [
         workload
         for workload in tables.workloads
-        if any(not row.is_own_reference for row in workload.ranked)
+        if any(not row.is_own_reference for row in workload.rows(SPEED_UP))
     ]

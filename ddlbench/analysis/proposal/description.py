@@ -73,7 +73,12 @@ def _work(run: StoredRun) -> str:
     )
     if learning.is_stale(run):
         text += " Its gradients are computed with stale weights, so it may need more steps."
-    if run.verified:
+    if run.is_lossy:
+        text += (
+            " Its gradients are compressed with loss, so its weights are not those of serial "
+            "training, and it may need more steps."
+        )
+    elif run.verified:
         text += " Its updates were verified against serial training."
     return text
 

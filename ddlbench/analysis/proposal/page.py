@@ -167,6 +167,10 @@ class Proposal:
             f"{self.asked.length}, which is {_cost_in_words(scaling, size)}."
         )
         sentences = [f"{claim} {cost}", _doubts(scaling, size, threshold), scaling.remark]
+        if any(it.run.is_lossy for it in scaling.sound):
+            sentences.append(
+                "Lossy compression changes the updates, so it may need more steps to learn as well."
+            )
         sentences += flaws_of_the_input(scaling)
         further = largest_efficient(scaling.predicted, threshold)
         if further and further.config.workers > size.config.workers:
@@ -248,7 +252,7 @@ def _size_cells(scaling: Scaling, size: Size) -> dict[str, Cell]:
     return {
         "nodes": size.config.nodes,
         "devices": size.config.workers,
-        "configuration": None if is_one_series else size.name,
+        "configuration": None if is_one_series and not size.run.is_lossy else size.name,
     }
 
 

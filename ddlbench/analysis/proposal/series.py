@@ -28,10 +28,12 @@ def rows_by_size(
     """The sizes of one series. After a search, they are the best that it found of each size."""
     if chosen:
         return _of_series(workload, chosen), None
-    best = workload.row((answer.recommended or workload.ranked[0]).configuration, RATE)
+    fastest = min(workload.ranked, key=lambda row: row.first_run.is_lossy)
+    best = workload.row((answer.recommended or fastest).configuration, RATE)
     if answer.repeating.is_autotuned:
         is_stale = learning.is_stale(best.first_run)
         rows = [it for it in workload.ranked if is_stale or not learning.is_stale(it.first_run)]
+        rows = [it for it in rows if best.first_run.is_lossy or not it.first_run.is_lossy]
         return _one_of_each_size([best, *rows]), None
     contenders = {row.configuration for row in answer.contenders}
     for row in [best, *(it for it in workload.ranked if it.configuration in contenders)]:
@@ -48,6 +50,10 @@ def _of_series(workload: ResultTables, member: EstimateRow) -> list[EstimateRow]
     unranked = [row for row in workload.rows(RATE) if not row.rank]
     rows = [row for row in (*workload.ranked, *unranked) if row.series == member.series]
     baseline = [row for row in workload.baselines if row.is_own_reference]
+    if member.first_run.is_lossy:
+        # One worker compresses nothing, so its run belongs to the series without compression.
+        alike = [row for row in workload.ranked if row.implementation == member.implementation]
+        rows += [row for row in alike if row.workers == 1]
     return _one_of_each_size([member, *rows, *baseline])
 
 
