@@ -17,6 +17,12 @@ def convolutional(shape, classes):
     )
 
 
+def wide(shape, classes):
+    """Its convolution is large enough for PowerSGD to factorise."""
+    layers = nn.Conv2d(shape[0], 16, 8, stride=8), nn.Tanh(), nn.Dropout(0.1), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(16 * 16, classes))
+
+
 class Recurrent(nn.Module):
     def __init__(self, classes):
         super().__init__()

@@ -329,11 +329,11 @@ def case(function, size, arguments):
     return {"function": function.__name__, "ranks": size, "arguments": arguments}
 
 
-def run(cases, folder):
-    """The result of each of these cases, by its name."""
+def run(cases, folder, program=__file__):
+    """The result of each of these cases, by its name. Another `program` may add functions."""
     (folder / "cases.json").write_text(json.dumps(cases))
     parent = subprocess.Popen(
-        [sys.executable, __file__, folder],
+        [sys.executable, program, folder],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
         start_new_session=True,
     )

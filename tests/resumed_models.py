@@ -43,6 +43,12 @@ def layered(shape, classes):
     return obedient(model, model[0])
 
 
+def wide(shape, classes):
+    """Its middle layer is large enough for PowerSGD to factorise."""
+    layers = nn.Linear(shape[0], 32), nn.Tanh(), nn.Linear(32, 32), nn.Linear(32, classes)
+    return obedient(nn.Sequential(*layers), layers[0])
+
+
 def convolutional(shape, classes):
     model = nn.Sequential(
         nn.Conv2d(shape[0], 4, 3),

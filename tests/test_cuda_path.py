@@ -55,6 +55,7 @@ PADDED = {
     "epochs": 2,
 }
 RECURRENT = PADDED | {"models": "cuda_models.py:recurrent", "cuts": [1], "precision": ["bf16"]}
+POWERSGD = LEARNING | {"models": "cuda_models.py:wide", "compression": "powersgd"}
 SOME_OPTIONS = {"optimizer": "adamw", "accumulation": 2, "zero_stage": 3, "checkpoint": "always"}
 
 #: Each is a study's keys, and the implementations that it is run with.
@@ -66,6 +67,9 @@ STUDIES = {
     "1-3": (PADDED | {"workers": 4, "layout": "1-3"}, ["pipedream-2bw"]),
     "2-2": (PADDED | {"workers": 4, "layout": "2-2"}, ["pipedream-flush"]),
     "recurrent": (RECURRENT, ["pytorch", "fsdp", "gpipe", "pipedream"]),
+    "sent in fp16": (LEARNING | {"compression": "fp16", "precision": ["fp32", "fp16"]}, ["ddp"]),
+    "sent in bf16": (PADDED | {"compression": "bf16"}, ["ddp"]),
+    "powersgd": (POWERSGD | {"precision": ["fp32", "bf16"]}, ["ddp"]),
 }
 #: DeepSpeed and Lightning wait for the device in every step, as they do for their own users.
 #: These are the innermost functions in which they do, and ddlbench's part in DeepSpeed's clipping.

@@ -119,7 +119,7 @@ class TestChoice:
         [
             ({"phase": "inference"}, "only training can be exported"),
             ({"implementation": "chunked"}, "uses chunked, for which there is no script"),
-            ({"compression": "fp16"}, "has compression: fp16, which export cannot carry over"),
+            ({"bucket_mb": 8}, "has bucket_mb: 8, which export cannot carry over"),
         ],
     )
     def test_what_has_no_script(self, copy, settings, reason):

@@ -119,6 +119,16 @@ def check(folder, **keys):
             },
             id="tensor parallelism",
         ),
+        pytest.param(
+            LENET
+            | {"implementations": "ddp", "compression": "fp16, bf16, powersgd", "warmup_steps": 3},
+            id="compression in ddp",
+        ),
+        pytest.param(
+            LENET | {"implementations": "horovod", "compression": "fp16", "tuned": [True, False]},
+            id="compression in horovod",
+            marks=pytest.mark.needs("horovod"),
+        ),
     ],
 )
 def test_the_weights_are_those_of_the_run(tmp_path, keys):

@@ -144,6 +144,14 @@ def test_a_killed_run_ends_on_the_same_weights_bit_for_bit(tmp_path, keys, setti
     check_resuming(tmp_path, keys | settings, kills)
 
 
+def test_powersgd_resumes_with_its_error_and_its_factors(tmp_path, keys):
+    """It is killed before its first compressed step, and twice after that."""
+    keys = keys | {"models": keys["models"].replace(":layered", ":wide"), "warmup_steps": 3}
+    keys |= {"implementations": "ddp", "workers": 2, "compression": "powersgd", "verify": True}
+    resumed = check_resuming(tmp_path, keys, [1, 3, 7])
+    assert "followed PowerSGD's rule" in resumed.row["verified_reason"]
+
+
 def test_images_with_momentum_and_channels_last_resume_and_verify(tmp_path, keys):
     generator = np.random.default_rng(0)
     images = generator.integers(256, size=(TRAIN + 9, 8, 8, 3), dtype=np.uint8)
