@@ -18,7 +18,7 @@ MOST_IN_WORDS = 4
 _MOST_REASONS_LISTED = 6
 _LONGEST_REASON = 160
 _NOT_VERIFIED = "Its updates were not verified against serial training."
-_LOSSY = "Its gradients are compressed with loss, so its weights are not those of serial training."
+_LOSSY = "Its compression is lossy, so its weights are not those of serial training."
 #: Two scores that differ by less than this share are the same.
 _ROUNDING = 1e-4
 

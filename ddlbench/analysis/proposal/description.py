@@ -75,7 +75,7 @@ def _work(run: StoredRun) -> str:
         text += " Its gradients are computed with stale weights, so it may need more steps."
     if run.is_lossy:
         text += (
-            " Its gradients are compressed with loss, so its weights are not those of serial "
+            " Its gradient compression is lossy, so its weights are not those of serial "
             "training, and it may need more steps."
         )
     elif run.verified:
