@@ -45,8 +45,8 @@ def layered(shape, classes):
 
 def wide(shape, classes):
     """Its middle layer is large enough for PowerSGD to factorise."""
-    layers = nn.Linear(shape[0], 32), nn.Tanh(), nn.Linear(32, 32), nn.Linear(32, classes)
-    return obedient(nn.Sequential(*layers), layers[0])
+    layers = nn.Linear(shape[0], 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh()
+    return obedient(nn.Sequential(*layers, nn.Linear(32, classes)), layers[0])
 
 
 def convolutional(shape, classes):

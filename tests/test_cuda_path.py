@@ -150,6 +150,8 @@ def case_of(home, tmp_path):
 
 def faults_of(case):
     own_waits = FRAMEWORKS_OWN_WAITS.get(case.task.config.implementation, ())
+    if case.task.config.extra.get("compression") == "powersgd":
+        own_waits = ("ddp_hooks.py:_powersgd_in_order",)  # torch's hook does that in each step.
     return [it for it in case.faults if not it.removeprefix("waited in ").startswith(own_waits)]
 
 
@@ -210,6 +212,12 @@ def test_a_killed_run_resumes_to_the_same_weights(
     plain = finished("two", implementation, precision)
     torch.testing.assert_close(case.weights, plain.weights, rtol=0, atol=0)
     assert faults_of(case) == []
+
+
+def test_powersgd_leaves_the_devices_generator_alone(case_of, run, finished):
+    """At a rank that factorises nothing, torch's hook would still reseed the dropout masks."""
+    case = run(case_of("ddp", LEARNING | {"compression": "powersgd", "powersgd_rank": 64}))
+    assert largest_difference(case, finished("two", "ddp", "fp32")) < 1e-5
 
 
 def test_a_resumed_run_without_its_devices_generator_has_other_weights(finished, case_of, run):

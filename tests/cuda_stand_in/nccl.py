@@ -54,6 +54,29 @@ def install():
             _is_in_batch = False
 
     dist.batch_isend_irecv = distributed_c10d.batch_isend_irecv = as_batch
+    all_reduce = dist.all_reduce
+
+    def with_device_future(tensor, *args, **kwargs):
+        work = all_reduce(tensor, *args, **kwargs)
+        return _FinishedSum(work, tensor) if work is not None and tensor.is_cuda else work
+
+    dist.all_reduce = with_device_future
+
+
+class _FinishedSum:
+    """Gloo's own future would give DDP's hooks a CPU tensor on the device's bytes."""
+
+    def __init__(self, work, tensor):
+        self._work = work
+        self._tensor = tensor
+
+    def __getattr__(self, name):
+        return getattr(self._work, name)
+
+    def get_future(self):
+        future = torch.futures.Future()
+        future.set_result([self._tensor])
+        return future
 
 
 def on_first_use(what):
