@@ -1,4 +1,4 @@
-"""The cases of test_compression_training.py. They run in the groups of ranks that ranks.py makes."""
+"""The cases of test_compression_training.py, for the groups of ranks that ranks.py makes."""
 
 import sys
 from contextlib import nullcontext

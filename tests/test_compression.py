@@ -248,7 +248,7 @@ def prediction(folder, implementation, method, **changes):
         ("ddp", "fp16", 2, 2),
         ("ddp", "bf16", 2, 2),
         ("ddp", "powersgd", 4 - 4 * 4 * 2048 / MIB, 12),
-        ("horovod", "fp16", 2, 0),
+        ("horovod", "fp16", 2 - 3e-9 * 1024**2, 0),
     ],
 )
 def test_predictions_count_what_is_sent(tmp_path, implementation, method, saved_seconds, more_mib):

@@ -63,8 +63,6 @@ class DDPCosts(DataParallelCosts):
     #: With tuning, a gradient is then a view of its bucket, and its own memory is freed. A CPU
     #: worker's allocator keeps most of that, so it counts only on a GPU.
     has_bucket_views = True
-    #: In fp16 or bf16, each is also cast, divided by the number of workers, and cast back.
-    casting_copies: float = 2
 
     @classmethod
     def for_config(cls, config: Config) -> type[CostModel]:
@@ -76,6 +74,10 @@ class DDPCosts(DataParallelCosts):
 
     def buffer_bytes(self) -> float:
         return self.send_buffer_bytes() + self.cast_bytes()
+
+    def casting_seconds(self, size: float) -> float:
+        """Gradients of this size are cast, divided by the number of workers, and cast back."""
+        return self.profile.copy_seconds(2 * size)
 
     def cast_bytes(self) -> float:
         """The 16-bit copies of the gradients, which are held until they have been sent."""
@@ -104,10 +106,10 @@ class DDPCosts(DataParallelCosts):
         unsent_bytes = 0.0
         bucket_bytes = self.first_bucket_bytes
         sent_share = 0.5 if self.is_in_16_bits else 1
-        copies = self.gradient_copies + (self.casting_copies if self.is_in_16_bits else 0)
         for index in reversed(range(len(layers))):
             size = layers.trained_bytes[index]
-            copying = self.profile.copy_seconds(size * copies)
+            copying = self.profile.copy_seconds(size * self.gradient_copies)
+            copying += self.casting_seconds(size) if self.is_in_16_bits else 0
             clock += layers.backward_seconds[index] * (1 + load) + copying
             unsent_bytes += size
             is_due = self.is_due(unsent_bytes >= bucket_bytes, link_free_at <= clock)
@@ -177,8 +179,13 @@ class HorovodCosts(DDPCosts):
     #: The default of HOROVOD_FUSION_THRESHOLD.
     fusion_buffer_bytes = 2**27
     has_bucket_views = False
-    #: In fp16, each is cast and cast back (1.5), but the two copies above are half as large.
-    casting_copies = 0.5
+    #: On the CPU, Horovod adds and divides in fp16 slowly. This is fitted to runs on two workers.
+    seconds_per_fp16_value = 3e-9
+
+    def casting_seconds(self, size: float) -> float:
+        """Casting there and back makes 1.5 copies, but the fusion buffer's two are halved."""
+        arithmetic = self.seconds_per_fp16_value * size / 4 if self.config.device == "cpu" else 0
+        return self.profile.copy_seconds(0.5 * size) + arithmetic
 
     def buffer_bytes(self) -> float:
         sent_bytes = self.cast_bytes() or self.send_buffer_bytes()

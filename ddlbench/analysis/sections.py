@@ -38,6 +38,13 @@ if TYPE_CHECKING:
 Section = list[Any]
 _NO_RESULT = "No run has finished with a result, so there is nothing to compare."
 
+_LOSSY_LEARNING = "Lossy compression is a further difference, because it changes every gradient."
+_LOSSY_VERIFICATION = (
+    "A run with lossy compression does not have the serial loop's weights. It is compared with "
+    "that loop while compression is off, which gives the steps, the error and the limit of a pass. "
+    "Its compressed gradients are then checked against their own rule; see the reason."
+)
+
 
 class Analysis:
     """The results of one or more study folders. `public` leaves out accounts, hosts and paths."""
@@ -119,7 +126,8 @@ class Analysis:
     def learning(self) -> Section:
         from ddlbench.analysis.charts import curves, target
 
-        return curves.figures(self.tables) + target.figures(self.tables)
+        charts = curves.figures(self.tables) + target.figures(self.tables)
+        return [*self._if_lossy(_LOSSY_LEARNING), *charts] if charts else []
 
     def batches(self) -> Section:
         from ddlbench.analysis.charts import latency, sweeps
@@ -177,7 +185,12 @@ class Analysis:
         return _unless_empty(outcomes.problems(self.stored_runs))
 
     def verification(self) -> Section:
-        return _unless_empty(verification_table(verdicts_of(self.stored_runs)))
+        table = _unless_empty(verification_table(verdicts_of(self.stored_runs)))
+        return [*self._if_lossy(_LOSSY_VERIFICATION), *table] if table else []
+
+    def _if_lossy(self, note: str) -> list[Text]:
+        is_lossy = any(run.is_lossy and run.is_finished for run in self.stored_runs)
+        return [Text(note)] if is_lossy else []
 
     def methods(self) -> Section:
         from ddlbench.study.stored import planned_text  # This imports PyYAML.
