@@ -136,6 +136,21 @@ def test_the_papers_algorithm_keeps_the_rule_of_powersgd(true_rank):
     assert rule.finding()[0] is (True if true_rank > 4 else None)
 
 
+def test_a_matrix_over_a_large_vocabulary_may_round_more():
+    """Most of its rows are tiny, and fp32 loses them when it adds them to the few large ones."""
+    torch.manual_seed(0)
+    rule, error, q = PowerSGDRule(rank=4), 0, torch.randn(24, 4)
+    for step in range(2, 5):
+        gradient = torch.randn(24).expand(250_000, 24) * 1e-4
+        gradient[:8] = torch.randn(8, 24)
+        p = torch.linalg.qr((gradient + error) @ q).Q
+        q = (gradient + error).T @ p
+        error = gradient + error - p @ q.T
+        tensors = gradient, gradient.abs(), p @ q.T
+        rule.observe(Gradient("head", step, *(it.double() for it in tensors)))
+    assert rule.finding()[0] is True
+
+
 def test_rounding_among_many_workers_gives_no_verdict_if_it_could_hide_one():
     gradients = 1 + torch.rand(128, 50, 1, generator=torch.Generator().manual_seed(0))
     mean, received = gradients.double().mean(0), sum(gradients.bfloat16() / 128)

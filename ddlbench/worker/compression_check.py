@@ -37,14 +37,13 @@ def completed(uncompressed: Verdict, trainer: PyTorch, study: Path) -> Verdict:
     _Watcher(trainer, training, rule).attach()
     training.run()
 
-    by_rank = setup.world.gather(rule.finding())
+    by_rank = setup.world.gather([*rule.finding(), rule.error, rule.limit])
     # A fault on any rank is the verdict. Otherwise a doubt on any rank is.
-    verified, outcome = min(by_rank, key=lambda it: [False, None, True].index(it[0]))
+    verified, outcome, error, limit = min(by_rank, key=lambda it: [False, None, True].index(it[0]))
     checked = f"{uncompressed['checked']} without compression, then {STEPS} steps with it"
     verdict = uncompressed | Verdict(verified=verified, checked=checked, is_lossy=True)
     if verified is False:
-        error = max(setup.world.gather(rule.error))
-        return verdict | {"reason": outcome, "error": error, "limit": rule.limit}
+        return verdict | {"reason": outcome, "error": error, "limit": limit, "steps": STEPS}
     before = "it matched serial training"
     if not uncompressed["verified"]:
         verdict["verified"] = None

@@ -30,12 +30,10 @@ class Gradient(NamedTuple):
 
 
 class Rule(ABC):
-    #: The largest departure from the rule that passes.
-    limit: float
-
-    def __init__(self) -> None:
-        #: The largest departure so far, and what it was in words.
+    def __init__(self, limit: float) -> None:
+        #: The worst departure from the rule so far, the most that would pass, and it in words.
         self.error = 0.0
+        self.limit = limit
         self._fault = ""
         #: Why the gradients cannot be judged, if that is so.
         self._doubt: str | None = None
@@ -54,10 +52,11 @@ class Rule(ABC):
             return None, f"nothing could be checked, because {self._doubt}"
         return self._conclusion()
 
-    def _note(self, error: Tensor | float, fault: str) -> None:
+    def _note(self, error: Tensor | float, limit: float, fault: str) -> None:
         error = math.inf if math.isnan(error) else float(error)
-        if error > self.error:
+        if error / limit > self.error / self.limit:
             self.error = error
+            self.limit = limit
             self._fault = f"{fault}, by {error:.2g} of its size"
 
     @abstractmethod
@@ -80,14 +79,13 @@ class RoundingRule(Rule):
     """Every value is a 16-bit number, and is as near to the mean as rounding has to leave it."""
 
     def __init__(self, method: str, workers: int) -> None:
-        super().__init__()
         self.method = method
         self.workers = workers
         self.dtype = torch.float16 if method == "fp16" else torch.bfloat16
         self.format = torch.finfo(self.dtype)
         # A value is rounded when it is cast, when it is divided, and in each addition. One more
         # rounding allows for the check's own sums. This bound holds in any order of adding.
-        self.limit = (1 + self.format.eps / 2) ** (workers + 2) - 1
+        super().__init__(limit=(1 + self.format.eps / 2) ** (workers + 2) - 1)
         self._unrounded: str | None = None
 
     def _judge(self, gradient: Gradient) -> None:
@@ -101,7 +99,7 @@ class RoundingRule(Rule):
         # Below the smallest normal number, the error of rounding no longer shrinks with the value.
         sizes = magnitude + max(self.format.smallest_normal, _NEGLIGIBLE)
         fault = f"the gradient of {name} is further from the workers' mean than rounding allows"
-        self._note(((received - mean).abs() / sizes).max(), fault)
+        self._note(((received - mean).abs() / sizes).max(), self.limit, fault)
         rounded = received.to(self.dtype).double()
         if not torch.allclose(rounded, received, rtol=_FP32_ROUNDING, atol=_NEGLIGIBLE):
             self._unrounded = name
@@ -132,10 +130,10 @@ class PowerSGDRule(Rule):
     nor a basis of MQ, which rounding changes at will if M has a low rank.
     """
 
-    limit = 1e-4
+    least_limit = 1e-4
 
     def __init__(self, rank: int) -> None:
-        super().__init__()
+        super().__init__(self.least_limit)
         self.rank = rank
         self._random = torch.Generator().manual_seed(0)
         # These are by weight. The sum of its gradients' norms sets the scale of rounding.
@@ -160,23 +158,27 @@ class PowerSGDRule(Rule):
         is_whole = step < compression.UNCOMPRESSED_STEPS or not is_factorised
         if is_whole or not received.isfinite().all():
             fault = f"the gradient of {name} is not the workers' mean"
-            self._note((received - mean).norm() / scale, fault)
+            self._note((received - mean).norm() / scale, self.least_limit, fault)
             return
         self._values_sent[name] = self.rank * (rows + columns)
         unsent = self._unsent[name] = mean + self._unsent.get(name, 0) - received
-        self._has_lost_anything |= bool(unsent.norm() > self.limit * scale)
+        self._has_lost_anything |= bool(unsent.norm() > self.least_limit * scale)
+        # Each term of a product may add a rounding, which counts in a matrix over a vocabulary.
+        limit = max(self.least_limit, max(rows, columns) * torch.finfo(torch.float32).eps / 2)
 
         # Random mixtures of its columns or rows stand for all of them.
         some_columns = received @ self._mixtures(columns)
         singular_values = torch.linalg.svdvals(some_columns) / scale
         self._has_used_its_rank |= bool(singular_values[self.rank - 1] > _FP32_ROUNDING)
         subject = f"the gradient of {name}"
-        self._note(singular_values[self.rank], f"{subject} exceeds rank {self.rank}")
+        self._note(
+            singular_values[self.rank], self.least_limit, f"{subject} exceeds rank {self.rank}"
+        )
         fault = f"{subject} is not a projection of the workers' mean and the error fed back"
-        self._note((_unit(some_columns).T @ unsent).norm() / scale, fault)
+        self._note((_unit(some_columns).T @ unsent).norm() / scale, limit, fault)
         if name in self._last_rows:
             fault = f"{subject} does not follow from the last step's factors and error"
-            self._note((unsent @ self._last_rows[name]).norm() / scale, fault)
+            self._note((unsent @ self._last_rows[name]).norm() / scale, limit, fault)
         self._last_rows[name] = _unit(received.T @ self._mixtures(rows))
 
     def _mixtures(self, length: int) -> Tensor:
