@@ -106,6 +106,7 @@ def public_message(message: str, run: StoredRun) -> str:
     config = run.config
     message = message.replace(config.model, run.model).replace(config.dataset, run.dataset)
     names = [run.model, run.dataset, run.site, config.implementation, *IMPLEMENTATIONS]
+    names += options.LOSSY_COMPRESSIONS
     return own_part(message, [*names, *options.OPTIONS, *options.ALL_PHASES])
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ddlbench.analysis.tables import Table
 from ddlbench.core.config import Config
-from ddlbench.core.options import COMPRESSION, INFERENCE, POWERSGD, Option
+from ddlbench.core.options import COMPRESSION, INFERENCE, LOSSY_COMPRESSIONS, Option
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS, Description, all_options
 
 
@@ -30,7 +30,7 @@ def _abilities(description: Description) -> dict[str, str]:
 
     compressions = [
         method
-        for method in ("fp16", "bf16", POWERSGD)
+        for method in LOSSY_COMPRESSIONS
         if COMPRESSION.name in description.option_names
         and not description.refusal(config.with_value(COMPRESSION, method))
     ]

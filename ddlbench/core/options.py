@@ -26,6 +26,7 @@ WORDS = "words"
 BY_TRACE, BY_BLOCKS = "trace", "blocks"
 AUTO = "auto"
 POWERSGD = "powersgd"
+LOSSY_COMPRESSIONS = ("fp16", "bf16", POWERSGD)
 USUAL_POWERSGD_RANK = 4
 DEFAULT_MARGIN = 0.05
 OPERATIONS = ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "point-to-point")
@@ -482,7 +483,7 @@ ACCUMULATION = _declare(
 )
 COMPRESSION = _declare(
     "compression",
-    choice("compression", ["none", "fp16", "bf16", POWERSGD]),
+    choice("compression", ["none", *LOSSY_COMPRESSIONS]),
     "How gradients are compressed for sending: `none`, `fp16`, `bf16` or `powersgd`. `ddp` has "
     "them all, and `horovod` has `fp16`. All but the default, `none`, are lossy.",
     is_general=False,
