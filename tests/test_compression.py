@@ -213,6 +213,14 @@ def test_the_time_to_the_target_decides(add, tmp_path, seconds, winner):
     assert ("not those of serial training" in answer["text"]) == bool(winner)
 
 
+def test_of_two_equivalents_the_exact_one_is_recommended(add, tmp_path):
+    add("ddp", 2, 150)
+    add("ddp", 2, 152, **lossy("fp16"))
+    answer = answer_in(tmp_path)
+    assert (answer["verdict"], answer["settings"]) == ("equivalent", {})
+    assert "so do without compression" in answer["text"]
+
+
 def test_one_that_ends_far_worse_is_left_out(add, tmp_path):
     add("pytorch", 1, 100)
     add("ddp", 2, 900, {"score": 0.6}, **lossy("powersgd"))

@@ -66,9 +66,11 @@ class Answer:
 
     @property
     def choice(self) -> int:
-        """Of the leader and its equivalents, the one that needs the fewest workers."""
+        """Of the leader and its equivalents, the one that needs the fewest workers. Among those,
+        one that is not lossy."""
         assert self.decision
         best = [self.decision.leader, *self.decision.rivals(EQUIVALENT)]
+        best.sort(key=lambda index: self.contenders[index].first_run.is_lossy)
         return min(best, key=lambda index: self.contenders[index].workers)
 
     @property

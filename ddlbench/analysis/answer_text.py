@@ -113,6 +113,8 @@ def _equivalence(answer: Answer, margin: str) -> str:
     text = f"The fastest, {leader.label.name}, is within {margin} of {names}"
     if any(row.workers != leader.workers for row in equals):
         return f"{text}, so take the fewest workers."
+    if len({row.first_run.is_lossy for row in (leader, *equals)}) > 1:
+        return f"{text}, so do without compression."
     return f"{text}, so take whichever suits you."
 
 
