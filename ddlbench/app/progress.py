@@ -99,7 +99,9 @@ class Progress:
         done = self._total - len(self._unfinished)
         title = task.title
         if self._plan.study.autotune and isinstance(task, RunTask | TrialTask):
-            title = labels.bracketed(title, labels.describe(task.config, changes(task.config)))
+            named = labels.always_named(task.config)  # The title has these already.
+            chosen = [name for name in changes(task.config) if name not in named]
+            title = labels.bracketed(title, labels.describe(task.config, chosen))
         self.say(f"[{done}/{self._total}] {title}: {_summary(task, outcome)}")
         if task.subfolder == RunTask.subfolder and "environment" in outcome:
             now = outcome["environment"]
