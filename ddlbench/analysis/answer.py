@@ -47,6 +47,8 @@ class Answer:
     decision: Decision | None = None
     workload: ResultTables | None = None
     left_out: Sequence[LeftOut] = ()
+    #: The tables of the whole report. Inference is compared across precisions in those.
+    report: ResultTables | None = None
 
     @property
     def verdict(self) -> str:
@@ -102,7 +104,7 @@ def answers(tables: ResultTables) -> list[Answer]:
         used.add(key := _workload_key(run))
         answer = _answer(workload, repeating_in(run.study_folder))
         missing = _missing(without_result.get(key, []), workload.configurations)
-        result.append(replace(answer, left_out=[*answer.left_out, *missing]))
+        result.append(replace(answer, left_out=[*answer.left_out, *missing], report=tables))
     for key, configurations in without_result.items():
         if key not in used:
             run = configurations[0][0]

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from ddlbench.analysis import equipment, learning, scripts, search, windows
+from ddlbench.analysis import equipment, inference, learning, scripts, search, windows
 from ddlbench.analysis.answer import Answer, LeftOut
 from ddlbench.analysis.decision import EQUIVALENT, FASTER, UNDECIDED
 from ddlbench.analysis.estimates import RATE, SPEED_UP, TARGET_SPEED_UP, TIME_TO_TARGET, EstimateRow
 from ddlbench.analysis.labels import counted, joined, listed
 from ddlbench.analysis.learning import Learning
 from ddlbench.analysis.tables import Cell, Table, Text, figure, with_interval
-from ddlbench.core.options import TRAINING
+from ddlbench.core.options import INFERENCE, TRAINING
 from ddlbench.core.script import is_script
 
 #: With more workloads than this, the answer is a table, and its sentences move to the findings.
@@ -42,6 +42,7 @@ def sentences(answer: Answer) -> list[str]:
         *_reservations(answer),
         *_about_script(answer),
         _learning(answer, answer.recommended),
+        _about_inference(answer, answer.recommended),
         _left_out(answer),
     ]
     return [paragraph for paragraph in paragraphs if paragraph]
@@ -179,6 +180,12 @@ def _about_script(answer: Answer) -> list[str]:
     if not (answer.workload and is_script(answer.run.config)):
         return []
     return [*scripts.sentences(answer.workload), scripts.NOT_OF_EQUAL_WORK]
+
+
+def _about_inference(answer: Answer, best: EstimateRow) -> str | None:
+    if answer.report is None or answer.run.config.phase != INFERENCE:
+        return None
+    return inference.paragraph(answer.report, best)
 
 
 def _reservations_in_brief(answer: Answer) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from ddlbench.analysis import equipment, scripts, statistics, windows
+from ddlbench.analysis import equipment, inference, scripts, statistics, windows
 from ddlbench.analysis.estimates import (
     LATENCIES,
     SCORE,
@@ -18,6 +18,7 @@ from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.analysis.tables import Cell, Number, Table, Text, figure, percentage, with_interval
+from ddlbench.core.options import INFERENCE
 from ddlbench.core.tasks import RunTask, ScriptTask
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
@@ -98,7 +99,11 @@ def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
     if known := [score for score in initial if score is not None]:
         before = statistics.mean_score(known, metric)
         row[f"initial {metric}"] = with_interval(before, percent=metric == "accuracy")
-    row[f"final {metric}"] = with_interval(estimate(SCORE), percent=metric == "accuracy")
+    final = f"final {metric}"
+    if rate.label.phase == INFERENCE:
+        metric = rate.first_run.metric
+        final = f"held-out {metric}"
+    row[final] = with_interval(estimate(SCORE), percent=metric == "accuracy")
     time = workload.row(rate.configuration, TIME_TO_TARGET)
     has_target = rate.first_run.config.target is not None
     time_or_count = with_interval(time.estimate) or _reached(time)
@@ -107,6 +112,7 @@ def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
     diverged = sum(run.status == "diverged" for run in workload.repeats(rate))
     row["note"] = joined(
         _caveat(workload, rate),
+        inference.loss_of_precision(rate.first_run),
         f"{diverged} diverged" if diverged else None,
         *windows.notes(workload.repeats(rate)),
         separator="; ",
@@ -238,6 +244,7 @@ def _scaling(workload: ResultTables, contenders: Sequence[EstimateRow]) -> str:
 def _software_differences(workload: ResultTables) -> str | None:
     environments = [row.first_run.environment for row in workload.configurations]
     frameworks = {description.package for description in IMPLEMENTATIONS.values()}
+    frameworks |= {name for it in IMPLEMENTATIONS.values() for name in it.other_packages}
     differing = []
     for key in sorted({key for environment in environments for key in environment}):
         # Only the runs of a framework record its version, so its absence is no difference.

@@ -37,8 +37,9 @@ _PLAIN_FIELDS = (
     "measurements",
     "restarts",
     "samples_source",
+    "provider",
 )
-_MESSAGE_FIELDS = ("disturbed", "repeated_because", "samples_note")
+_MESSAGE_FIELDS = ("disturbed", "repeated_because", "samples_note", "score_reason")
 #: A network plug-in may give itself any name, so only these parts of a transport are published.
 _PLAIN_TRANSPORT = re.compile(
     r"(P2P|SHM|NVLS|COLLNET|NET)(/(Socket|IB|IBext(_v\d+)?|(AWS )?Libfabric|OFI|UCX|SHARP))?\b"
@@ -56,7 +57,7 @@ _VERSION = re.compile(r"\d+(\.\d+)*(\.?(a|b|rc|dev|post)\d+)*(\+(cpu|cu\d+|rocm[
 _SWITCH = re.compile(r"-?\d+[kmg]?|true|false|on|off|yes|no", re.IGNORECASE)
 _IDENTIFIES = re.compile("HOST|ADDR|URL|USER|ACCOUNT|ID$")
 #: The study keys whose values may be paths. The last part of each is its name in the report.
-_NAMING_KEYS = ("site", "models", "model", "datasets", "dataset", "tokenizer")
+_NAMING_KEYS = ("site", "models", "model", "datasets", "dataset", "tokenizer", "weights")
 _HIDDEN_SETTING = "(left out)"
 
 

@@ -61,6 +61,10 @@ _ADDED_COLUMNS = [
     "samples_per_epoch",
     "samples_source",
     "samples_note",
+    "score_reason",
+    "engine",
+    "provider",
+    "int8_share",
 ]
 #: The columns that every table of results has. Those of plug-ins' own options follow them.
 COLUMNS = list(dict.fromkeys([*_LEADING_COLUMNS.split(), *FLOAT_COLUMNS, *FIELDS, *_ADDED_COLUMNS]))
@@ -161,7 +165,7 @@ class StoredRun:
     @property
     def metric(self) -> str | None:
         """What its `score` is, if it is evaluated at all."""
-        is_evaluated = self.config.evals_per_epoch
+        is_evaluated = self.config.evals_per_epoch or self.outcome.get("score") is not None
         return self.task.data.metric if isinstance(self.task, RunTask) and is_evaluated else None
 
     @property
@@ -356,7 +360,8 @@ def load_results(*studies: str | Path) -> "pd.DataFrame":
 
     table = rows(*studies)
     frame = pd.DataFrame(table, columns=columns_of(table))
-    return frame.astype(dict.fromkeys([*FLOAT_COLUMNS, "initial_score", "samples_per_step"], float))
+    floats = [*FLOAT_COLUMNS, "initial_score", "samples_per_step", "int8_share"]
+    return frame.astype(dict.fromkeys(floats, float))
 
 
 def load_curves(*studies: str | Path) -> "pd.DataFrame":

@@ -15,6 +15,7 @@ from ddlbench.analysis import (
     collectives,
     equipment,
     findings,
+    inference,
     methods,
     nodes,
     outcomes,
@@ -70,6 +71,7 @@ class Analysis:
 
     def answer_in_words(self) -> Section:
         parts: Section = answer_text.section(self.answers)
+        parts += inference.side_by_side(self.tables)
         for workload in self.tables.collectives:
             parts += [_heading(workload), *map(Text, collectives.sentences(workload))]
         return parts or [Text(_NO_RESULT)]

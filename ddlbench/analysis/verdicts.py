@@ -10,6 +10,7 @@ from ddlbench.core import records, verdicts
 from ddlbench.core.options import TRAINING
 from ddlbench.core.outcomes import Outcome, Verdict
 from ddlbench.core.tasks import RunTask, ScriptTask, Task, VerifyTask, load_task
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 _RELEASED_CHECK = "the first release checked the implementation only on a generated model"
 _RELEASED_WITHOUT_CHECK = "it was made by the first release, without a check"
@@ -29,10 +30,10 @@ class StudyVerdicts:
                 self._by_path[f"{verdicts.FOLDER}/{file.name}"] = cast(Verdict, verdict)
 
     def of(self, task: Task, outcome: Outcome) -> Verdict | None:
-        """None if the run trains nothing, or has not got as far as a result."""
+        """None if the run has nothing to verify, or has not got as far as a result."""
         if isinstance(task, ScriptTask) and outcome["status"] in records.FINISHED:
             return _of_script(task)
-        if not isinstance(task, RunTask) or task.config.phase != TRAINING:
+        if not isinstance(task, RunTask) or not _is_verified(task):
             return None
         is_released = "software_id" not in outcome
         if is_released and (verdict := self._released.get(task.config.implementation)):
@@ -69,6 +70,13 @@ class StudyVerdicts:
                 reason = verdict.get("reason") or _RELEASED_CHECK
                 by_name[verdict["implementation"]] = verdict | {"reason": reason}
         return by_name
+
+
+def _is_verified(task: RunTask) -> bool:
+    description = IMPLEMENTATIONS.get(task.config.implementation)
+    if description is None:  # Its plug-in is not installed here.
+        return task.config.phase == TRAINING or bool(task.verdict)
+    return description.is_verified_in(task.config.phase)
 
 
 def _of_script(task: ScriptTask) -> Verdict:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Self, TypeVar, cast
 
 from ddlbench.core import records
-from ddlbench.core.options import LORA, OPTIONS, PRETRAINED, TENSOR_PARALLEL, Option, Role
+from ddlbench.core.options import LORA, OPTIONS, PRETRAINED, TENSOR_PARALLEL, WEIGHTS, Option, Role
 
 T = TypeVar("T")
 #: The value of a setting, as JSON stores it.
@@ -133,6 +133,8 @@ class Config:
             notes.append("not pretrained")
         if rank := self.value_of(LORA):
             notes.append(f"LoRA rank {rank}")
+        if weights := self.value_of(WEIGHTS):
+            notes.append(f"weights {weights}")
         return f"{self.model} ({', '.join(notes)})" if notes else self.model
 
     @property

@@ -221,6 +221,14 @@ class Data:
 
 
 @dataclass(frozen=True)
+class Weights:
+    """A file of trained weights, which replace those that a model is built with."""
+
+    file: str
+    digest: str
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     code: Code | None = None
@@ -245,6 +253,7 @@ class Model:
     lora: int | None = None
     #: Whether pipelines cut it between its blocks. Otherwise they trace it.
     is_cut_by_blocks: bool = False
+    weights: Weights | None = None
 
     @property
     def is_built_in(self) -> bool:
@@ -274,6 +283,8 @@ class Model:
         values = _with_code(record)
         if record.get("library"):
             values["library"] = LibraryModel(**record["library"])
+        if record.get("weights"):
+            values["weights"] = Weights(**record["weights"])
         values["calling"] = Calling(**record.get("calling", {}))
         values["scoring"] = Scoring(**record.get("scoring", {}))
         values["traits"] = Traits(**record.get("traits", {}))

@@ -221,6 +221,14 @@ LORA = _declare(
     phases=_WITH_A_MODEL,
     split=spelling.numbers,
 )
+WEIGHTS = _declare(
+    "weights",
+    text,
+    "Trained weights for `phase: inference`: a file with a state dict, or the folder of a study "
+    "that had `save_weights`.",
+    role=Role.WORKLOAD,
+    phases=(INFERENCE,),
+)
 TOKENIZER = _declare(
     "tokenizer",
     text,
@@ -311,9 +319,10 @@ THREADS = _declare(
 )
 PRECISION = _declare(
     "precision",
-    choice("precision", ["fp32", "bf16", "fp16"]),
+    choice("precision", ["fp32", "bf16", "fp16", "int8"]),
     "`fp32`, or `bf16` or `fp16` through autocast. `fp16` uses loss scaling. In `bf16`, `fsdp` and "
-    "`mesh` also gather their weights in that type.",
+    "`mesh` also gather their weights in that type. `int8` is only for `onnxruntime` and "
+    "`tensorrt`.",
     "fp32",
     role=Role.WORKLOAD,
     phases=_WITH_A_MODEL,
@@ -687,7 +696,8 @@ SAVE_EVERY = _declare(
 VERIFY = _declare(
     "verify",
     boolean,
-    "Whether to check each run's updates against serial training of the same model.",
+    "Whether to check each run's updates against serial training of the same model, and an "
+    "inference engine's outputs against torch's.",
     True,
     role=Role.STUDY,
 )

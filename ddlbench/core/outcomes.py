@@ -68,7 +68,7 @@ class Verdict(TypedDict, total=False):
     layout: str | None
     #: The settings of the variant that was checked, in words.
     settings: str
-    error: float
+    error: float | None
     limit: float
     steps: int
     tensors: int
@@ -156,6 +156,11 @@ class Outcome(TypedDict, total=False):
     parameters: int
     #: The commit on the hub that a library's model came from.
     model_revision: str | None
+    #: An inference engine with its version, and the execution provider that ran the graph.
+    engine: str
+    provider: str
+    #: The share of its convolutions and matrix products that are in integers.
+    int8_share: float | None
 
     # Speed.
     samples: int
@@ -190,6 +195,8 @@ class Outcome(TypedDict, total=False):
     eval_loss: float | None
     eval_samples: int | None
     score: float | None
+    #: Why an inference run has no score.
+    score_reason: str | None
     #: A pretrained model's score before it was trained.
     initial_score: float | None
     accuracy: float | None
@@ -199,7 +206,7 @@ class Outcome(TypedDict, total=False):
     loss_scale: float | None
 
     # What it used.
-    peak_memory_bytes: int
+    peak_memory_bytes: int | None
     peak_reserved_bytes: int | None
     memory_kind: str
     flops_per_second: float | None

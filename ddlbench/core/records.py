@@ -34,6 +34,12 @@ def file_digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
 
 
+def large_file_digest(path: Path) -> str:
+    """The same, without holding the file in memory."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+
+
 def decode(content: bytes) -> str:
     """Text as editors save it: UTF-8, UTF-16 with a byte order mark, or else Windows-1252."""
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -239,6 +239,8 @@ class ModelTask(Task):
     def outside_paths(self) -> list[str]:
         code_folders = [code.root for code in (self.model.code, self.data.code) if code]
         paths = [self.data.source, *code_folders]
+        if self.model.weights:
+            paths.append(str(Path(self.model.weights.file).parent))
         if (library := self.model.library) and library.folder:
             # In the hub's cache, a revision's files are links into the folder two levels up.
             folder = Path(library.folder)

@@ -10,6 +10,7 @@ from typing import cast
 
 from ddlbench.core import records
 from ddlbench.core.config import Config, Value
+from ddlbench.core.options import INFERENCE, PHASE, PRECISION, TF32, WEIGHTS
 from ddlbench.core.outcomes import Outcome, Verdict
 from ddlbench.core.tasks import TrainerTask
 
@@ -45,6 +46,9 @@ def subject_id(config: Config) -> str:
         "has_momentum": config.momentum > 0,
         "has_weight_decay": config.weight_decay > 0,
     }
+    if config.phase == INFERENCE:
+        # Training is checked in a precision of the check's own, but an engine as it really runs.
+        settings |= {it.name: config.value_of(it) for it in (PHASE, PRECISION, TF32, WEIGHTS)}
     return records.digest(settings)
 
 
@@ -72,6 +76,8 @@ def blank(task: TrainerTask, outcome: Outcome) -> Verdict:
     ]
     if config.microbatches:
         unusual.append(f"microbatches {config.microbatches}")
+    if config.phase == INFERENCE:
+        unusual.append(config.precision)
     if config.compile:
         unusual.append("compile")
     return Verdict(

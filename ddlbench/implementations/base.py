@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Self
 
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from ddlbench.core.config import Config
 from ddlbench.core.data import Data
-from ddlbench.core.errors import Unavailable, one_line
+from ddlbench.core.errors import Unavailable, Unsupported, one_line
 from ddlbench.core.mesh import Mesh, Position, Share
+from ddlbench.core.outcomes import Outcome
 from ddlbench.implementations import recurrent, tuning
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS, Description
 from ddlbench.implementations.meter import Meter
@@ -46,6 +48,8 @@ class Setup:
     channels_last: bool = False
     #: AdamW's epsilon.
     epsilon: float = 1e-8
+    #: The folder that holds the prepared data. An inference engine calibrates on it.
+    study: Path | None = None
 
     def __post_init__(self) -> None:
         # A user's loss is imported now, so that this does not happen while the clock is running.
@@ -181,6 +185,10 @@ class Trainer(ABC):
         """The same as `states`. A rank whose answer is not wanted need not keep what it gathers."""
         return self.states()
 
+    def engine_figures(self) -> Outcome:
+        """What an inference engine adds to the result, such as its version."""
+        return Outcome()
+
     def snapshot(self) -> Snapshot:
         """What the updates have changed on this rank, such as weights and the optimiser's state.
 
@@ -236,6 +244,8 @@ def autocast(config: Config) -> AbstractContextManager:
     """The context of a forward pass. It does nothing in fp32."""
     if config.precision == "fp32":
         return nullcontext()
+    if config.precision not in ("bf16", "fp16"):
+        raise Unsupported(f"torch's autocast has no {config.precision}")
     if config.device == "cuda" and config.precision == "bf16":
         recurrent.keep_in_bf16()
     return torch.autocast(

@@ -14,7 +14,7 @@ from ddlbench.core.data import Model
 from ddlbench.core.mesh import Mesh, chunk, split
 from ddlbench.core.options import BY_BLOCKS, BY_TRACE, Option, Role
 from ddlbench.core.schedules import Rule
-from ddlbench.implementations import limits, mesh_keys
+from ddlbench.implementations import engine_keys, limits, mesh_keys
 
 #: The implementation that speed-ups are measured against.
 BASELINE = "pytorch"
@@ -98,6 +98,19 @@ class Description:
     keys_refusal: Callable[[Config], str | None] = _no_objection
     #: Whether `implementations: all` includes it, if it trains.
     is_in_all: bool = True
+    #: An inference engine runs a graph that is exported from the model. It lists the precisions
+    #: that it has, in place of autocast's, and its outputs are checked against torch's.
+    engine_precisions: tuple[str, ...] = ()
+    #: The installed packages, besides `package`, whose versions its results record.
+    other_packages: tuple[str, ...] = ()
+
+    @property
+    def is_engine(self) -> bool:
+        return bool(self.engine_precisions)
+
+    def is_verified_in(self, phase: str) -> bool:
+        """In inference, torch is itself the reference."""
+        return phase == study_keys.TRAINING or (phase == study_keys.INFERENCE and self.is_engine)
 
     @property
     def is_script(self) -> bool:
@@ -156,6 +169,8 @@ class Description:
         if config.phase not in self.phases:
             others = [name for name, it in IMPLEMENTATIONS.items() if config.phase in it.phases]
             return f"{self.name} is not for {config.phase}; use {', '.join(others)}"
+        if reason := engine_keys.of_precision(config, self.name, self.engine_precisions):
+            return reason
         if config.precision == "fp16" and not self.fp16:
             return f"{self.name} cannot skip an fp16 overflow on all workers together; use bf16"
         if config.clip and self.rule.is_asynchronous:
@@ -397,6 +412,31 @@ _BUILT_IN = (
         trainer="ddlbench.implementations.pytorch:PyTorch",
         phases=("inference",),
         fp16=True,
+    ),
+    Description(
+        name="onnxruntime",
+        summary="ONNX Runtime, in fp32 and int8; its CUDA provider has never been run",
+        trainer="ddlbench.implementations.onnx_runtime:OnnxRuntime",
+        package="onnxruntime",
+        other_packages=("onnxruntime-gpu", "onnx", "onnxscript"),
+        phases=("inference",),
+        engine_precisions=("fp32", "int8"),
+        keys_refusal=engine_keys.of_onnxruntime,
+        compiles=False,
+        channels_last=False,
+    ),
+    Description(
+        name="tensorrt",
+        summary="TensorRT through ONNX Runtime, in fp32, fp16 and int8; it has never been run",
+        trainer="ddlbench.implementations.tensorrt:TensorRT",
+        package="onnxruntime",
+        other_packages=("onnxruntime-gpu", "onnx", "onnxscript", "tensorrt"),
+        phases=("inference",),
+        engine_precisions=("fp32", "fp16", "int8"),
+        keys_refusal=engine_keys.of_tensorrt,
+        fp16=True,
+        compiles=False,
+        channels_last=False,
     ),
     Description(
         name="distributed",

@@ -1,14 +1,14 @@
 """A study's distinct configurations, each with its prepared data. No model is built here."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddlbench.core import options, paths
 from ddlbench.core.config import Config
 from ddlbench.core.data import Code, Data, Model
 from ddlbench.core.errors import InputError
-from ddlbench.study import defaults, scripts
+from ddlbench.study import defaults, scripts, weight_files
 from ddlbench.study.expansion import Combination, combinations
 from ddlbench.study.identity import short_names
 from ddlbench.study.parameters import Study
@@ -57,6 +57,9 @@ def configurations(
         choice = _choice(keys)
         subject = subjects.of(choice)
         data, model = subject.data, subject.model
+        if options.WEIGHTS in keys:
+            weights = weight_files.weights_of(keys[options.WEIGHTS], model.name)
+            model = replace(model, weights=weights)
         config = defaults.configure(keys, site, dataset_names[choice.dataset], data, model)
         by_id[config.id] = PreparedConfig(config, data, model, choice, subject.misfit)
     return list(by_id.values())

@@ -102,6 +102,7 @@ def _with_workload(
     elif tf32 is None and config.tuned:
         tf32 = True
     config = config.with_value(options.PRETRAINED, model.is_pretrained if model.library else None)
+    config = config.with_value(options.WEIGHTS, model.weights.digest if model.weights else None)
     return replace(
         config.with_value(options.LORA, model.lora),
         dataset=dataset,

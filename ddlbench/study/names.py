@@ -12,7 +12,7 @@ from typing import Any
 from ddlbench.core import options, spelling
 from ddlbench.core.errors import unknown
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
-from ddlbench.study import script_command, sites
+from ddlbench.study import script_command, sites, weight_files
 from ddlbench.workloads import catalog
 
 
@@ -156,5 +156,6 @@ NAMES = {
     options.DATASETS.name: Names(_dataset, all=catalog.IMAGE_DATASETS),
     options.MODELS.name: Names(_model, all=catalog.MODELS),
     options.SCRIPT.name: Names(script_command.resolve),
+    options.WEIGHTS.name: Names(weight_files.resolve),
     options.TOKENIZER.name: Names(_tokenizer),
 }

@@ -209,7 +209,7 @@ def make_plan(
         plan.notes += memory_warnings.warnings(possible, plan.inspections, site, earlier)
         plan.notes += planners.notes_on_warmup(possible) + default_steps.notes
         plan.notes += planners.notes_on_repeats(study) + planners.notes_on_unused_keys(study)
-        plan.notes += scripts.notes(study)
+        plan.notes += scripts.notes(study) + planners.notes_on_weights(study)
     return plan
 
 

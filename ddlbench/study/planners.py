@@ -60,7 +60,8 @@ def untimed_runs(run: RunTask, study: Study) -> Iterator[Task]:
     """The further runs of one configuration that `trace`, `memory_run` and `profile` ask for."""
     if study.trace and run.config.layout and run.config.workers > 1:
         yield recast(run, TraceTask)
-    if study.memory_run:
+    # An engine's process has also held torch's model and the exporter, so its peak says little.
+    if study.memory_run and not IMPLEMENTATIONS[run.config.implementation].is_engine:
         yield recast(run, MemoryTask)
     if study.profile:
         yield recast(run, TorchProfilerTask)
@@ -69,9 +70,11 @@ def untimed_runs(run: RunTask, study: Study) -> Iterator[Task]:
 def as_asked(run: RunTask, study: Study) -> RunTask:
     """The run with what the study wants besides its figures: weights, checkpoints, a verdict."""
     config = run.config
-    if config.phase != TRAINING:
+    if not IMPLEMENTATIONS[config.implementation].is_verified_in(config.phase):
         return run
     verdict = f"{verdicts.FOLDER}/{config.implementation}-{config.id}.json"
+    if config.phase != TRAINING:
+        return replace(run, verdict=verdict if study.verify else None)
     saves = IMPLEMENTATIONS[config.implementation].can_resume and not study.autotune
     return replace(
         run,
@@ -135,10 +138,20 @@ def notes_on_unused_keys(study: Study) -> list[str]:
     ]
 
 
+def notes_on_weights(study: Study) -> list[str]:
+    if study.weights and TRAINING in study.phase:
+        return ["WARNING: weights is only for phase: inference. Training does not start from it."]
+    return []
+
+
 def verifications(runs: Sequence[RunTask]) -> Iterator[VerifyTask]:
     """For `ddlbench verify`: one task for all the configurations that share a verdict."""
-    training = [run for run in runs if run.config.phase == TRAINING]
-    for run in {verdicts.subject_id(run.config): run for run in training}.values():
+    checked = [
+        run
+        for run in runs
+        if IMPLEMENTATIONS[run.config.implementation].is_verified_in(run.config.phase)
+    ]
+    for run in {verdicts.subject_id(run.config): run for run in checked}.values():
         yield recast(run, VerifyTask)
 
 

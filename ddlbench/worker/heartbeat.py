@@ -5,10 +5,13 @@ A rank calls `start` once and `beat` often. The supervisor watches the file with
 
 import contextlib
 import math
+import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 FILE = "heartbeat"
+_EXCUSE = "excused-"
 #: A rank touches the file at most this many times in one stall_timeout.
 _TOUCHES_PER_TIMEOUT = 10
 #: The supervisor looks at the file this many times in one stall_timeout.
@@ -38,6 +41,24 @@ def beat() -> None:
             _file.touch()
 
 
+@contextlib.contextmanager
+def excused() -> Iterator[None]:
+    """For one long call that cannot report progress, such as building an engine.
+
+    It leaves a file meanwhile. A thread could not beat for it, as the call may keep Python's lock.
+    """
+    if math.isinf(_interval):
+        yield
+        return
+    excuse = _file.with_name(f"{_EXCUSE}{os.environ.get('RANK')}")
+    excuse.touch()
+    try:
+        yield
+    finally:
+        _file.touch()
+        excuse.unlink(missing_ok=True)
+
+
 class Monitor:
     """Notices when no rank has made progress for `stall_timeout` seconds.
 
@@ -57,7 +78,7 @@ class Monitor:
             return False
         self._looked_at = now
         stamp = self._file.stat().st_mtime_ns if self._file.exists() else 0
-        if stamp != self._stamp:
+        if stamp != self._stamp or any(self._file.parent.glob(f"{_EXCUSE}*")):
             self._stamp = stamp
             self._changed_at = now
         # The ranks may have gone on making progress for one interval after their last touch.

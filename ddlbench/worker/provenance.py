@@ -70,7 +70,7 @@ def _software(task: Task, world: World) -> Environment:
     packages = ["torchvision", "numpy", "pillow"]
     description = IMPLEMENTATIONS.get(task.config.implementation)
     if description and description.package:
-        packages.append(description.package)
+        packages += [description.package, *description.other_packages]
     if isinstance(task, ModelTask | ScriptTask):
         packages += task.packages
     for package in packages:

@@ -15,6 +15,7 @@ from torch import nn
 from ddlbench.core import checkpoints, records, verdicts
 from ddlbench.core.errors import InputError, Unsupported
 from ddlbench.core.mesh import Mesh
+from ddlbench.core.options import INFERENCE
 from ddlbench.core.outcomes import Outcome, Verdict
 from ddlbench.core.tasks import (
     MemoryTask,
@@ -30,10 +31,20 @@ from ddlbench.implementations.base import Setup, Trainer, model_for, trainer_cla
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.meter import Meter
 from ddlbench.implementations.world import World
-from ddlbench.worker import loading, stages, staging, usage, verification, weights
+from ddlbench.worker import (
+    heartbeat,
+    held_out_score,
+    loading,
+    output_check,
+    stages,
+    staging,
+    usage,
+    verification,
+    weights,
+)
 from ddlbench.worker.session import Session, resume_garbage_collection
 from ddlbench.worker.training import Training
-from ddlbench.workloads import models
+from ddlbench.workloads import models, trained
 from ddlbench.workloads.workload import Workload
 
 
@@ -51,14 +62,15 @@ def timed(session: Session[RunTask]) -> None:
         checkpoints.remove(session.folder)
 
     # Verification comes last, so that it cannot disturb the figures or put the result at risk.
+    engine = training.trainer if setup.description.is_engine else None
     del training
     setup = replace(setup, model=nn.Identity())
-    outcome = session.start | arrangement
+    outcome = session.start | arrangement | figures
     # Rank 0 decides for all. On a network file system, the nodes may see different files.
     has_verdict = verdicts.read(session.study, session.task, outcome) is not None
     if session.task.verdict and not session.world.gather(has_verdict)[0]:
         gc.collect()  # A trainer refers to itself, and holds the first model's memory.
-        _verify(session, setup, outcome, figures["parameters"])
+        _verify(session, setup, outcome, figures["parameters"], engine)
 
 
 def briefly(session: Session[TrialTask]) -> None:
@@ -102,8 +114,9 @@ def verifying(session: Session[VerifyTask]) -> None:
     setup, arrangement = _prepare(session)
     resume_garbage_collection()
     parameters = sum(parameter.numel() for parameter in setup.model.parameters())
+    engine = _trainer_of(setup) if setup.description.is_engine else None
     setup = replace(setup, model=nn.Identity())
-    verdict = _verify(session, setup, session.start | arrangement, parameters)
+    verdict = _verify(session, setup, session.start | arrangement, parameters, engine)
     figures = Outcome(
         verified=verdict["verified"],
         reason=verdict["reason"],
@@ -124,6 +137,8 @@ def setup_of(task: TrainerTask, world: World, study: Path) -> Setup:
     planned = task.model.architecture
     if planned and planned != models.architecture(model):
         raise InputError(f"{task.model.name} built another model here than it did at planning")
+    if task.model.weights:
+        trained.load(task.model.weights, model, task.model.name)
     _check_same_weights(model, world)
     return Setup(
         config=task.config,
@@ -131,6 +146,7 @@ def setup_of(task: TrainerTask, world: World, study: Path) -> Setup:
         model=model,
         mesh=mesh,
         world=world,
+        study=study,
         channels_last=tuning.tune_model(task.config, model, workload, task.config.samples_per_pass),
     )
 
@@ -175,7 +191,7 @@ def _train(
     """Make the trainer, run it to the end, and collect the figures that every run has."""
     # They are counted first, because a trainer may free or shard them.
     parameters = sum(parameter.numel() for parameter in setup.model.parameters())
-    trainer = trainer_class(setup.config.implementation)(setup)
+    trainer = _trainer_of(setup)
     training = _training_of(session, trainer)
     torch.manual_seed(dropout_seed(session.task.seed, setup))
     resume_garbage_collection()
@@ -184,13 +200,20 @@ def _train(
         with observer or nullcontext():
             training.run()
         figures = training.figures()
+        figures |= usage.figures(training, figures) | trainer.engine_figures()
+        if isinstance(session.task, RunTask) and setup.config.phase == INFERENCE:
+            figures |= held_out_score.figures(trainer, session.study, session.task, session.loaders)
 
     figures["parameters"] = parameters
     figures.setdefault("setup_seconds", training.began_at - session.start["started_at"])
-    figures |= usage.figures(training, figures)
     if setup.config.layout and "timed_seconds" in figures:
         figures["stages"] = stages.figures(trainer, figures["timed_seconds"])
     return training, figures
+
+
+def _trainer_of(setup: Setup) -> Trainer:
+    with heartbeat.excused() if setup.description.is_engine else nullcontext():
+        return trainer_class(setup.config.implementation)(setup)
 
 
 def _training_of(session: Session[TrainerTask], trainer: Trainer) -> Training:
@@ -246,12 +269,19 @@ def _steps_to_fill(setup: Setup) -> int:
 
 
 def _verify(
-    session: Session[TrainerTask], setup: Setup, outcome: Outcome, parameters: int
+    session: Session[TrainerTask],
+    setup: Setup,
+    outcome: Outcome,
+    parameters: int,
+    engine: Trainer | None,
 ) -> Verdict:
-    """Compare the trainer with serial training, and store the verdict."""
+    """Compare the trainer with serial training, or the engine with torch. Store the verdict."""
     began = time.perf_counter()
     verdict = verdicts.blank(session.task, outcome)
-    verdict |= verification.verify(setup, session.study, weight_bytes=4 * parameters)
+    if engine:
+        verdict |= output_check.verify(engine, session.study, session.task.seed, outcome)
+    else:
+        verdict |= verification.verify(setup, session.study, weight_bytes=4 * parameters)
     verdict["seconds"] = time.perf_counter() - began
     if session.world.rank == 0 and (path := verdicts.path(session.task, outcome)):
         records.write(session.study / path, verdict)

@@ -18,6 +18,7 @@ from ddlbench.workloads import (
     flops,
     models,
     skeletons,
+    trained,
     usercode,
     userdata,
     word_ids,
@@ -56,6 +57,8 @@ def inspect(
             inspection = _built(Workload(model, data))
         if inspection.module is None:
             return inspection
+        if model.weights:
+            trained.check(model.weights, inspection.module, model.name)
         if guards_word_ids:
             word_ids.check(inspection.module, model.name)
         with inspection.known_shapes:
@@ -74,6 +77,8 @@ def inspect(
 
 def _notes_on_origin(workload: Workload) -> list[str]:
     library = workload.model.library
+    if weights := workload.model.weights:
+        return [f"It has the weights of {weights.file}."]
     if library is None:
         return []
     origin = library.name + (f" at revision {library.revision}" if library.revision else "")
