@@ -1,6 +1,7 @@
 # PyTorch against ONNX Runtime in fp32 and int8, in a few minutes on 2 cores.
 # Its weights are random. For accuracy beside latency, train them first:
-#   ddlbench run quickstart --out results/trained --set implementations=pytorch repeats=1 save_weights=true
+#   ddlbench run engines-light --out results/trained --set phase=training implementations=pytorch \
+#     precision=fp32 epochs=3 repeats=1 save_weights=true
 #   ddlbench run engines-light --out results/engines --set weights=results/trained
 phase: inference
 implementations: [pytorch, onnxruntime]

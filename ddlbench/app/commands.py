@@ -168,7 +168,7 @@ def _share(flag: str, typed: str) -> float:
 
 
 def verify(arguments: Namespace) -> int:
-    """check each implementation's updates against serial training, on the study's own models"""
+    """check each implementation's updates against serial training, or its outputs in inference"""
     from ddlbench.analysis.verification import verification_table
     from ddlbench.app import workflow
 

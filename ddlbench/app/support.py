@@ -18,6 +18,7 @@ def _abilities(description: Description) -> dict[str, str]:
     config = Config(
         implementation=description.name,
         phase=description.phases[0],
+        device="cuda",
         workers=2,
         workers_per_node=2,
         batch_size=64,

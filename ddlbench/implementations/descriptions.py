@@ -103,6 +103,8 @@ class Description:
     engine_precisions: tuple[str, ...] = ()
     #: The installed packages, besides `package`, whose versions its results record.
     other_packages: tuple[str, ...] = ()
+    #: What `pip install` has to be given, if that is not just `package`.
+    to_install: str | None = None
 
     @property
     def is_engine(self) -> bool:
@@ -419,6 +421,7 @@ _BUILT_IN = (
         trainer="ddlbench.implementations.onnx_runtime:OnnxRuntime",
         package="onnxruntime",
         other_packages=("onnxruntime-gpu", "onnx", "onnxscript"),
+        to_install="onnxruntime onnx onnxscript",
         phases=("inference",),
         engine_precisions=("fp32", "int8"),
         keys_refusal=engine_keys.of_onnxruntime,
@@ -431,6 +434,7 @@ _BUILT_IN = (
         trainer="ddlbench.implementations.tensorrt:TensorRT",
         package="onnxruntime",
         other_packages=("onnxruntime-gpu", "onnx", "onnxscript", "tensorrt"),
+        to_install="onnxruntime-gpu onnx onnxscript 'tensorrt<11'",
         phases=("inference",),
         engine_precisions=("fp32", "fp16", "int8"),
         keys_refusal=engine_keys.of_tensorrt,

@@ -63,7 +63,7 @@ class _Reader:
 
 
 def quantise(source: Path, feeds: Iterator[Feed], threads: int, for_tensorrt: bool) -> Path:
-    """Write the graph with Q/DQ pairs, beside its source. The feeds give the activations' ranges."""
+    """Write the graph with Q/DQ pairs beside its source. The feeds give the ranges of values."""
     from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
     graph = onnx.load(source, load_external_data=False).graph

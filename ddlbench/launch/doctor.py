@@ -295,7 +295,7 @@ def _fix_for_missing(name: str, package: str, findings: NodeFindings) -> str:
             f"leave {name} out of your studies, "
             "or give it a Python that has a patched Horovod under `environments`"
         )
-    command = _install_command(package, findings)
+    command = _install_command(IMPLEMENTATIONS[name].to_install or package, findings)
     return f"run {command}, or give {name} a Python under `environments`"
 
 
