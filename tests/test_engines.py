@@ -141,6 +141,21 @@ def test_rounding_passes_in_its_own_precision_and_faults_pass_in_none():
         assert not any(passes(precision, fault, logits) for precision in TOLERANCES)
 
 
+def test_int8_may_be_off_by_more_only_where_a_little_noise_does_as_much():
+    outputs = 1 + 0.01 * torch.randn(64, 3, generator=torch.Generator().manual_seed(0))
+
+    def off_by(share):
+        errors = Errors("the output")
+        errors.add(outputs * (1 + share), outputs)
+        return errors
+
+    def passes_beside(error, noise):
+        return off_by(error).finding(TOLERANCES["int8"], off_by(noise)).excess <= 1
+
+    assert passes_beside(0.15, noise=0.06)
+    assert not passes_beside(0.15, noise=0.01) and not passes_beside(0.9, noise=0.8)
+
+
 def test_masked_logits_do_not_hide_an_error():
     logits = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
     for mask in (-1e9, -torch.inf):

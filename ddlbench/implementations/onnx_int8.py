@@ -1,8 +1,10 @@
 """Static quantisation of an ONNX file to 8 bits, and counting what it has really changed."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -66,9 +68,12 @@ def quantise(source: Path, feeds: Iterator[Feed], threads: int, for_tensorrt: bo
     """Write the graph with Q/DQ pairs beside its source. The feeds give the ranges of values."""
     from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
-    graph = onnx.load(source, load_external_data=False).graph
+    model = onnx.load(source, load_external_data=False)
+    graph = model.graph
     if not any(node.op_type in _PRODUCTS for node in graph.node):
         raise Unsupported("it has no convolution or matrix product that can be run in int8")
+    _rectify_before_pooling(graph)
+    onnx.save(model, source)
     inputs = {value.name for value in graph.input}
     target = source.with_name("int8.onnx")
     try:
@@ -91,6 +96,21 @@ def quantise(source: Path, feeds: Iterator[Feed], threads: int, for_tensorrt: bo
     except Exception as error:
         raise Unsupported(f"ONNX Runtime cannot quantise it: {one_line(error)}") from None
     return target
+
+
+def _rectify_before_pooling(graph: Any) -> None:
+    """The order of ReLU and max pooling changes no value. If the pooling comes first, its input
+    and its output get different scales, and ONNX Runtime then computes it in floats."""
+    uses = Counter(name for node in graph.node for name in node.input)
+    uses.update(value.name for value in graph.output)
+    for pool, relu in pairwise(graph.node):
+        is_pair = (pool.op_type, relu.op_type) == ("MaxPool", "Relu") and pool.output == relu.input
+        if is_pair and uses[pool.output[0]] == 1:
+            pool.op_type, relu.op_type = "Relu", "MaxPool"
+            relu.attribute.extend(pool.attribute)
+            del pool.attribute[:]
+            for value in [it for it in graph.value_info if it.name == pool.output[0]]:
+                graph.value_info.remove(value)  # It has another shape now.
 
 
 def _other_sums(graph: Any) -> list[str]:

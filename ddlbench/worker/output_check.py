@@ -5,7 +5,7 @@ mode. Every rank checks its own replica.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from ddlbench.core.options import REGRESSION
 from ddlbench.core.outcomes import Outcome, Verdict
 from ddlbench.implementations.base import Trainer
 from ddlbench.worker import heartbeat
-from ddlbench.worker.output_errors import TOLERANCES, ChangedClasses, Errors, Finding, Tolerance
+from ddlbench.worker.output_errors import TOLERANCES, ChangedClasses, Errors, Tolerance
 from ddlbench.workloads import nested, outputs
 from ddlbench.workloads.batches import Batch
 from ddlbench.workloads.metrics import copied_to_cpu
@@ -28,31 +28,56 @@ _FEWEST_BATCHES = 4
 _FEWEST_SAMPLES = 64
 
 
+@torch.no_grad()
 def verify(engine: Trainer, study: Path, seed: int, outcome: Outcome) -> Verdict:
     """`outcome` is what is known of the run. All ranks must call this together."""
     setup = engine.setup
     precision = setup.config.precision
     if precision == "fp32" and engine.engine_figures().get("tf32"):
         precision = "tf32"
-    comparison = _Comparison(setup.workload, TOLERANCES[precision])
-    engine.module.eval()
-    for batch in _batches(engine, study, seed, is_scored=outcome.get("score") is not None):
-        with torch.no_grad():
-            actual = copied_to_cpu(engine.predict(batch))
+    tolerance = TOLERANCES[precision]
+
+    def compared(predict: Callable[[Batch], Output]) -> _Comparison:
+        comparison = _Comparison(setup.workload, tolerance)
+        for batch in _batches(engine, study, seed, is_scored=outcome.get("score") is not None):
+            actual = copied_to_cpu(predict(batch))
             before = random_state()
             expected = setup.workload.forward(engine.module, copied_to_cpu(batch.inputs))
-        if random_state() != before:
-            comparison.obstacle = "the model draws random numbers even in evaluation mode"
-        comparison.add(actual, expected)
-        heartbeat.beat()
+            if random_state() != before:
+                comparison.obstacle = "the model draws random numbers even in evaluation mode"
+            comparison.add(actual, expected)
+            heartbeat.beat()
+        return comparison
+
+    engine.module.eval()
+    comparison = compared(engine.predict)
+    own = comparison.verdict()
+    if own["verified"] is False and tolerance.noise:
+        own = comparison.verdict(compared(_with_noise(engine, tolerance.noise)).errors)
 
     # A failure outranks a missing verdict, and that outranks a pass.
     verdict: Verdict = min(
-        setup.world.gather(comparison.verdict()),
+        setup.world.gather(own),
         key=lambda it: ([False, None, True].index(it["verified"]), -(it.get("error") or 0)),
     )
     verdict["checked"] = f"outputs in {precision} against torch's in fp32"
     return verdict
+
+
+def _with_noise(engine: Trainer, noise: float) -> Callable[[Batch], Output]:
+    """torch's model, with each matrix and kernel off by this share, anew for every batch."""
+    module, workload = engine.module, engine.setup.workload
+    generator = torch.Generator().manual_seed(0)
+
+    def call(*positional: Any, **named: Any) -> Output:
+        weights = {
+            name: weight * (1 + noise * torch.randn(weight.shape, generator=generator))
+            for name, weight in module.named_parameters()
+            if weight.dim() > 1
+        }
+        return torch.func.functional_call(module, weights, positional, named)
+
+    return lambda batch: workload.forward(call, copied_to_cpu(batch.inputs))
 
 
 def _batches(engine: Trainer, study: Path, seed: int, is_scored: bool) -> Iterator[Batch]:
@@ -111,18 +136,19 @@ class _Comparison:
         scores = scores if data.metric == "perplexity" else scores.movedim(scoring.class_axis, -1)
         return scores if scores.is_floating_point() and scores.shape[-1] > 1 else None
 
-    def verdict(self) -> Verdict:
+    def verdict(self, of_noise: dict[int, Errors] | None = None) -> Verdict:
         verdict = Verdict(verified=None, steps=self.batches, tensors=len(self.errors))
         if self.mismatch:
             return verdict | {"verified": False, "reason": self.mismatch, "error": None}
         if self.obstacle:
             return verdict | {"reason": self.obstacle}
-        findings: list[Finding] = [it.finding(self.tolerance) for it in self.errors.values()]
+        noise = of_noise or {}
+        findings = [it.finding(self.tolerance, noise.get(key)) for key, it in self.errors.items()]
         worst = max([*findings, self.classes.finding()], key=lambda finding: finding.excess)
         verdict["error"] = worst.error if math.isfinite(worst.error) else None
         verdict["limit"] = worst.limit
         if worst.excess > 1:
-            reason = f"{worst.text}, and the limit is {worst.limit:g}"
+            reason = f"{worst.text}, and the limit is {worst.limit:.2g}"
             return verdict | {"verified": False, "reason": reason}
         reason_of_pass = f"it is lossy: {worst.text}" if self.tolerance.is_lossy else None
         return verdict | {"verified": True, "reason": reason_of_pass}

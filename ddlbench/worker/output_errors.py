@@ -13,6 +13,9 @@ _SURE_LEAD = 1.0
 #: Rounding may change up to this share of the predictions that torch is sure of, or else a few.
 _MOST_CHANGED = 0.2
 _FEW = 3
+_NOISE_MULTIPLE = 5
+#: No noise excuses a larger error than this share of an output's size.
+_LARGEST_OF_SIZE = 0.5
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,9 @@ class Tolerance:
     of_spread: float | None = None
     #: The share of the values of an output of whole numbers that may differ.
     of_integers: float = 0.01
+    #: About the relative error that this precision gives each term of a product. Random weights can
+    #: magnify it, so an error also passes within `_NOISE_MULTIPLE` times what such noise does.
+    noise: float | None = None
 
     @property
     def is_lossy(self) -> bool:
@@ -37,7 +43,7 @@ TOLERANCES = {
     "fp32": Tolerance(of_size=1e-4),
     "tf32": _TEN_BITS,
     "fp16": _TEN_BITS,
-    "int8": Tolerance(of_size=0.05, of_spread=0.3, of_integers=_MOST_CHANGED),
+    "int8": Tolerance(of_size=0.05, of_spread=0.3, of_integers=_MOST_CHANGED, noise=0.01),
 }
 
 
@@ -90,7 +96,8 @@ class Errors:
         earlier_rows, sums = self._columns.get(rows.shape[1], (0, torch.zeros(())))
         self._columns[rows.shape[1]] = earlier_rows + len(rows), sums + rows.sum(0)
 
-    def finding(self, tolerance: Tolerance) -> Finding:
+    def finding(self, tolerance: Tolerance, of_noise: "Errors | None" = None) -> Finding:
+        """`of_noise` has the errors of torch's own model with noise in its weights."""
         if self.is_integer:
             share = _share(self.squared_error, self.count)
             text = f"{self.name} differs from torch's in {share:.0%} of its values"
@@ -101,9 +108,13 @@ class Errors:
         of_means = sum(float(sums.square().sum()) / rows for rows, sums in self._columns.values())
         of_spread = math.sqrt(_share(self.squared_error, max(self.squared_size - of_means, 0)))
         of_size = math.sqrt(_share(self.squared_error, self.squared_size))
+        size_limit = tolerance.of_size
+        if of_noise:
+            noise = math.sqrt(_share(of_noise.squared_error, of_noise.squared_size))
+            size_limit = max(size_limit, min(_NOISE_MULTIPLE * noise, _LARGEST_OF_SIZE))
         return min(
             self._off_by(of_spread, tolerance.of_spread, "its spread between samples"),
-            self._off_by(of_size, tolerance.of_size, "its size"),
+            self._off_by(of_size, size_limit, "its size"),
             key=lambda finding: finding.excess,
         )
 
