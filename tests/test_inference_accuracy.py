@@ -35,8 +35,22 @@ def loaded(shape, classes):
     model.load_state_dict(torch.load(Path(__file__).with_name("linear.pt")))
     return model
 
+def frozen(shape, classes):
+    return loaded(shape, classes).requires_grad_(False).eval()
+
 def new_head(shape, classes):
     return nn.Sequential(loaded(shape, classes), nn.Linear(classes, classes))
+
+def with_worst_class():
+    x = torch.randn(60, 6, generator=torch.Generator().manual_seed(0))
+    labels = torch.where(torch.arange(60) % 4 == 0, 0, x[:, :3].argmax(1))
+    torch.save((x[30:], labels[30:]), Path(__file__).with_name("held_out.pt"))
+
+    def worst_recall(logits, y):
+        return min((logits.argmax(1) == y)[y == it].float().mean() for it in y.unique())
+
+    samples = list(zip(x, labels.tolist()))
+    return {"train": samples[:30], "held_out": samples[30:], "metric": worst_recall}
 
 class Exported(nn.Linear):
     def forward(self, x):
@@ -57,13 +71,22 @@ def linear(tmp_path, workload):
 
 
 @slow
-@pytest.mark.parametrize("factory", ["random", "seeded", "loaded", "new_head"])
+@pytest.mark.parametrize("factory", ["random", "seeded", "loaded", "frozen", "new_head"])
 def test_only_a_factory_that_loads_all_its_weights_is_scored(tmp_path, linear, factory):
     scores = Run(tmp_path / "out", **linear(factory), **PYTORCH).scores()
-    if factory == "loaded":
+    if factory in ("loaded", "frozen"):
         assert (scores["accuracy"], scores["eval_samples"]) == (1, HELD_OUT)
     else:
         assert list(scores) == ["score_reason"] and "random" in scores["score_reason"]
+
+
+@slow
+def test_a_users_metric_is_that_of_the_whole_set_even_for_a_frozen_model(tmp_path, linear):
+    keys = linear("frozen") | {"datasets": f"{tmp_path}/linear.py:with_worst_class"}
+    score = Run(tmp_path / "out", **keys | {"batch_size": 4}, **PYTORCH).scores()["score"]
+    x, labels = torch.load(tmp_path / "held_out.pt")
+    is_right = x[:, :3].argmax(1) == labels
+    assert score == pytest.approx(float(is_right[labels == 0].float().mean())) and score < 1
 
 
 @slow

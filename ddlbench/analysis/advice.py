@@ -169,6 +169,8 @@ def _advice(title: str, runs: list[StoredRun], question: Question) -> Advice:
         return replace(advice, reason="ddlbench does not know a script's model")
     if runs[0].config.compile:
         return replace(advice, reason="compiled models are not predicted")
+    if runs[0].config.precision == "int8":
+        return replace(advice, reason="int8 is only for inference")
     first_by_cutter: dict[bool, StoredRun] = {}
     for run in runs:
         first_by_cutter.setdefault(_task_of(run).model.is_cut_by_blocks, run)

@@ -74,6 +74,8 @@ class Scoring:
     #: Whether the held-out outputs are kept for a loss that depends on the split, so that it can be
     #: called once on them all.
     loss_of_whole: bool = False
+    #: Why the held-out set cannot be scored, if it cannot. Inference then runs without a score.
+    refusal: str | None = None
 
     @property
     def is_weighted(self) -> bool:

@@ -206,7 +206,7 @@ class Outcome(TypedDict, total=False):
     loss_scale: float | None
 
     # What it used.
-    peak_memory_bytes: int | None
+    peak_memory_bytes: int
     peak_reserved_bytes: int | None
     memory_kind: str
     flops_per_second: float | None

@@ -10,7 +10,7 @@ from typing import cast
 
 from ddlbench.core import records
 from ddlbench.core.config import Config, Value
-from ddlbench.core.options import INFERENCE, PHASE, PRECISION, TF32, WEIGHTS
+from ddlbench.core.options import INFERENCE
 from ddlbench.core.outcomes import Outcome, Verdict
 from ddlbench.core.tasks import TrainerTask
 
@@ -48,7 +48,7 @@ def subject_id(config: Config) -> str:
     }
     if config.phase == INFERENCE:
         # Training is checked in a precision of the check's own, but an engine as it really runs.
-        settings |= {it.name: config.value_of(it) for it in (PHASE, PRECISION, TF32, WEIGHTS)}
+        settings |= {it: config.settings().get(it) for it in ("precision", "tf32", "weights")}
     return records.digest(settings)
 
 

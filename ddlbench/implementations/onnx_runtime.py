@@ -87,10 +87,8 @@ class OnnxRuntime(PyTorch):
             int8_share=self._timed.int8_share,
         )
         if self.provider != CPU:
-            # torch's allocator knows nothing of the engine's memory, and its default for TF32,
-            # which covers only convolutions, is not the engine's.
-            uses_tf32 = bool(gpu_tuning.tf32_in_effect(self.device))
-            figures |= Outcome(peak_memory_bytes=None, peak_reserved_bytes=None, tf32=uses_tf32)
+            # torch's default for TF32, which covers only convolutions, is not the engine's.
+            figures["tf32"] = bool(gpu_tuning.tf32_in_effect(self.device))
         return figures
 
     # TensorRT overrides these.

@@ -387,7 +387,7 @@ def _uses_profile(plan: Plan, task: TrainerTask, is_predicted: bool) -> bool:
     """Pipelines take their cuts from a profile, and the report and the advice their predictions."""
     config = task.config
     inspection = plan.inspections[config.model_label, config.data_label]
-    if isinstance(inspection, str):
+    if isinstance(inspection, str) or config.precision == "int8":  # Nothing trains in int8.
         return False
     if not (planners.needs_cuts(config) or (is_predicted and not config.compile)):
         return False

@@ -14,6 +14,7 @@ from ddlbench.core.mesh import Mesh, Share
 from ddlbench.core.outcomes import Outcome
 from ddlbench.core.tasks import RunTask
 from ddlbench.implementations.base import Trainer
+from ddlbench.implementations.pytorch import PyTorch
 from ddlbench.worker import heartbeat
 from ddlbench.worker.evaluation import evaluate
 from ddlbench.workloads import trained
@@ -44,7 +45,13 @@ def _why_not(task: RunTask, trainer: Trainer) -> str | None:
         return "the data is synthetic"
     if not task.data.held_out:
         return "the data has no held-out samples"
-    return trained.why_untrained(trainer.setup.workload, trainer.setup.model, task.seed)
+    setup = trainer.setup
+    are_copies = type(trainer) is PyTorch or setup.description.is_engine
+    if setup.world.size > 1 and not are_copies:
+        return f"one worker of {task.config.implementation} may not be able to run by itself"
+    return (
+        trained.why_untrained(setup.workload, setup.model, task.seed) or task.model.scoring.refusal
+    )
 
 
 def _scores(trainer: Trainer, study: Path, loaders: Loaders | None) -> Outcome:

@@ -47,6 +47,9 @@ def figures(training: Training, speed: Outcome) -> Outcome:
         power_watts=_watts_per_worker(setup, ranks, speed),
         loss_scale=_common_loss_scale(ranks),
     )
+    if setup.description.is_engine and setup.config.device == "cuda":
+        # torch's allocator knows nothing of an engine's memory.
+        del used["peak_memory_bytes"], used["peak_reserved_bytes"], used["memory_kind"]
     return used | _latencies(training.trainer)
 
 

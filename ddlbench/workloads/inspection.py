@@ -54,7 +54,7 @@ def inspect(
     with userdata.keeping_random_state(), warnings.catch_warnings(action="ignore"):
         userdata.seed_everything(0)
         with guard:
-            inspection = _built(Workload(model, data))
+            inspection = _built(Workload(model, data), is_trained)
         if inspection.module is None:
             return inspection
         if model.weights:
@@ -68,6 +68,9 @@ def inspect(
             except Fault as fault:
                 if is_trained or not _can_infer(inspection):
                     raise _as_reported(fault, inspection) from None
+                _rehearse_only_evaluation(inspection)
+            if refusal := inspection.evaluation_refusal:
+                inspection.workload = inspection.workload.with_scoring(refusal=refusal)
             inspection.module.train()
             if inspection.cutters.prefers_blocks:
                 inspection.workload = inspection.workload.with_model(is_cut_by_blocks=True)
@@ -105,6 +108,19 @@ def _can_infer(inspection: Inspection) -> bool:
     return True
 
 
+def _rehearse_only_evaluation(inspection: Inspection) -> None:
+    """A model that cannot be trained may still be scored in inference."""
+    assert inspection.trial is not None
+    workload = inspection.workload
+    try:
+        evaluation = pooling.rehearse_evaluation(replace(inspection.trial, workload=workload))
+    except Unknowable:
+        evaluation = pooling.cautious_evaluation(workload)
+    except Fault as fault:
+        evaluation = pooling.Evaluation(workload, str(fault))
+    inspection.workload, inspection.evaluation_refusal, inspection.has_mean_metric = evaluation
+
+
 def _as_reported(fault: Fault, inspection: Inspection) -> Unsupported:
     """If torch's own layers fail on the inputs, the model was made for other data."""
     cause = fault.__context__
@@ -118,7 +134,7 @@ def _misfit(workload: Workload, error: BaseException) -> Unsupported:
     return Unsupported(f"{workload.model.name} cannot take {shape} inputs: {one_line(error)}")
 
 
-def _built(workload: Workload) -> Inspection:
+def _built(workload: Workload, is_trained: bool) -> Inspection:
     model, data = workload.model, workload.data
     call = f"{model.name}({tuple(data.shape)}, {data.classes})"
     if model.library:
@@ -144,7 +160,8 @@ def _built(workload: Workload) -> Inspection:
         workload = weighting.with_cautious_weighting(workload.with_model(dynamic=True))
         return Inspection(pooling.cautious_evaluation(workload).workload, None, notes=[note])
 
-    if not any(parameter.requires_grad for parameter in module.parameters()):
+    # A factory that loads a model for inference may well freeze it.
+    if not any(parameter.requires_grad or not is_trained for parameter in module.parameters()):
         raise Unsupported(f"{model.name} has no parameters to train")
     if model.is_built_in and not model.lora and flops.is_small_and_simple(module, data.shape):
         return Inspection(workload, workload.build(seed=0), is_tiny=True)
