@@ -70,7 +70,7 @@ class Verdict(TypedDict, total=False):
     layout: str | None
     #: The settings of the variant that was checked, in words.
     settings: str
-    error: float
+    error: float | None
     limit: float
     steps: int
     tensors: int
@@ -160,6 +160,11 @@ class Outcome(TypedDict, total=False):
     parameters: int
     #: The commit on the hub that a library's model came from.
     model_revision: str | None
+    #: An inference engine with its version, and the execution provider that ran the graph.
+    engine: str
+    provider: str
+    #: The share of its convolutions and matrix products that are in integers.
+    int8_share: float | None
 
     # Speed.
     samples: int
@@ -194,6 +199,8 @@ class Outcome(TypedDict, total=False):
     eval_loss: float | None
     eval_samples: int | None
     score: float | None
+    #: Why an inference run has no score.
+    score_reason: str | None
     #: A pretrained model's score before it was trained.
     initial_score: float | None
     accuracy: float | None
