@@ -134,3 +134,12 @@ def test_a_study_reports_the_bleu_that_sacrebleus_command_gives(tmp_path):
     assert signature in str(methods.section(ResultTables.of(stored_runs(out)), {}))
     with pytest.raises(InputError, match="cannot be exported"):
         choose(out, "ddp")
+
+
+def test_inference_on_trained_weights_gives_no_bleu_and_says_why(tmp_path):
+    keys = {"models": "transformer-tiny", "datasets": "toy-translation", "device": "cpu"}
+    keys |= {"steps": 2, "warmup_steps": 1, "batch_size": 4, "repeats": 1, "verify": False}
+    benchmark(tmp_path / "trained", **keys, save_weights=True)
+    (run,) = benchmark(tmp_path / "out", **keys, phase="inference", weights=tmp_path / "trained")
+    assert (run["status"], run["score"], run["bleu"]) == ("ok", None, None)
+    assert run["score_reason"].startswith("BLEU needs decoding")
