@@ -84,7 +84,7 @@ def run_case(folder, logs, patch):
 
 
 def import_everything():
-    for name in IMPLEMENTATIONS.keys() - {"horovod"}:
+    for name in IMPLEMENTATIONS.keys() - {"horovod", "tensorflow"}:
         with suppress(Unavailable):
             trainer_class(name)
     importlib.import_module("ddlbench.worker.resumable")

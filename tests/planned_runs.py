@@ -8,11 +8,13 @@ from ddlbench import Study
 from ddlbench.app import workflow
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
-#: The implementations that train, and that this machine has.
+#: The implementations that train on torch, and that this machine has.
 NAMES = [
     name
     for name, description in IMPLEMENTATIONS.items()
-    if description.trains and find_spec(description.package or "torch")
+    if description.trains
+    and description.runs_on_torch
+    and find_spec(description.package or "torch")
 ]
 _COMMON = {"implementations": NAMES, "workers": 2, "device": "cpu", "repeats": 1}
 

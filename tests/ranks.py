@@ -329,11 +329,11 @@ def case(function, size, arguments):
     return {"function": function.__name__, "ranks": size, "arguments": arguments}
 
 
-def run(cases, folder):
+def run(cases, folder, script=__file__):
     """The result of each of these cases, by its name."""
     (folder / "cases.json").write_text(json.dumps(cases))
     parent = subprocess.Popen(
-        [sys.executable, __file__, folder],
+        [sys.executable, script, folder],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
         start_new_session=True,
     )

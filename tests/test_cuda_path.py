@@ -23,11 +23,11 @@ from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("cuda_stand_in")]
 
-#: Horovod calls NCCL from C++, where the stand-in cannot take its place.
+#: Horovod calls NCCL from C++, and TensorFlow calls CUDA, where the stand-in cannot take its place.
 TRAINERS = [
     name
     for name, it in IMPLEMENTATIONS.items()
-    if it.trains and name != "horovod" and find_spec(it.package or "torch")
+    if it.trains and it.runs_on_torch and name != "horovod" and find_spec(it.package or "torch")
 ]
 PARALLEL = [name for name in TRAINERS if name != "pytorch"]
 PRECISIONS = ["fp32", "bf16", "fp16"]

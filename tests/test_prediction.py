@@ -165,10 +165,10 @@ def test_what_the_profile_cannot_tell_is_not_predicted(profile_of, name, setting
         step(profile_of([layer(weights=1), layer()]), name, 2, **settings)
 
 
-def test_every_built_in_that_trains_is_predicted_and_sends_nothing_on_one_worker(profile_of):
+def test_every_trainer_on_torch_is_predicted_and_sends_nothing_on_one_worker(profile_of):
     profile = profile_of([layer(update=1, weights=MIB)], links={})
     for name, description in IMPLEMENTATIONS.items():
-        if description.trains:
+        if description.trains and description.runs_on_torch:
             layout = "straight" if description.is_pipeline else None
             assert step(profile, name, 1, layout=layout).seconds == 4, name
 

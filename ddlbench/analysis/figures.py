@@ -18,7 +18,7 @@ from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 # Both sets of colours are made for colour-blind readers. The shapes differ too.
 _OKABE_AND_ITO = ["#333333", "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"]
-_TOL = ["#999933", "#882255", "#332288", "#44AA99", "#999999", "#AA4499"]
+_TOL = ["#999933", "#882255", "#332288", "#44AA99", "#999999", "#AA4499", "#EE3377"]
 PALETTE = [*_OKABE_AND_ITO, *_TOL]
 _SHAPES = [
     "circle",

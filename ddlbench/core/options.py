@@ -172,8 +172,8 @@ PHASE = _declare(
 IMPLEMENTATIONS = _declare(
     "implementations",
     text,
-    "The ways of parallelising to compare, or `all`, which leaves out `mesh` and `script`. "
-    "`pytorch` always has one worker.",
+    "The ways of parallelising to compare, or `all`, which leaves out `mesh`, `tensorflow` and "
+    "`script`. `pytorch` always has one worker.",
     "pytorch",
     role=Role.SUBJECT,
     phases=ALL_PHASES,
@@ -321,7 +321,7 @@ PRECISION = _declare(
 COMPILE = _declare(
     "compile",
     boolean,
-    "Whether to use `torch.compile`.",
+    "Whether to use `torch.compile`, or XLA for `tensorflow`.",
     False,
     role=Role.WORKLOAD,
     phases=_WITH_A_MODEL,

@@ -11,14 +11,16 @@ from pathlib import Path
 from ddlbench.core import records
 from ddlbench.core.resources import PACKAGE
 
-#: What the worker and plug-ins import. Subpackages of these are not copied.
+#: What the worker and plug-ins import. Subpackages are copied only if they are listed.
 _PACKAGES = ("core", "workloads", "implementations", "advisor", "worker", "planning")
+_SUBPACKAGES = ("implementations/tensorflow",)
 _MODULES = ("__init__.py", "errors.py", "spec.py")
 _MAIN = "from ddlbench.worker.entry import main\n\nmain()\n"
 
 
 def sources() -> list[Path]:
-    files = [file for package in _PACKAGES for file in (PACKAGE / package).glob("*.py")]
+    packages = (*_PACKAGES, *_SUBPACKAGES)
+    files = [file for package in packages for file in (PACKAGE / package).glob("*.py")]
     return sorted([*files, *(PACKAGE / name for name in _MODULES)])
 
 

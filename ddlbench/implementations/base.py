@@ -46,6 +46,8 @@ class Setup:
     channels_last: bool = False
     #: AdamW's epsilon.
     epsilon: float = 1e-8
+    #: Verification turns dropout off. It does so itself for torch's, but not for another engine's.
+    has_dropout: bool = True
 
     def __post_init__(self) -> None:
         # A user's loss is imported now, so that this does not happen while the clock is running.
@@ -156,6 +158,8 @@ class Trainer(ABC):
     latencies: Sequence[float] = ()
     #: Whether it materialises the weights that it needs by itself. See workloads/deferred.py.
     takes_deferred_weights = False
+    #: Whether it wants its batches on the CPU, because it moves them to its device by itself.
+    takes_batches_on_host = False
 
     @abstractmethod
     def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:

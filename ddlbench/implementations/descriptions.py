@@ -34,6 +34,7 @@ _RESUMABLE_TRAINERS = (
     "ddlbench.implementations.pipedream:PipeDream",
     "ddlbench.implementations.pipelining:Pipelining",
     "ddlbench.implementations.pytorch:PyTorch",
+    "ddlbench.implementations.tensorflow.trainer:TensorFlow",
 )
 
 
@@ -98,6 +99,12 @@ class Description:
     keys_refusal: Callable[[Config], str | None] = _no_objection
     #: Whether `implementations: all` includes it, if it trains.
     is_in_all: bool = True
+    #: Whether torch runs its passes. Otherwise torch's profiles say nothing about it, and a search
+    #: tries it only if the study names it.
+    runs_on_torch: bool = True
+    #: A function of planning's `Inspection` and the `Config`, as package.module:function. It says
+    #: why the model itself cannot be taken, where its traits do not show that.
+    inspection_refusal: str | None = None
 
     @property
     def is_script(self) -> bool:
@@ -390,6 +397,18 @@ _BUILT_IN = (
         channels_last=False,
         fused=("adamw",),
         model_refusal=limits.of_fsdp,
+    ),
+    Description(
+        name="tensorflow",
+        summary="TensorFlow's MultiWorkerMirroredStrategy",
+        trainer="ddlbench.implementations.tensorflow.trainer:TensorFlow",
+        package="tensorflow",
+        options=("accumulation",),
+        inspection_refusal="ddlbench.implementations.tensorflow.refusals:refusal",
+        is_in_all=False,
+        runs_on_torch=False,
+        channels_last=False,  # It has its own copy of the weights, which always is.
+        fused=(),
     ),
     Description(
         name="replicas",

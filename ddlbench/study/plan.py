@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, TypeVar
 
 from ddlbench.advisor.profile import is_covered
@@ -284,6 +285,8 @@ def model_refusal(inspection: "Inspection", config: Config, model: Model) -> str
 
     description = IMPLEMENTATIONS[config.implementation]
     limit = limits.of_any(config, model) or description.model_refusal(config, model)
+    if description.inspection_refusal and not limit:
+        limit = resolve_name(description.inspection_refusal)(inspection, config)
     if limit and config.phase == TRAINING:
         return limit
     return refusals.refusal(

@@ -62,7 +62,7 @@ def untimed_runs(run: RunTask, study: Study) -> Iterator[Task]:
         yield recast(run, TraceTask)
     if study.memory_run:
         yield recast(run, MemoryTask)
-    if study.profile:
+    if study.profile and IMPLEMENTATIONS[run.config.implementation].runs_on_torch:
         yield recast(run, TorchProfilerTask)
 
 

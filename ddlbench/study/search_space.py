@@ -141,6 +141,7 @@ def _implementations(study: Study) -> list[str]:
         name
         for name, description in IMPLEMENTATIONS.items()
         if description.trains and (1 in study.workers or not description.one_worker)
+        if description.runs_on_torch
     ]
 
 

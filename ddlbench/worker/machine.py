@@ -1,6 +1,7 @@
 """What can be said of this machine and its software without torch. Planning asks for it too."""
 
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import re
@@ -15,6 +16,7 @@ _AFFECTS_SPEED = re.compile(
     r"|HSA|CUBLAS|CUDNN|TORCH_CUDNN)_\w+|PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|LD_PRELOAD"
     r"|CUDA_(LAUNCH_BLOCKING|DEVICE_MAX_CONNECTIONS|MODULE_LOADING)|NVIDIA_TF32_OVERRIDE"
     r"|PYTORCH_MIOPEN_\w+|HIPBLASLT_ALLOW_TF32"
+    r"|TF_ENABLE_ONEDNN_OPTS|(TF_)?XLA_FLAGS"
 )
 _MAY_BE_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|COOKIE")
 #: These are recorded, but are not part of the environment. They follow from `threads`, or they
@@ -105,7 +107,11 @@ def installed_version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        return None
+        pass
+    # Its distribution may have another name, as tensorflow-cpu has.
+    is_importable = package.isidentifier() and importlib.util.find_spec(package)
+    others = importlib.metadata.packages_distributions().get(package) if is_importable else None
+    return importlib.metadata.version(others[0]) if others else None
 
 
 def memory_of_node() -> int:

@@ -203,7 +203,7 @@ class Training:
         setup = self.setup
         stream = batches.stream(
             steps,
-            setup.world.devices,
+            [torch.device("cpu")] if self.trainer.takes_batches_on_host else setup.world.devices,
             self.loaders,
             dtype=setup.dtype,
             tuned=setup.config.tuned,

@@ -125,6 +125,7 @@ def _made_exact(setup: Setup, dtype: torch.dtype) -> Setup:
         meter=Meter(),
         # With its usual epsilon, AdamW would hide the gradient's scale and magnify rounding.
         epsilon=0.1,
+        has_dropout=False,
     )
 
 

@@ -47,7 +47,7 @@ def workers_of(name):
 
 #: In this order, the ranks have to be started least often.
 TRAINERS = sorted(
-    (name for name, description in IMPLEMENTATIONS.items() if description.trains),
+    (name for name, it in IMPLEMENTATIONS.items() if it.trains and it.runs_on_torch),
     key=lambda name: kind_of_ranks(name, workers_of(name)),
 )
 

@@ -24,6 +24,7 @@ from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
 from ddlbench.core import records
 from ddlbench.core.tasks import RunTask
+from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 
 _WAIT = "waiting for data"
 _COMPUTE = "compute"
@@ -118,6 +119,9 @@ def _profiled_seconds(row: EstimateRow) -> _Profiled | None:
     run = row.first_run
     task = run.task
     if not isinstance(task, RunTask) or not task.layers or row.caveat or task.config.compile:
+        return None
+    description = IMPLEMENTATIONS.get(task.config.implementation)
+    if description and not description.runs_on_torch:
         return None
     layers_file = run.study_folder / task.layers
     profile = Profile.load(layers_file.parent)
