@@ -14,6 +14,7 @@ import os
 import random
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -41,6 +42,15 @@ def layered(shape, classes):
     model[4].weight.requires_grad_(False)
     model[-2].weight = model[-4].weight
     return obedient(model, model[0])
+
+
+def hookless(shape, classes):
+    """TensorFlow runs no hooks, so its orders are obeyed as each batch is read."""
+    model = layered(shape, classes)
+    for hook in list(model[0]._forward_pre_hooks.values()):
+        sys.modules["ddlbench.worker.heartbeat"].beat = partial(hook, model, None)
+    model[0]._forward_pre_hooks.clear()
+    return model
 
 
 def convolutional(shape, classes):

@@ -1,4 +1,4 @@
-"""Users' models for the tests of `tensorflow`: some that it must take, and some that it must not."""
+"""Users' models for the tests of `tensorflow`: some that it takes, and some that it must not."""
 
 import torch
 import torch.nn.functional as F

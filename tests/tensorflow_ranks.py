@@ -126,18 +126,19 @@ def error_in_its_precision(world, implementation, **settings):
     with exactness.without_dropout():
         functional.cross_entropy(module(x), labels).backward()
     torch.optim.SGD(module.parameters(), lr=0.1).step()
-    actual, expected = (
-        {name: (it - before[name]).float() for name, it in state.items() if "tracked" not in name}
-        for state in (trainer.states()[0], module.state_dict())
+    actual = {name: it - before[name] for name, it in trainer.states()[0].items()}
+    statistics = [(name, it) for name, it in module.named_buffers() if it.is_floating_point()]
+    return max(
+        _relative(actual, {name: it.detach() - before[name] for name, it in tensors})
+        for tensors in (module.named_parameters(), statistics)
     )
-    return _relative(actual, expected)
 
 
 class Dropping(Workload):
     """Its dropout stays on in evaluation, where its masks can be seen."""
 
     def build(self, seed):
-        linear = nn.Linear(1, 4000)
+        linear = nn.Linear(1, 100_000)
         nn.init.ones_(linear.bias)
         dropout = tensorflow_models._Calls(lambda x: functional.dropout(x, 0.25))
         return nn.Sequential(linear, dropout)

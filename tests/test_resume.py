@@ -136,11 +136,14 @@ CASES = [
     case("deepspeed", 2, [6], zero_stage=2, offload=True),
     case("pipedream", 3, [1, 4, 7], cuts="3 7"),
     case("pipedream-2bw", 3, [3, 8], layout="2-1", cuts="5"),
+    case("tensorflow", 2, [6], accumulation=2),
 ]
 
 
 @pytest.mark.parametrize(("settings", "kills"), CASES)
 def test_a_killed_run_ends_on_the_same_weights_bit_for_bit(tmp_path, keys, settings, kills):
+    if not IMPLEMENTATIONS[settings["implementations"]].runs_on_torch:
+        keys = keys | {"models": keys["models"].replace(":layered", ":hookless")}
     check_resuming(tmp_path, keys | settings, kills)
 
 

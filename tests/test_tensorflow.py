@@ -1,7 +1,7 @@
 """`tensorflow` against torch and the oracle, on real ranks. This process never imports it."""
 
-import ranks
 import pytest
+import ranks
 import tensorflow_ranks
 from tensorflow_ranks import dropout_masks, error_in_its_precision, gradient_error, verify_model
 
@@ -84,5 +84,5 @@ def test_the_kernels_that_are_timed_make_torchs_step_too(results, name):
 def test_dropout_has_its_rate_and_its_scale_and_draws_anew(results):
     masks = results[DROPOUT]
     assert masks["values"] == pytest.approx([0, 4 / 3])
-    assert masks["dropped"] == pytest.approx(0.25, abs=0.025)
-    assert masks["dropped_twice"] == pytest.approx(0.25**2, abs=0.015)
+    assert masks["dropped"] == pytest.approx(0.25, abs=0.005)
+    assert masks["dropped_twice"] == pytest.approx(0.25**2, abs=0.003)

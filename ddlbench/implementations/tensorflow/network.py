@@ -138,7 +138,7 @@ def _normalise_in_steps(
 
 
 def _padding_of(operation: operations.Convolution, sides: Pair, kernel: Pair) -> Any:
-    """TensorFlow's fastest kernels need "SAME", but with a stride that may pad only the far side."""
+    """The fastest kernels need "SAME", but with a stride that may pad only the far side."""
     if not any(operation.padding):
         return "VALID"
     axes = zip(sides, kernel, operation.stride, operation.padding, strict=True)

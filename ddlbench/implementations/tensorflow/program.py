@@ -133,7 +133,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Layout:
-    """How a tensor of torch's is kept in TensorFlow: viewed as `shape`, with its axes in `order`."""
+    """How TensorFlow keeps one of torch's tensors: viewed as `shape`, with its axes in `order`."""
 
     shape: Shape
     order: tuple[int, ...]

@@ -161,8 +161,9 @@ class TensorFlow(Trainer):
         return tf.reduce_sum(tf.where(is_counted, losses, 0))
 
     def _divisor(self, labels: Tensor) -> Tensor:
-        """The samples of the global batch that count. Only a dataset factory can mark any not to."""
-        if self.is_regression or self.setup.data.code is None:
+        """The samples of the global batch that count. A dataset may mark some to be ignored."""
+        may_ignore = self.setup.workload.model.scoring.is_weighted or self.share.replicas == 1
+        if self.is_regression or not may_ignore:
             return tf.constant(self.setup.config.global_batch, self.dtype)
         counted = tf.reduce_sum(tf.cast(labels != PADDING_LABEL, self.dtype))
         return tf.maximum(self._sum_over_replicas([counted])[0], 1)

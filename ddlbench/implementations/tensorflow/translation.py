@@ -211,10 +211,10 @@ def _weights_that_read(program: Program, value: int) -> list[str] | None:
     for result, operation in program.readers(value):
         if isinstance(operation, Linear):
             weights.append(operation.weight)
-        elif not isinstance(operation, Activation | Dropout):
+            continue
+        keeps_order = isinstance(operation, Activation | Dropout)
+        further = _weights_that_read(program, result) if keeps_order else None
+        if further is None:
             return None
-        elif (further := _weights_that_read(program, result)) is None:
-            return None
-        else:
-            weights += further
+        weights += further
     return None if value == program.output else weights
