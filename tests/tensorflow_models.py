@@ -19,7 +19,7 @@ class Everything(nn.Module):
         self.doubling = nn.Conv2d(4, 8, 3, stride=2, padding=1, groups=4, bias=False)
         self.gate = nn.Conv2d(8, 8, 1)
         self.first = nn.Linear(16 * 3 * 2, 6)
-        self.flat_norm = nn.BatchNorm1d(6, affine=False, track_running_stats=False)
+        self.flat_norm = nn.BatchNorm1d(6, affine=False)
         self.second, self.tied = nn.Linear(6, 6), nn.Linear(6, 6)
         self.tied.weight = self.second.weight
         self.second.bias.requires_grad_(False)
@@ -48,6 +48,10 @@ class Everything(nn.Module):
 
 def everything(shape, classes):
     return Everything(shape, classes)
+
+
+def without_statistics(shape, classes):
+    return nn.Sequential(nn.BatchNorm2d(3, track_running_stats=False), *perceptron(shape, classes))
 
 
 def small(shape, classes):

@@ -20,6 +20,7 @@ GRADIENTS = [
     case(gradient_error, model=model, shape=shape)
     for model, shape in [
         ("perceptron", [3, 4, 5]),
+        ("without_statistics", [3, 4, 5]),
         ("everything", [3, 10, 14]),
         ("lenet", [1, 28, 28]),
         ("lenet", [3, 12, 16]),

@@ -92,7 +92,7 @@ def test_a_loss_that_it_cannot_take_is_refused_by_name(factory, named):
     [
         ({"precision": "fp16"}, "use bf16"),
         ({"phase": "inference"}, "not for inference"),
-        ({"models": "lstm", "datasets": "tokens"}, "causal-lm"),
+        ({"models": "lstm", "datasets": "wikitext2", "sequence_length": 2}, "causal-lm"),
     ],
 )
 def test_a_key_that_it_cannot_take_is_refused_by_name(keys, named):
