@@ -3,8 +3,9 @@
 python benchmarks/tensorflow_rate.py [--models lenet resnet20] [--workers 1 2] [--rounds 10]
 
 Both live in the same processes, with the same threads and allocator, and take turns of a few steps.
-ddlbench's turn is timed by its own clock, and includes making the batches. Keras gets a bare loop
-over one batch that is already a tensor, with none of the overhead of `fit`.
+ddlbench's turn is timed by its own clock. Keras gets a bare loop, with none of the overhead of
+`fit`. The target is for that loop on the same batches. A second figure is for the loop on one batch
+that is already a tensor. It also shows what reading costs, which every implementation pays.
 """
 
 import argparse
@@ -15,13 +16,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from itertools import count, product
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count, product, repeat
 from pathlib import Path
 from typing import Any
 
 from direct import pixels, task_of
-from speed import in_turn, show
+from speed import CPU, in_turn, show
 
 from ddlbench.core import records
 from ddlbench.core.tasks import TrainerTask, load_task
@@ -31,10 +33,10 @@ from ddlbench.worker import placement, runs
 from ddlbench.worker.training import Training
 
 #: The dataset whose shape each model gets, and the steps of a turn.
-MODELS = {"lenet": ("mnist", 100), "resnet20": ("cifar10", 5)}
+MODELS = {"lenet": ("mnist", 100), "resnet20": ("cifar10", 3)}
 
 
-def keras_step(task: TrainerTask, strategy: Any, parameters: int) -> Callable[[], Any]:
+def keras_step(task: TrainerTask, strategy: Any, parameters: int) -> Callable[..., Any]:
     """A step as in TensorFlow's guide to custom loops. One worker is spared the strategy."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     import keras
@@ -71,10 +73,15 @@ def keras_step(task: TrainerTask, strategy: Any, parameters: int) -> Callable[[]
     else:
         step = tf.function(lambda *batch: strategy.run(on_replica, batch))
     samples = config.global_batch // config.workers
-    x = tf.random.normal([samples, *sides, channels])
-    labels = tf.random.uniform([samples], maxval=task.data.classes, dtype=tf.int64)
-    concrete = step.get_concrete_function(x, labels)
-    return lambda: concrete(x, labels)
+    specs = tf.TensorSpec([samples, *sides, channels]), tf.TensorSpec([samples], tf.int64)
+    return step.get_concrete_function(*specs)
+
+
+def as_tensors(batch: Any) -> tuple[Any, Any]:
+    import tensorflow as tf
+
+    images = batch.inputs.numpy().transpose(0, 2, 3, 1)
+    return tf.constant(images), tf.constant(batch.labels.numpy())
 
 
 def be_a_rank(task_folder: Path, rounds: int, by_cpu_time: bool) -> None:
@@ -97,24 +104,37 @@ def be_a_rank(task_folder: Path, rounds: int, by_cpu_time: bool) -> None:
         cpu_seconds = time.process_time() - began
         return 1 / (cpu_seconds if by_cpu_time else training.figures()["timed_seconds"])
 
-    def keras_rate() -> float:
+    def keras_rate(repeats_one_batch: bool) -> float:
+        steps = config.warmup_steps + (config.steps or 0)
+        batches = setup.workload.batches(study, config.global_batch, trainer.share)
+        batches.reads_in_groups = True
+        stream = batches.stream(
+            steps, CPU, None, setup.dtype, tuned=True, channels_last=setup.channels_last
+        )
+        tensors: Iterator[tuple[Any, Any]] = map(as_tensors, stream)
+        if repeats_one_batch:
+            tensors = repeat(next(tensors))
         world.barrier()
         cpu_began = time.process_time()
-        for index in range(config.warmup_steps + (config.steps or 0)):
+        for index in range(steps):
             if index == config.warmup_steps:
                 began = meter.now(world.device)
-            step()
+            step(*next(tensors))
         seconds = max(world.gather(meter.now(world.device) - began))
         return 1 / (time.process_time() - cpu_began if by_cpu_time else seconds)
 
-    ratios = in_turn(our_rate, keras_rate, rounds + 1)[1:]  # The first round warms up.
+    in_turn(our_rate, partial(keras_rate, False), rounds=1)  # This round warms up.
+    ratios = {
+        "same batches": in_turn(our_rate, partial(keras_rate, False), rounds),
+        "one batch": in_turn(our_rate, partial(keras_rate, True), rounds),
+    }
     if world.rank == 0:
         records.write(task_folder / "ratios.json", {"ratios": ratios})
     world.leave()
     os._exit(0)
 
 
-def ratios_of(task: TrainerTask, study: Path) -> list[float]:
+def ratios_of(task: TrainerTask, study: Path) -> dict[str, list[float]]:
     task.save(study)
     command = [sys.executable, *sys.argv, "--rank-of", str(study / task.path)]
     places = [{"DDLBENCH_RANK": str(rank)} for rank in range(task.processes)]
@@ -150,7 +170,9 @@ def main() -> None:
                 precision=arguments.precision,
             )
             what = f"{model} x{workers} {'with' if compiles else 'without'} XLA, rate over Keras's"
-            show(what, ratios_of(task, Path(folder)), ">= 0.95")
+            ratios = ratios_of(task, Path(folder))
+            show(f"{what} on the same batches", ratios["same batches"], ">= 0.95")
+            show(f"{what} on one batch", ratios["one batch"], "none")
 
 
 if __name__ == "__main__":

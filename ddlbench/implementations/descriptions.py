@@ -407,7 +407,6 @@ _BUILT_IN = (
         inspection_refusal="ddlbench.implementations.tensorflow.refusals:refusal",
         is_in_all=False,
         runs_on_torch=False,
-        channels_last=False,  # It has its own copy of the weights, which always is.
         fused=(),
     ),
     Description(

@@ -26,11 +26,14 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Network:
-    def __init__(self, variables: Mapping[str, Any], dtype: Any, is_on_gpu: bool) -> None:
+    def __init__(
+        self, variables: Mapping[str, Any], dtype: Any, is_on_gpu: bool, is_compiled: bool = False
+    ) -> None:
         """`dtype` is that of the activations. The variables may have a wider one."""
         self.variables = variables
         self.dtype = dtype
         self.is_on_gpu = is_on_gpu
+        self.is_compiled = is_compiled
 
     def run(self, program: Program, x: Tensor, seed: Tensor | None) -> Tensor:
         """Without a `seed`, nothing is dropped out."""
@@ -97,7 +100,7 @@ class Network:
         scale = self.variables[norm.weight] if norm.weight else tf.ones(x.shape[-1], dtype)
         offset = self.variables[norm.bias] if norm.bias else tf.zeros(x.shape[-1], dtype)
         running = [self.variables[name] for name in (norm.mean, norm.variance) if name]
-        normalise = _normalise_in_steps if is_exact else _normalise_fused
+        normalise = _normalise_in_steps if is_exact or self.is_compiled else _normalise_fused
         given = None if norm.uses_batch else running
         y, *statistics = normalise(x, scale, offset, given, norm.epsilon)
         if norm.uses_batch and running:
@@ -130,11 +133,12 @@ def _normalise_fused(
 def _normalise_in_steps(
     x: Tensor, scale: Tensor, offset: Tensor, statistics: list[Tensor] | None, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The same for fp64, which has no fused kernel."""
-    mean, variance = statistics or tf.nn.moments(x, list(range(x.shape.rank - 1)))
-    y = (x - mean) * (scale * tf.math.rsqrt(variance + epsilon)) + offset
-    count = tf.cast(tf.size(x) // x.shape[-1], x.dtype)
-    return y, mean, variance * count / (count - 1)
+    """The same for fp64, which has no fused kernel, and for XLA, which fuses this form better."""
+    wide = tf.cast(x, scale.dtype)
+    mean, variance = statistics or tf.nn.moments(wide, list(range(x.shape.rank - 1)))
+    y = tf.nn.batch_normalization(wide, mean, variance, offset, scale, epsilon)
+    count = tf.cast(tf.size(x, tf.int64) // x.shape[-1], scale.dtype)
+    return tf.cast(y, x.dtype), mean, variance * (count / (count - 1))
 
 
 def _padding_of(operation: operations.Convolution, sides: Pair, kernel: Pair) -> Any:

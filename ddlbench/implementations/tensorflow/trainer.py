@@ -5,7 +5,7 @@ torch only builds the initial weights, reads the batches and scores the held-out
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -37,21 +37,27 @@ class TensorFlow(Trainer):
         self.sizes = [len(part) for part in self.share.samples(config.global_batch)]
         self.is_on_gpu = world.device.type == "cuda"
         self.is_regression = setup.data.objective == REGRESSION
+        #: Only a dataset factory can have labels that the loss ignores.
+        self.may_ignore_labels = setup.data.code is not None and not self.is_regression
         self.dtype = tf.float64 if setup.dtype == torch.float64 else tf.float32
         self.updates = 0
 
         self.translation = translate(self.module, setup.workload)
         self.strategy = cluster.strategy_for(config, world)
+        steps = [*self.translation.training.steps, *self.translation.evaluation.steps]
+        self.drops = setup.has_dropout and any(isinstance(it.operation, Dropout) for it in steps)
+        self._no_seed = tf.constant(0, tf.int64)
         self.variables = Variables(self.strategy, self.module, self.translation)
         computes_in = tf.bfloat16 if config.precision == "bf16" else self.dtype
-        self.network = Network(self.variables.by_name, computes_in, self.is_on_gpu)
+        self.network = Network(self.variables.by_name, computes_in, self.is_on_gpu, config.compile)
         self.trained = self._weights_with_gradients()
         weights = [self.variables.by_name[name] for name in self.trained]
         self.optimizer = Optimizer(self.strategy, weights, config, setup.epsilon)
 
         # They are traced here, once. A concrete function cannot be traced again.
         self._step = self._traced_step()
-        self._predict = _function(self._evaluate).get_concrete_function(*self._specs(None)[::3])
+        inputs, _, _, seed = self._specs(samples=None)
+        self._predict = _function(self._evaluate).get_concrete_function(inputs, seed)
         self._share_statistics = _function(lambda: self.strategy.run(self._take_first_statistics))
         if not config.compile:
             self._rehearse_step()
@@ -59,24 +65,25 @@ class TensorFlow(Trainer):
     # What the worker calls.
 
     def train(self, batches: Iterator[Batch], on_update: OnUpdate) -> None:
+        """A small model's step takes milliseconds, so as little as possible is done in Python."""
+        captured = self._step.captured_inputs
+        lr = lr_tensor = None
         for batch in batches:
-            labels: Any = batch.labels
-            loss = self._step(
-                self._inputs(batch),
-                tf.constant(labels.reshape(len(labels), -1).numpy(), self._label_type),
-                tf.constant(batch.lr, self.dtype),
-                self._seed(self.translation.training),
-            )
+            if batch.lr != lr:
+                lr, lr_tensor = batch.lr, tf.constant(batch.lr, self.dtype)
+            arguments = [self._inputs(batch), self._labels(batch), lr_tensor, self._seed()]
+            # The public call would check these against the signature, for 3% of LeNet's step.
+            loss = self._step._call_flat(arguments, captured)
             self.updates += 1
             if self.is_on_gpu:
                 self._note_gpu_memory(batch)
-            if not on_update(torch.tensor(loss.numpy())):
+            if not on_update(torch.from_numpy(np.array(loss))):
                 return
 
     def predict(self, batch: Batch) -> torch.Tensor | None:
         if self.setup.workload.count(batch.inputs) == 0:
             return None
-        output = self._predict(self._inputs(batch), self._seed(self.translation.evaluation))
+        output = self._predict(self._inputs(batch), self._seed())
         if self.is_on_gpu:
             tf.config.experimental.reset_memory_stats(_GPU)  # Only training's peak is wanted.
         return torch.from_numpy(output.numpy())
@@ -145,7 +152,7 @@ class TensorFlow(Trainer):
         return [loss, *tape.gradient(loss, weights)]
 
     def _forward(self, program: Program, x: Tensor, seed: Tensor) -> Tensor:
-        return self.network.run(program, x, seed if self.setup.has_dropout else None)
+        return self.network.run(program, x, seed if self.drops else None)
 
     def _evaluate(self, x: Tensor, seed: Tensor) -> Tensor:
         return self._forward(self.translation.evaluation, x, seed)
@@ -153,17 +160,17 @@ class TensorFlow(Trainer):
     def _summed_loss(self, output: Tensor, labels: Tensor) -> Tensor:
         if self.is_regression:
             return tf.reduce_sum(tf.square(output - labels)) / output.shape[1]
-        classes = labels[:, 0]
-        is_counted = classes != PADDING_LABEL
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
-            tf.where(is_counted, classes, 0), output
-        )
+        cross_entropy = tf.nn.sparse_softmax_cross_entropy_with_logits
+        if not self.may_ignore_labels:
+            return tf.reduce_sum(cross_entropy(labels, output))
+        is_counted = labels != PADDING_LABEL
+        losses = cross_entropy(tf.where(is_counted, labels, 0), output)
         return tf.reduce_sum(tf.where(is_counted, losses, 0))
 
     def _divisor(self, labels: Tensor) -> Tensor:
-        """The samples of the global batch that count. A dataset may mark some to be ignored."""
-        may_ignore = self.setup.workload.model.scoring.is_weighted or self.share.replicas == 1
-        if self.is_regression or not may_ignore:
+        """The number of samples in the global batch that count."""
+        is_weighted = self.setup.workload.model.scoring.is_weighted
+        if not (self.may_ignore_labels and (is_weighted or self.share.replicas == 1)):
             return tf.constant(self.setup.config.global_batch, self.dtype)
         counted = tf.reduce_sum(tf.cast(labels != PADDING_LABEL, self.dtype))
         return tf.maximum(self._sum_over_replicas([counted])[0], 1)
@@ -197,7 +204,7 @@ class TensorFlow(Trainer):
         shape = self.setup.data.input_shape
         if self.translation.takes_nhwc:
             shape = [*shape[1:], shape[0]]
-        label_shape = self.translation.training.output_shape if self.is_regression else (1,)
+        label_shape = self.translation.training.output_shape if self.is_regression else ()
         return [
             tf.TensorSpec([samples, *shape], self.dtype),
             tf.TensorSpec([samples, *label_shape], self._label_type),
@@ -223,17 +230,17 @@ class TensorFlow(Trainer):
         return self.dtype if self.is_regression else tf.int64
 
     def _inputs(self, batch: Batch) -> Tensor:
-        x: Any = batch.inputs
-        if self.translation.takes_nhwc:
-            x = x.permute(0, 2, 3, 1).contiguous()
-        return tf.constant(x.numpy())
+        x = cast(torch.Tensor, batch.inputs).numpy()
+        return tf.constant(x.transpose(0, 2, 3, 1) if self.translation.takes_nhwc else x)
 
-    def _seed(self, program: Program) -> Tensor:
+    def _labels(self, batch: Batch) -> Tensor:
+        labels = cast(torch.Tensor, batch.labels).numpy()
+        shape = (len(labels), -1) if self.is_regression else (-1,)
+        return tf.constant(labels.reshape(shape), self._label_type)
+
+    def _seed(self) -> Tensor:
         """It comes from torch's generator, which the worker seeds for each rank, and saves."""
-        drops = self.setup.has_dropout and any(
-            isinstance(step.operation, Dropout) for step in program.steps
-        )
-        return tf.constant(int(torch.randint(2**62, ())) if drops else 0, tf.int64)
+        return tf.constant(int(torch.randint(2**62, ())), tf.int64) if self.drops else self._no_seed
 
     def _all_variables(self) -> dict[str, Any]:
         weights = {f"model/{name}": it for name, it in self.variables.by_name.items()}
