@@ -17,6 +17,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from ddlbench.core.errors import Unavailable
 
@@ -70,7 +71,7 @@ def listening_only_on(address: str, port: int) -> Iterator[None]:
         raise Unavailable(f"{refusal}; it listens on {', '.join(sorted(listening)) or 'nothing'}")
 
 
-def _bind_to(address: str) -> "ctypes._CFuncPtr":
+def _bind_to(address: str) -> Any:
     real_bind = _Bind(("bind", ctypes.CDLL(None)))
 
     def bind(descriptor: int, pointer: int, size: int) -> int:

@@ -24,6 +24,8 @@ _USUAL_SETTINGS = {
     "ignore_index": PADDING_LABEL,
     "reduction": "mean",
 }
+#: A large model takes seconds to trace, so the answer is kept for its other configurations.
+_reasons: dict[str, str | None] = {}
 
 
 def refusal(inspection: Inspection, config: Config) -> str | None:
@@ -33,19 +35,24 @@ def refusal(inspection: Inspection, config: Config) -> str | None:
             return f"tensorflow cannot train with {name}: {value}"
     if inspection.module is None:
         return "tensorflow needs a trace, but the model is too large to build here"
-    with keeping_random_state():
-        if reason := _of_data(workload) or _of_users_loss(workload):
-            return reason
-        try:
-            # It is built afresh, since the rehearsal may have left values in its attributes.
-            translation = translate(workload.skeleton(), workload)
-        except Unsupported as error:
-            return str(error)
-        shape = translation.training.output_shape
-        if len(shape) != 1 or translation.evaluation.output_shape != shape:
-            size = "x".join(map(str, shape))
-            return f"tensorflow needs one flat output for each sample, not {size} values"
-        return _of_default_loss(workload, shape)
+    key = repr([workload.model, workload.data])
+    if key not in _reasons:
+        with keeping_random_state():
+            _reasons[key] = _of_data(workload) or _of_users_loss(workload) or _of_model(workload)
+    return _reasons[key]
+
+
+def _of_model(workload: Workload) -> str | None:
+    try:
+        # It is built afresh, since the rehearsal may have left values in its attributes.
+        translation = translate(workload.skeleton(), workload)
+    except Unsupported as error:
+        return str(error)
+    shape = translation.training.output_shape
+    if len(shape) != 1 or translation.evaluation.output_shape != shape:
+        size = "x".join(map(str, shape))
+        return f"tensorflow needs one flat output for each sample, not {size} values"
+    return _of_default_loss(workload, shape)
 
 
 def _of_data(workload: Workload) -> str | None:

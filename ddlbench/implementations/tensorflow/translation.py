@@ -1,6 +1,5 @@
 """Turning a torch model into programs for training and for evaluation, or saying why not."""
 
-import inspect
 import operator
 from collections import Counter
 from collections.abc import Iterator
@@ -129,10 +128,10 @@ def _call(model: nn.Module, node: fx.Node, builder: Builder, arguments: Any, key
         require(node.target in CALLS, "")
         handler = CALLS[node.target]
     try:
-        inspect.signature(handler).bind(builder, *arguments, **keywords)
-    except TypeError:
+        return handler(builder, *arguments, **keywords)
+    except (TypeError, ValueError, AttributeError, IndexError):
+        # The handler does not know one of the arguments, or it expects another kind.
         raise Unsupported(f"with {', '.join(keywords) or 'these arguments'}") from None
-    return handler(builder, *arguments, **keywords)
 
 
 def _described(model: nn.Module, node: fx.Node) -> tuple[str, str]:
