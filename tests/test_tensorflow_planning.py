@@ -11,6 +11,7 @@ from helpers import write_study
 
 from ddlbench import Study
 from ddlbench.core.data import Model
+from ddlbench.core.tasks import TorchProfilerTask
 from ddlbench.implementations.tensorflow.program import Flatten
 from ddlbench.implementations.tensorflow.translation import translate
 from ddlbench.launch.launchers import describe_site
@@ -97,6 +98,14 @@ def test_a_loss_that_it_cannot_take_is_refused_by_name(factory, named):
 )
 def test_a_key_that_it_cannot_take_is_refused_by_name(keys, named):
     assert named in refusal(**{"datasets": "mnist", "synthetic": True} | keys)
+
+
+def test_it_gets_no_run_under_torchs_profiler_and_the_plan_says_so():
+    keys = KEYS | {"implementations": "pytorch, tensorflow", "datasets": "mnist", "synthetic": True}
+    plan = make_plan(Study(**keys, profile=True), describe_site("local"), None)
+    profiled = [it.config.implementation for it in plan.tasks if isinstance(it, TorchProfilerTask)]
+    assert profiled == ["pytorch"]
+    assert any("profile is ignored for tensorflow" in note for note in plan.notes)
 
 
 def test_it_is_left_out_unless_it_is_named():

@@ -210,6 +210,7 @@ def make_plan(
         plan.notes += memory_warnings.warnings(possible, plan.inspections, site, earlier)
         plan.notes += planners.notes_on_warmup(possible) + default_steps.notes
         plan.notes += planners.notes_on_repeats(study) + planners.notes_on_unused_keys(study)
+        plan.notes += planners.notes_on_profiling(study)
         plan.notes += scripts.notes(study)
     return plan
 

@@ -81,6 +81,14 @@ def as_asked(run: RunTask, study: Study) -> RunTask:
     )
 
 
+def notes_on_profiling(study: Study) -> list[str]:
+    return [
+        f"WARNING: profile is ignored for {name}, whose work torch.profiler cannot see."
+        for name in study.implementations
+        if study.profile and not IMPLEMENTATIONS[name].runs_on_torch
+    ]
+
+
 def notes_on_saving(study: Study) -> list[str]:
     """What the user has to be told about the implementations that `save_every` cannot serve."""
     if not study.save_every or TRAINING not in study.phase:

@@ -81,11 +81,15 @@ def _work(run: StoredRun) -> str:
 def _machine(run: StoredRun) -> str:
     config, environment = run.config, run.environment
     device = environment.get("gpu") if config.device == "cuda" else environment.get("cpu")
+    description = IMPLEMENTATIONS.get(config.implementation)
+    engine = "torch"
+    if description and description.package and not description.runs_on_torch:
+        engine = description.package
     facts = [
         f"It ran on site {run.site}",
         f"on {device}" if device else None,
         f"with {counted(config.threads, 'core')} for each worker",
-        f"and torch {environment['torch']}" if "torch" in environment else None,
+        f"and {engine} {environment[engine]}" if engine in environment else None,
     ]
     transport = run.outcome.get("transport")
     return f"{joined(*facts)}." + (f" NCCL used {transport}." if transport else "")
