@@ -81,7 +81,7 @@ def test_a_model_that_it_cannot_take_is_refused_by_name(factory, named):
         ("smoothed", "CrossEntropyLoss with its own label_smoothing"),
         ("weighted", "CrossEntropyLoss with its own weight"),
         ("ignoring", "CrossEntropyLoss with its own ignore_index"),
-        ("own_loss", "the loss focal"),
+        ("own_loss", "a loss of your own (focal)"),
     ],
 )
 def test_a_loss_that_it_cannot_take_is_refused_by_name(factory, named):

@@ -81,7 +81,7 @@ def _of_users_loss(workload: Workload) -> str | None:
         return None
     name = getattr(loss, "__name__", type(loss).__name__)
     if type(loss) is not (nn.MSELoss if is_regression else nn.CrossEntropyLoss):
-        return f"tensorflow cannot translate the loss {name}"
+        return f"tensorflow cannot translate a loss of your own ({name})"
     for setting, usual in _USUAL_SETTINGS.items():
         value = getattr(loss, setting, usual)
         if isinstance(value, torch.Tensor) or value != usual:
