@@ -14,6 +14,7 @@ import os
 import random
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -47,6 +48,15 @@ def wide(shape, classes):
     """Its middle layer is large enough for PowerSGD to factorise."""
     layers = nn.Linear(shape[0], 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh()
     return obedient(nn.Sequential(*layers, nn.Linear(32, classes)), layers[0])
+
+
+def hookless(shape, classes):
+    """TensorFlow runs no hooks, so its orders are obeyed as each batch is read."""
+    model = layered(shape, classes)
+    for hook in list(model[0]._forward_pre_hooks.values()):
+        sys.modules["ddlbench.worker.heartbeat"].beat = partial(hook, model, None)
+    model[0]._forward_pre_hooks.clear()
+    return model
 
 
 def convolutional(shape, classes):

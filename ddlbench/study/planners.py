@@ -63,7 +63,7 @@ def untimed_runs(run: RunTask, study: Study) -> Iterator[Task]:
     # An engine's process has also held torch's model and the exporter, so its peak says little.
     if study.memory_run and not IMPLEMENTATIONS[run.config.implementation].is_engine:
         yield recast(run, MemoryTask)
-    if study.profile:
+    if study.profile and IMPLEMENTATIONS[run.config.implementation].runs_on_torch:
         yield recast(run, TorchProfilerTask)
 
 
@@ -82,6 +82,14 @@ def as_asked(run: RunTask, study: Study) -> RunTask:
         save_weights=study.save_weights,
         save_every=study.save_every if saves else None,
     )
+
+
+def notes_on_profiling(study: Study) -> list[str]:
+    return [
+        f"WARNING: profile is ignored for {name}, whose work torch.profiler cannot see."
+        for name in study.implementations
+        if study.profile and not IMPLEMENTATIONS[name].runs_on_torch
+    ]
 
 
 def notes_on_saving(study: Study) -> list[str]:

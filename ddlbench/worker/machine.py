@@ -1,6 +1,7 @@
 """What can be said of this machine and its software without torch. Planning asks for it too."""
 
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import re
@@ -16,6 +17,7 @@ _AFFECTS_SPEED = re.compile(
     r"|CUDA_(LAUNCH_BLOCKING|DEVICE_MAX_CONNECTIONS|MODULE_LOADING)|NVIDIA_TF32_OVERRIDE"
     r"|PYTORCH_MIOPEN_\w+|HIPBLASLT_ALLOW_TF32"
     r"|OMPI_MCA_(btl|pml|mtl|coll|mpi)\w*|MPICH_\w+|I_MPI_(FABRICS|OFI_PROVIDER|ADJUST_\w+)"
+    r"|TF_ENABLE_ONEDNN_OPTS|(TF_)?XLA_FLAGS"
 )
 _MAY_BE_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|COOKIE")
 #: These are recorded, but are not part of the environment. They follow from `threads`, or they
@@ -106,7 +108,11 @@ def installed_version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        return None
+        pass
+    # Its distribution may have another name, as tensorflow-cpu has.
+    is_importable = package.isidentifier() and importlib.util.find_spec(package)
+    others = importlib.metadata.packages_distributions().get(package) if is_importable else None
+    return importlib.metadata.version(others[0]) if others else None
 
 
 def memory_of_node() -> int:
