@@ -34,4 +34,4 @@ dependencies:
   - make
   - pip
   - pip:
-      - --editable .[deepspeed,lightning,transformers,peft,timm]
+      - --editable .[deepspeed,lightning,transformers,peft,timm,translation,libsvm]

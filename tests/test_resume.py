@@ -301,6 +301,8 @@ def test_a_plug_in_resumes_only_if_it_says_so(tmp_path, keys, monkeypatch):
     monkeypatch.setitem(IMPLEMENTATIONS, "able", replace(copied, name="able", resumes=True))
     study = Study(**keys, implementations=["ddp", "copied", "able"], workers=2, save_every="1min")
     plan = make_plan(study, describe_site("local"), tmp_path)
+    (warning,) = [note for note in plan.notes if "cannot resume" in note]
+    assert warning.startswith("copied cannot")
     intervals = {task.config.implementation: task.save_every for task in plan.runs}
     assert intervals == {"ddp": 60, "copied": None, "able": 60}
     (note,) = planners.notes_on_saving(study)
