@@ -183,3 +183,11 @@ def test_the_doctor_names_the_step_that_failed(tmp_path, prelude, subject, findi
     plan = doctor.plan_for(str(write_study(tmp_path / "site.yaml", **keys)), str(tmp_path))
     (fault,) = (check for check in examine_site(plan, tmp_path / "out") if not check.is_ok)
     assert fault.subject == subject and finding in fault.finding
+
+
+@pytest.mark.parametrize("gpus", [0, 4])
+def test_tensorrt_is_looked_for_only_where_there_are_gpus(tmp_path, gpus):
+    site = write_study(tmp_path / "site.yaml", nodes=2, cores_per_node=8, gpus_per_node=gpus)
+    (task,) = doctor.plan_for(str(site), None).tasks
+    assert "onnxruntime" in task.implementations
+    assert ("tensorrt" in task.implementations) == bool(gpus)

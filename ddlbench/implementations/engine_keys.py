@@ -18,10 +18,6 @@ def of_onnxruntime(config: Config) -> str | None:
     return None
 
 
-def of_tensorrt(config: Config) -> str | None:
-    return None if config.device == "cuda" else "tensorrt needs an NVIDIA GPU; set device: cuda"
-
-
 def never_run(config: Config) -> str | None:
     """What has to be said beside any figure from an engine on a GPU."""
     if config.device != "cuda":

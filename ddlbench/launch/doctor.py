@@ -55,7 +55,10 @@ def plan_for(site: str, data_dir: str | None) -> Plan:
     if described.doctor_partition:
         described = described.replacing(partition=[Partition(name=described.doctor_partition)])
     by_environment = [[name] for name in described.environments]
-    if sharing := [name for name in IMPLEMENTATIONS if name not in described.environments]:
+    usable = [
+        n for n, it in IMPLEMENTATIONS.items() if described.gpus_per_node or not it.needs_gpus
+    ]
+    if sharing := [name for name in usable if name not in described.environments]:
         by_environment.insert(0, sharing)
     plan = Plan(study, described)
     plan.tasks += [_task(study, described, implementations) for implementations in by_environment]
