@@ -121,6 +121,13 @@ def test_two_nodes_train_to_the_serial_weights_and_so_does_their_export(run, tmp
     check_ranks()
 
 
+def test_gradients_in_fp16_are_averaged_to_within_their_rounding(run, tmp_path):
+    (result,) = run(compression="fp16")
+    assert (result["status"], result["verified"]) == ("ok", True)
+    assert all(seen["mpi"] for seen in seen_by_ranks(tmp_path))
+    assert 1e-5 < error_of(next(tmp_path.glob("out/runs/*/weights.pt")), tmp_path) < 2e-3
+
+
 def test_one_node_listens_only_on_loopback(run, tmp_path):
     (result,) = run(workers_per_node=2)
     assert (result["status"], result["verified"]) == ("ok", True)

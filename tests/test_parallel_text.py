@@ -10,6 +10,7 @@ from parallel_texts import corpus, pairs, write
 
 from ddlbench.core.errors import InputError
 from ddlbench.core.mesh import Share
+from ddlbench.study.subjects import at_length
 from ddlbench.workloads.batches import Batches
 from ddlbench.workloads.sources.contents import TextRequest
 from ddlbench.workloads.sources.prepare import prepare
@@ -78,6 +79,69 @@ def test_the_splits_are_found_by_their_names(tmp_path, clean, stems):
         write(tmp_path, stem, rows)
     (tmp_path / "README.md").write_text("A corpus.")
     assert read(tmp_path).fingerprint == clean.fingerprint
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [FOR_TRANSLATOR, TextRequest(objective="seq2seq"), TextRequest()],
+    ids=["built-in", "hugging face", "own"],
+)
+@pytest.mark.parametrize(
+    ("form", "languages"),
+    [
+        ("{split}.{language}.txt", ("en", "de")),
+        ("{split}_{language}.txt", ("en", "de")),
+        ("{language}-{split}.txt", ("src", "tgt")),
+        ("data/{language}.{split}.txt", ("en", "de")),
+    ],
+)
+def test_every_model_reads_pairs_of_txt_files(tmp_path, form, languages, asked):
+    folder = corpus(tmp_path / "texts", languages=languages)
+    (folder / "data").mkdir()
+    for file in list(folder.glob("*.*")):
+        file.rename(folder / form.format(split=file.stem, language=file.suffix[1:]))
+    data = read(folder, tmp_path, request=asked)
+    assert stored(data, tmp_path, "train") == pairs(60)
+    assert stored(data, tmp_path, "test") == pairs(9, seed=1)
+
+    missing = form.format(split="val", language=languages[1])
+    (folder / missing).unlink()
+    with pytest.raises(InputError, match=f"has no {missing} beside it"):
+        read(folder, request=asked)
+
+
+def test_texts_of_two_classes_are_not_taken_for_translations(tmp_path):
+    corpus(tmp_path, languages=("pos", "neg"), suffix=".txt")
+    with pytest.raises(InputError, match="needs one train text"):
+        read(tmp_path, request=TextRequest())
+
+
+def test_pairs_of_files_that_are_left_out_are_named(tmp_path, clean):
+    for stem in ("train.2", "holdout", "test"):
+        write(corpus(tmp_path), stem, pairs(7, seed=2))
+    assert "other pairs of files are not used: holdout.en, train.2.en" in read(tmp_path).notes
+    assert not any("not used" in note for note in clean.notes)
+
+
+def test_held_out_pairs_that_are_trained_on_are_counted(tmp_path):
+    rows = [(f"{n} {en}", f"{n} {de}") for n, (en, de) in enumerate(pairs(60))]
+    write(tmp_path, "train", rows[:50] + rows[:5])
+    write(tmp_path, "val", [*rows[50:], (rows[7][0], "eins.")])
+    assert not any("too high" in note for note in read(tmp_path).notes)
+    write(tmp_path, "val", [*rows[50:], rows[0], rows[0], (rows[9][0] + " ", rows[9][1])])
+    note = "3 of the 13 held-out pairs are also training pairs, which makes BLEU too high"
+    assert note in read(tmp_path).notes
+
+
+def test_the_notes_say_what_a_shorter_sequence_length_cuts(tmp_path):
+    rows = [("dog " * words, "Hund") for words in [3] * 150 + [7] * 49 + [20]]
+    data = read(write(corpus(tmp_path), "train", rows))
+    assert data.notes[-1] == (
+        "half of the training pairs fit 4 tokens, and the longest has 21; "
+        "the default sequence_length, 8, cuts 1 of them"
+    )
+    assert at_length(data, 8).notes == at_length(data, 30).notes == data.notes
+    assert "sequence_length 4 is below the default" in at_length(data, 4).notes[-1]
 
 
 def test_an_archive_stands_for_its_folder(tmp_path, clean):

@@ -175,6 +175,9 @@ def at_length(data: Data, length: int | None, default: int = SEQUENCE_LENGTH) ->
         return data.in_sequences(length or default)
     if not (data.vocabulary and length):
         return data
+    if data.is_translation and data.kind == "texts" and length < data.shape[0]:
+        note = f"sequence_length {length} is below the default, so training cuts more sentences"
+        data = replace(data, notes=[*data.notes, note])
     if data.has_target_texts:
         data = replace(data, label_shape=[length])
     return replace(data, shape=[length])

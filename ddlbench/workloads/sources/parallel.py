@@ -2,34 +2,19 @@
 
 import io
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import zip_longest
 
 from ddlbench.core.errors import InputError
-from ddlbench.workloads.sources import sentence_pairs, text
+from ddlbench.workloads.sources import parallel_names, sentence_pairs, text
 from ddlbench.workloads.sources.contents import TRAIN_NAMES, Contents, Request
+from ddlbench.workloads.sources.parallel_names import HELD_OUT_WORDS, TEST_WORDS, Files, split_word
 from ddlbench.workloads.sources.sentence_pairs import Pair
 from ddlbench.workloads.sources.tree import Folder
 
-_NAME = re.compile(
-    r"(?P<stem>.+?)\.(?P<language>[a-z]{2,3}([-_][a-z]{2,4})?|source|target)(\.txt)?(\.gz)?",
-    re.IGNORECASE,
-)
-_OTHER_SUFFIXES = """
-    txt raw md csv tsv xml sgm yml cfg ini log py sh gz bz2 xz zst zip tar tgz npy npz pkl pth bin
-    idx ids bpe tok spm vec pdf jpg png gif bmp tif wav
-"""
-#: In the order in which they are preferred. WMT and IWSLT have words of their own.
-_HELD_OUT_WORDS = ("val", "valid", "validation", "dev", "newsdev")
-_TEST_WORDS = ("test", "testing", "newstest", "tst", "devtest", "eval")
-_SOURCES = ("src", "source")
 #: BLEU's usual tokeniser needs spaces between words.
 _WITHOUT_SPACES = ("zh", "ja", "th")
-
-#: The files of one split, by their language.
-_Files = dict[str, str]
 
 
 def read_if_asked(tree: Folder, request: Request) -> Contents | None:
@@ -38,12 +23,7 @@ def read_if_asked(tree: Folder, request: Request) -> Contents | None:
 
 
 def read(tree: Folder, request: Request) -> Contents | None:
-    by_stem: dict[str, _Files] = defaultdict(dict)
-    # A file is preferred to the packed one that it came from.
-    for name in sorted(tree.names, key=len):
-        match = _NAME.fullmatch(name)
-        if match and match["language"].lower() not in _OTHER_SUFFIXES.split():
-            by_stem[match["stem"]].setdefault(match["language"].lower(), name)
+    by_stem = parallel_names.by_stem(tree.names)
     if not (stems := _training_stems(tree, by_stem, request)):
         return None
     asked = {name.lower().removeprefix(".") for name in request.inputs + request.labels}
@@ -68,18 +48,30 @@ def read(tree: Folder, request: Request) -> Contents | None:
     if names := _held_out_files(tree, by_stem, stem, source, target):
         held_out = _pairs(tree, *names)
         notes.append(f"{names[0]} is held out, and {names[1]} has the references for BLEU")
+    used = {*train, *(names or ())}
+    # What looks like a processed copy may be another part of the corpus, and an unknown word may
+    # stand for the held-out set. Test sets are usually meant to stay unused.
+    if unused := sorted(
+        files[source]
+        for other, files in by_stem.items()
+        if {source, target} <= files.keys()
+        and files[source] not in used
+        and split_word(other) not in TEST_WORDS
+    ):
+        more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+        notes.append(f"other pairs of files are not used: {', '.join(unused[:3])}{more}")
     if target[:2] in _WITHOUT_SPACES and not target[2:3].isalpha():
         notes.append(f"BLEU finds words by their spaces, so the {target} text must be segmented")
     training_pairs = partial(_pairs, tree, *train)
     return sentence_pairs.read(str(tree.path), training_pairs, held_out, request.text, notes)
 
 
-def _training_stems(tree: Folder, by_stem: dict[str, _Files], request: Request) -> list[str]:
+def _training_stems(tree: Folder, by_stem: dict[str, Files], request: Request) -> list[str]:
     """If no pair of files is named train, any that is not named as held out may be."""
     paired = [stem for stem, files in by_stem.items() if len(files) > 1]
-    stems = [stem for stem in paired if _split_word(stem) in TRAIN_NAMES]
-    stems = stems or [stem for stem in paired if _split_word(stem) is None]
-    named = [stem for stem in by_stem if _split_word(stem)]
+    stems = [stem for stem in paired if split_word(stem) in TRAIN_NAMES]
+    stems = stems or [stem for stem in paired if split_word(stem) is None]
+    named = [stem for stem in by_stem if split_word(stem)]
     is_meant = paired or (request.text.subwords and len(by_stem) == len(tree.names))
     if not stems and named and is_meant:
         examples = ", ".join(name for stem in named[:3] for name in by_stem[stem].values())
@@ -88,15 +80,6 @@ def _training_stems(tree: Folder, by_stem: dict[str, _Files], request: Request) 
             "train.de"
         )
     return stems
-
-
-def _split_word(stem: str) -> str | None:
-    """The word such as train or val in a file's name, or else in its nearest folder's."""
-    for part in reversed(stem.lower().split("/")):
-        for word in re.split("[^a-z]", part):
-            if word in (*TRAIN_NAMES, *_HELD_OUT_WORDS, *_TEST_WORDS):
-                return word
-    return None
 
 
 def _direction(tree: Folder, stem: str, languages: list[str], request: Request) -> tuple[str, str]:
@@ -119,7 +102,7 @@ def _direction(tree: Folder, stem: str, languages: list[str], request: Request) 
             for second in languages
             if re.search(rf"(?<![a-z]){first}-{second}(?![a-z])", stem.lower())
         ]
-        usual = [it for it in languages if it in _SOURCES or re.fullmatch(r"eng?([-_].*)?", it)]
+        usual = [it for it in languages if parallel_names.is_usual_source(it)]
         sources = named or usual
     others = [language for language in languages if language not in sources + targets]
     sources = sources or others
@@ -130,12 +113,12 @@ def _direction(tree: Folder, stem: str, languages: list[str], request: Request) 
 
 
 def _held_out_files(
-    tree: Folder, by_stem: dict[str, _Files], training_stem: str, source: str, target: str
+    tree: Folder, by_stem: dict[str, Files], training_stem: str, source: str, target: str
 ) -> tuple[str, str] | None:
     ending = re.sub("^.*train(ing)?", "", training_stem.lower())
-    for word in (*_HELD_OUT_WORDS, *_TEST_WORDS):
+    for word in (*HELD_OUT_WORDS, *TEST_WORDS):
         stems = [
-            it for it in by_stem if _split_word(it) == word and {source, target} & {*by_stem[it]}
+            it for it in by_stem if split_word(it) == word and {source, target} & {*by_stem[it]}
         ]
         # Of val.en and val.tok.en, the one that was processed like the training files is taken.
         stems.sort(key=lambda it: (not it.lower().endswith(ending), len(it), it))
@@ -143,12 +126,11 @@ def _held_out_files(
             if source in by_stem[stem] and target in by_stem[stem]:
                 return by_stem[stem][source], by_stem[stem][target]
         # Only a test set is commonly published without its translations.
-        if stems and word in _HELD_OUT_WORDS:
+        if stems and word in HELD_OUT_WORDS:
             files = by_stem[stems[0]]
             present, absent = (source, target) if source in files else (target, source)
-            raise InputError(
-                f"{tree.describe(files[present])} has no {stems[0]}.{absent} beside it"
-            )
+            missing = parallel_names.in_language(files[present], absent)
+            raise InputError(f"{tree.describe(files[present])} has no {missing} beside it")
     return None
 
 

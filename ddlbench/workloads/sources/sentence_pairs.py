@@ -1,6 +1,7 @@
 """Sentences and their translations, as tokens to train on and as references for BLEU."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -62,9 +63,9 @@ class SentencePairs:
         length = min(int(np.quantile(lengths, _SHARE_UNCUT, method="higher")), LONGEST_DEFAULT_TEXT)
         notes = [*self.notes, self.vocabulary.note]
         notes.append(
-            f"training cuts sentences to sequence_length, which by default is {length}; "
-            f"{int((lengths > length).sum()):,} pairs are longer, and the longest has "
-            f"{int(lengths.max()):,} tokens"
+            f"half of the training pairs fit {int(np.quantile(lengths, 0.5, method='higher')):,} "
+            f"tokens, and the longest has {int(lengths.max()):,}; the default sequence_length, "
+            f"{length}, cuts {int((lengths > length).sum()):,} of them"
         )
         held_out_lengths = self.sides["test"][0].lengths
         if too_long := int((held_out_lengths > LONGEST_TRANSLATION).sum()):
@@ -131,6 +132,12 @@ def read(
         held_out.pop()
     if not count or not _count(held_out)[0]:
         raise InputError(f"{where} has too few pairs of sentences to train on and to hold out")
+    if seen := _count_seen(held_out, training_pairs()):
+        notes = [
+            *notes,
+            f"{seen:,} of the {len(held_out):,} held-out pairs are also training pairs, which "
+            "makes BLEU too high",
+        ]
 
     vocabulary: Vocabulary
     if request.tokenizer:
@@ -154,6 +161,12 @@ def _count(pairs: Iterable[Pair]) -> tuple[int, int]:
     for pair in pairs:
         by_sentences[sum(1 for sentence in pair if sentence.strip())] += 1
     return by_sentences[2], by_sentences[1]
+
+
+def _count_seen(held_out: list[Pair], train: Iterable[Pair]) -> int:
+    """How many of the held-out pairs the model is trained on."""
+    unseen = Counter((_spaced(source), _spaced(target)) for source, target in held_out)
+    return sum(unseen.pop((_spaced(source), _spaced(target)), 0) for source, target in train)
 
 
 def _complete(pairs: Iterable[Pair]) -> Iterator[Pair]:

@@ -23,7 +23,7 @@ from ddlbench.core.data import Data
 from ddlbench.core.errors import InputError
 from ddlbench.workloads import images
 from ddlbench.workloads.catalog import TEXT
-from ddlbench.workloads.sources import tokenized
+from ddlbench.workloads.sources import parallel_names, tokenized
 from ddlbench.workloads.sources.contents import (
     HELD_OUT_NAMES,
     TABLE_SUFFIX,
@@ -132,6 +132,8 @@ def read_folder(tree: Folder, request: Request) -> Contents | None:
     held_out_files = _files_called(HELD_OUT_NAMES, files)
     if len(train_files) != 1 or not held_out_files:
         if not named or any(TABLE_SUFFIX.search(name) for name in tree.names):
+            return None
+        if parallel_names.has_training_pair(tree.names, request):
             return None
         raise InputError(
             f"{tree.path} needs one train text and a valid or test text, but has "
