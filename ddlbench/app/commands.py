@@ -64,8 +64,10 @@ def _run_study(study: "Study", arguments: Namespace) -> int:
     unavailable = {
         run.config.implementation: run.reason for run in runs if run.status == "unavailable"
     }
+    measured = {run.config.implementation for run in runs if run.status == "ok"}
     for name, reason in unavailable.items():
-        _warn(f"{name} is unavailable and was NOT measured: {reason}")
+        subject = f"a configuration of {name}" if name in measured else name
+        _warn(f"{subject} is unavailable and was NOT measured: {reason}")
     incorrect = any(run.verified is False for run in runs)
     unfinished = failed_replacements(folder)
     for warning in [*verification.warnings(runs), *unfinished]:

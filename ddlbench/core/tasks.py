@@ -119,6 +119,8 @@ class Task:
 
     def _titled(self, subject: str, purpose: str) -> str:
         parts = [f"{self.config.implementation} x{self.config.workers}", subject, purpose]
+        if self.config.backend == "mpi":
+            parts[0] += " over mpi"
         for option in (TENSOR_PARALLEL, PIPELINE_PARALLEL):
             if (size := self.config.value_of(option) or 1) > 1:
                 parts[0] += f" {option.name}={size}"

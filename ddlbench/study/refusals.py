@@ -43,7 +43,7 @@ def _data_refusal(config: Config, data: Data) -> str | None:
 
 def _site_refusal(config: Config, site: Site) -> str | None:
     if config.backend == "mpi" and not site.can_start_mpi:
-        return "MPI ranks are started by srun, so they need a Slurm site"
+        return "MPI ranks are started by srun, so they need a Slurm site, such as site: slurm"
     if site.nodes and config.nodes > site.nodes:
         kind = " with GPUs" if config.device == "cuda" else ""
         return f"it needs {config.nodes} nodes{kind}, and {site.name} has {site.nodes}"
