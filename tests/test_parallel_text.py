@@ -230,6 +230,18 @@ def test_a_table_of_pairs_is_read_like_the_files(tmp_path, clean):
     assert read(tmp_path, columns={"input": "en", "label": "de"}).fingerprint == clean.fingerprint
 
 
+@pytest.mark.parametrize("first", [("Go.", "Geh."), ("one two big dog", "eins zwei groß Hund")])
+def test_a_table_of_pairs_without_a_header_is_refused(tmp_path, first):
+    def read_with(first_line):
+        for name, rows in {"train.tsv": pairs(60), "val.tsv": pairs(9, seed=1)}.items():
+            (tmp_path / name).write_text("".join(f"{a}\t{b}\n" for a, b in [first_line, *rows]))
+        return read(tmp_path)
+
+    with pytest.raises(InputError, match=r"train\.tsv seems to have no header"):
+        read_with(first)
+    assert read_with(("English sentence", "German sentence")).held_out == 9
+
+
 def test_other_models_read_a_folder_as_they_did_before(tmp_path):
     corpus(tmp_path)
     assert read(tmp_path, request=TextRequest()).metric == "BLEU"

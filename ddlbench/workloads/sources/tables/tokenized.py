@@ -136,6 +136,11 @@ def with_their_targets(
                     yield " ".join(sources), translation
 
         where = selection.tables[0].where
+        if all(map(_is_sentence, columns)):
+            raise InputError(
+                f'{where} seems to have no header, because it starts with "{inputs[0]}"; '
+                "give each file a first line that names its columns, such as en and de"
+            )
         notes = [*notes, f'it is translated from "{" ".join(inputs)}" to "{target}"']
         return sentence_pairs.read(where, partial(pairs, TRAIN), pairs(HELD_OUT), request, notes)
     tokenizer: Tokenizer | _WordTokenizer
@@ -159,6 +164,11 @@ def with_their_targets(
     return PaddedTexts(
         rows=rows, labels=None, vocabulary=tokenizer.size, encoding=encoding, notes=notes
     )
+
+
+def _is_sentence(name: str) -> bool:
+    """Whether this is too much like a sentence to be a column's name."""
+    return len(name.split()) > 3 or name.endswith((".", "?", "!", "\N{IDEOGRAPHIC FULL STOP}"))
 
 
 def _used_rows(selection: Selection, columns: list[str]) -> Iterator[tuple[Any, ...]]:
