@@ -50,6 +50,28 @@ def everything(shape, classes):
     return Everything(shape, classes)
 
 
+class Excited(nn.Module):
+    """It has squeeze-and-excitation as it is usually written, and the rarer activations."""
+
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(shape[0], 4, 3), nn.LeakyReLU(0.1, inplace=True))
+        self.gate = nn.Sequential(nn.Linear(4, 3), nn.ELU(), nn.Linear(3, 4), nn.Sigmoid())
+        self.swish = nn.Hardswish()
+        self.last = nn.Linear(4 * (shape[1] - 2) * (shape[2] - 2), classes)
+
+    def forward(self, x):
+        x = self.stem(x)
+        samples, channels, _, _ = x.size()
+        gate = self.gate(x.mean((2, 3))).view(samples, channels, 1, 1)
+        x = self.swish(9 * x * gate.expand_as(x) - 2) + F.leaky_relu(x, 1.5) * gate
+        return self.last(torch.div(x, 3).flatten(1))
+
+
+def excited(shape, classes):
+    return Excited(shape, classes)
+
+
 def without_statistics(shape, classes):
     return nn.Sequential(nn.BatchNorm2d(3, track_running_stats=False), *perceptron(shape, classes))
 
@@ -109,6 +131,8 @@ cumulative = _with(lambda: nn.BatchNorm2d(3, momentum=None))
 weight_norm = _with(lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 3, 1)))
 forward_hook = _with(lambda: _hooked(lambda it: it.register_forward_hook(lambda m, x, y: 2 * y)))
 gradient_hook = _with(lambda: _hooked(lambda it: it.weight.register_hook(torch.neg)))
+scaled_elu = _with(lambda: nn.ELU(0.5))
+rounded = _with(lambda: _Calls(lambda x: x.div(2, rounding_mode="floor")))
 sine = _with(lambda: _Calls(torch.sin))
 scaled_sum = _with(lambda: _Calls(lambda x: torch.add(x, x, alpha=2)))
 detached = _with(lambda: _Calls(lambda x: x + x.detach()))

@@ -114,9 +114,9 @@ def verify_model(world, implementation, model, patch=None, **settings):
         return verification.verify(setup, Path(), weight_bytes=0)
 
 
-def error_in_its_precision(world, implementation, **settings):
+def error_in_its_precision(world, implementation, model="everything", **settings):
     """Verification runs in fp64, which has other kernels. This compares a step with torch's."""
-    setup = setup_of(world, "everything", [3, 10, 14], batch_size=16, weight_decay=0, **settings)
+    setup = setup_of(world, model, [3, 10, 14], batch_size=16, weight_decay=0, **settings)
     trainer = trainer_class("tensorflow")(replace(setup, has_dropout=False))
     x, labels = torch.randn(16, 3, 10, 14), torch.arange(16) % CLASSES
     trainer.train(iter([Batch(x, labels, 16, lr=0.1)]), lambda loss: True)
@@ -131,6 +131,7 @@ def error_in_its_precision(world, implementation, **settings):
     return max(
         _relative(actual, {name: it.detach() - before[name] for name, it in tensors})
         for tensors in (module.named_parameters(), statistics)
+        if tensors
     )
 
 

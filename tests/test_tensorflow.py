@@ -22,6 +22,7 @@ GRADIENTS = [
         ("perceptron", [3, 4, 5]),
         ("without_statistics", [3, 4, 5]),
         ("everything", [3, 10, 14]),
+        ("excited", [3, 7, 6]),
         ("lenet", [1, 28, 28]),
         ("lenet", [3, 12, 16]),
         ("resnet20", [3, 9, 8]),
@@ -47,6 +48,7 @@ FAULTY = [
 #: The least and the most error of each. Without any, bf16 would not be in use.
 ROUNDED = {
     case(error_in_its_precision): (0, 1e-4),
+    case(error_in_its_precision, model="excited"): (0, 1e-4),
     case(error_in_its_precision, compile=True): (0, 1e-4),
     case(error_in_its_precision, precision="bf16"): (1e-4, 0.1),
 }

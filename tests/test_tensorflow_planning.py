@@ -64,6 +64,8 @@ def test_every_built_in_image_model_is_translated_with_no_transposing(dataset):
         ("weight_norm", "ParametrizedConv2d"),
         ("forward_hook", "the forward hook of 1"),
         ("gradient_hook", "the hook on the gradient of 1.weight"),
+        ("scaled_elu", "ELU with alpha=0.5"),
+        ("rounded", "div with rounding_mode"),
         ("sine", "cannot translate sin (in 1)"),
         ("scaled_sum", "add with alpha"),
         ("detached", "cannot translate detach"),
@@ -98,6 +100,12 @@ def test_a_loss_that_it_cannot_take_is_refused_by_name(factory, named):
 )
 def test_a_key_that_it_cannot_take_is_refused_by_name(keys, named):
     assert named in refusal(**{"datasets": "mnist", "synthetic": True} | keys)
+
+
+@pytest.mark.parametrize("implementation", ["pytorch", "tensorflow"])
+def test_a_built_in_model_that_computes_its_widths_with_tensors_is_planned(implementation):
+    keys = {"models": "regnet_x_400mf", "datasets": "cifar10", "synthetic": True}
+    assert refusal(**keys, implementations=implementation) is None
 
 
 def test_it_gets_no_run_under_torchs_profiler_and_the_plan_says_so():

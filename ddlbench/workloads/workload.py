@@ -106,7 +106,11 @@ class Workload:
         if self._is_hugging_face:
             with torch.device("meta"):
                 return self._build(seed=0)
-        return skeletons.build(lambda: self.build(seed=0))
+        module = skeletons.build(lambda: self.build(seed=0))
+        if self.model.is_built_in and models.device_of(module).type == "meta":
+            # RegNet computes its widths with real tensors, which leaves it with real buffers too.
+            module.to("meta")
+        return module
 
     def arguments(self, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional arguments and the keyword arguments of the model's forward method."""

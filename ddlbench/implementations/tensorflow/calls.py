@@ -184,19 +184,36 @@ def _flatten(builder: Builder, input: Value, start_dim: int = 0, end_dim: int = 
         return input
     size = math.prod(input.shape)
     is_reordered = axes == 4 and 1 < input.shape[0] < size
-    flat = builder.add(program.Flatten(input.shape, is_reordered), [input], (size,))
-    flat.views = [input, *input.views]
-    for view in flat.views:
-        view.views.append(flat)
-    return flat
+    return _view_of(
+        input, builder.add(program.Flatten(input.shape, is_reordered), [input], (size,))
+    )
+
+
+def _view_of(x: Value, result: Value) -> Value:
+    result.views = [x, *x.views]
+    for view in result.views:
+        view.views.append(result)
+    return result
 
 
 def _reshape(builder: Builder, input: Value, *shape: Any) -> Value:
     require(isinstance(input, Value), "of a weight or a constant")
     wanted = tuple(shape[0]) if len(shape) == 1 and not isinstance(shape[0], int) else shape
     size = math.prod(input.shape)
-    require(wanted in [(BATCH, -1), (BATCH, size), (-1, size)], "other than to flatten each sample")
-    return _flatten(builder, input, 1)
+    keeps_samples = wanted[:2] in [(BATCH, -1), (BATCH, size), (-1, size)]
+    require(keeps_samples and wanted[2:] in [(), (1, 1)], "other than to flatten each sample")
+    flat = _flatten(builder, input, 1)
+    if len(wanted) == 2:
+        return flat
+    return _view_of(flat, builder.add(program.Unflatten(), [flat], (size, 1, 1)))
+
+
+def _expand_as(builder: Builder, input: Value, other: Value) -> Value:
+    _image(input)
+    require(input.shape == (_image(other)[0], 1, 1), "of anything but a value for each channel")
+    return _view_of(
+        input, builder.add(program.Repeat(_pair(other.shape[1:])), [input], other.shape)
+    )
 
 
 def _dropout(
@@ -217,6 +234,18 @@ def _dropout(
 
 def _activation(name: str, builder: Builder, input: Value, inplace: bool = False) -> Value:
     return _stored(input, builder.add(program.Activation(name), [input]), inplace)
+
+
+def _leaky_relu(
+    builder: Builder, input: Value, negative_slope: float = 0.01, inplace: bool = False
+) -> Value:
+    operation = program.Activation("leaky_relu", (float(negative_slope),))
+    return _stored(input, builder.add(operation, [input]), inplace)
+
+
+def _elu(builder: Builder, input: Value, alpha: float = 1.0, inplace: bool = False) -> Value:
+    require(alpha == 1, f"with alpha={alpha}")
+    return _activation("elu", builder, input, inplace)
 
 
 def _gelu(builder: Builder, input: Value, approximate: str = "none") -> Value:
@@ -240,7 +269,8 @@ def _softmax(
 
 def _arithmetic(name: str, inplace: bool, builder: Builder, input: Any, other: Any) -> Any:
     operands = (input, other)
-    require(all(isinstance(it, Value | int | float) for it in operands), "of a weight or a size")
+    is_known = all(isinstance(it, Value | int | float) for it in operands)
+    require(is_known, "of a weight, a constant tensor or the batch size")
     values = [it for it in operands if isinstance(it, Value)]
     if not values:
         return getattr(operator, name)(input, other)
@@ -295,10 +325,15 @@ CALLS: dict[Any, Handler] = {
     functional.dropout: partial(_dropout, False),
     functional.dropout2d: partial(_dropout, True),
     functional.gelu: _gelu,
+    functional.leaky_relu: _leaky_relu,
+    functional.elu: _elu,
+    functional.hardswish: partial(_activation, "hardswish"),
     operator.getitem: _item,
     getattr: _attribute,
     "size": _size,
     "view": _reshape,
+    "expand_as": _expand_as,
+    "div_": partial(_arithmetic, "truediv", True),
     "contiguous": _same,
     "relu_": partial(_activation, "relu", inplace=True),
     torch.relu_: partial(_activation, "relu", inplace=True),
@@ -310,6 +345,7 @@ _BY_NAME: dict[str, Handler] = {
     "cat": _cat,
     "concat": _cat,
     "clone": _clone,
+    "div": partial(_arithmetic, "truediv", False),
     "softmax": partial(_softmax, False),
     "log_softmax": partial(_softmax, True),
     **{name: partial(_activation, name) for name in ("relu", "relu6", "tanh", "sigmoid", "silu")},

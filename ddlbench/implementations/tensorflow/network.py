@@ -14,7 +14,18 @@ from ddlbench.implementations.tensorflow.program import Operation, Pair, Program
 #: One of TensorFlow's tensors, which has no type that mypy could check.
 Tensor = Any
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+
+def _leaky_relu(x: Tensor, slope: float) -> Tensor:
+    """TensorFlow's kernel rounds the slope to fp32, and oneDNN's takes none above 1."""
+    if x.dtype != tf.float64 and 0 <= slope <= 1:
+        return tf.nn.leaky_relu(x, slope)
+    return tf.where(x > 0, x, slope * x)
+
+
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "leaky_relu": _leaky_relu,
+    "elu": tf.nn.elu,
+    "hardswish": lambda x: x * tf.nn.relu6(x + 3) / 6,
     "relu": tf.nn.relu,
     "relu6": tf.nn.relu6,
     "tanh": tf.tanh,
@@ -60,10 +71,14 @@ class Network:
             case operations.Flatten(image, transposes):
                 ordered = tf.transpose(x, [0, 3, 1, 2]) if transposes else x
                 return tf.reshape(ordered, [-1, math.prod(image)])
+            case operations.Unflatten():
+                return tf.reshape(x, [-1, 1, 1, x.shape[-1]])
+            case operations.Repeat(size):
+                return x * tf.ones([*size, 1], x.dtype)
             case operations.Dropout():
                 return x if seed is None else _dropout(operation, x, seed)
-            case operations.Activation(name):
-                return _ACTIVATIONS[name](x)
+            case operations.Activation(name, settings):
+                return _ACTIVATIONS[name](x, *settings)
             case operations.Softmax(is_log):
                 return tf.nn.log_softmax(x) if is_log else tf.nn.softmax(x)
             case operations.Arithmetic(name, numbers):

@@ -66,6 +66,18 @@ class Flatten:
 
 
 @dataclass(frozen=True)
+class Unflatten:
+    """The features become the channels of an image of one pixel."""
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """An image of one pixel is repeated to this height and width."""
+
+    size: Pair
+
+
+@dataclass(frozen=True)
 class Dropout:
     rate: float
     drops_channels: bool
@@ -76,6 +88,8 @@ class Activation:
     """A function of each value by itself."""
 
     name: str
+    #: Its further arguments, such as a leaky ReLU's slope.
+    settings: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -103,6 +117,8 @@ Operation = (
     | Pool
     | AdaptiveAverage
     | Flatten
+    | Unflatten
+    | Repeat
     | Dropout
     | Activation
     | Softmax
