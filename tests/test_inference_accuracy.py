@@ -111,6 +111,7 @@ def test_the_id_follows_the_content_of_the_weights_and_not_their_path(tmp_path, 
     ("content", "message"),
     [
         ({"weight": PERFECT["weight"]}, "it lacks bias"),
+        ({f"net.{key}": it for key, it in PERFECT.items()}, "has net.weight and 1 more instead"),
         (PERFECT | {"other": torch.ones(1)}, "the model has no other"),
         (PERFECT | {"bias": torch.ones(4)}, r"its bias is \(4,\), not \(3,\)"),
         (nn.Linear(6, 3), "is not a state dict of tensors"),
@@ -176,7 +177,10 @@ def test_trained_weights_side_by_side_under_torch_and_in_int8(tmp_path, workload
     (shown,) = [row for row in table.rows if row["precision"] == "int8"]
     speed_up = int8["samples_per_second"] / ok["pytorch", "fp32"]["samples_per_second"]
     assert len(table.rows) == 4 and shown["speed-up"].value == pytest.approx(speed_up)
-    assert (shown["accuracy"], shown["note"]) == (f"{int8['accuracy']:.2%}", "lossy")
+    assert shown["accuracy"] == f"{int8['accuracy']:.2%}"
+    assert shown["note"].split("; ")[0] == "lossy"  # A note on the short window may follow.
+    verdicts = {row["with"]: row["verdict"] for row in analysis.verification()[-1].rows}
+    assert verdicts == {"fp32": "verified", "int8": "verified as lossy"}
     analysis.save()
     text = " ".join(json.loads((tmp_path / "out/answer.json").read_text())["answers"][1]["text"])
     assert f"against {accuracy:.2%} for pytorch in fp32" in text and "int8 is lossy" in text

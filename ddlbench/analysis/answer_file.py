@@ -9,6 +9,7 @@ from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.core import documents, records
 from ddlbench.core.compression import method_of
+from ddlbench.core.lossy import has_lossy_outputs
 from ddlbench.core.records import Record
 from ddlbench.implementations.descriptions import IMPLEMENTATIONS
 from ddlbench.implementations.own_keys import changes
@@ -45,9 +46,17 @@ def _names(run: StoredRun | None) -> Record:
         "implementation": run.config.implementation if run else None,
         "workers": run.config.workers if run else None,
         "config_id": run.config.id if run else None,
-        # Other configurations have neither field.
-        **({"compression": method_of(run.config), "lossy": True} if run and run.is_lossy else {}),
+        **(_losses(run) if run else {}),
     }
+
+
+def _losses(run: StoredRun) -> Record:
+    """A configuration that loses nothing has none of these fields."""
+    if run.is_lossy:
+        return {"compression": method_of(run.config), "lossy": True}
+    if has_lossy_outputs(run.config):
+        return {"precision": run.config.precision, "lossy": True}
+    return {}
 
 
 def _settings(run: StoredRun) -> Record | None:

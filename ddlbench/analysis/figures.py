@@ -96,6 +96,11 @@ def _place_in_palette(implementation: str) -> int:
     if implementation == script.NAME:
         # It always has panels of its own, so it can share a strong colour with another.
         return len(PALETTE) + known.index("ddp")
+    others = [name for name in IMPLEMENTATIONS if name not in known]
+    if implementation in others:
+        # Inference and collectives share a panel with `pytorch` and `horovod`, but with no others.
+        free = [place for place, name in enumerate(known) if name not in ("pytorch", "horovod")]
+        return len(PALETTE) + free[others.index(implementation) % len(free)]
     return zlib.crc32(implementation.encode())
 
 

@@ -98,6 +98,8 @@ def _table_row(workload: ResultTables, rate: EstimateRow) -> dict[str, Cell]:
         **_arithmetic(workload.repeats(rate)),
         "loader cores": equipment.loader_cores(rate),
     }
+    if rate.label.phase == INFERENCE:
+        row["batch per worker"] = inference.batch_per_worker(rate.first_run)
     for percentile, measure in LATENCIES.items():
         seconds = estimate(measure)
         row[f"p{percentile} ms"] = with_interval(seconds.times(1000)) if seconds else None

@@ -4,16 +4,18 @@ Precisions are different work, so they are never ranked together. They are only 
 `pytorch` in fp32.
 """
 
+import math
 from collections.abc import Sequence
 
-from ddlbench.analysis import labels
+from ddlbench.analysis import labels, windows
 from ddlbench.analysis.contrasts import Contrasts
 from ddlbench.analysis.estimates import LATENCIES, SCORE, SPEED_UP, EstimateRow
-from ddlbench.analysis.labels import joined
+from ddlbench.analysis.labels import counted, joined
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.statistics import Estimate
 from ddlbench.analysis.tables import Cell, Number, Table, Text, figure, with_interval
+from ddlbench.core.lossy import has_lossy_outputs
 from ddlbench.core.options import INFERENCE, PRECISION, Role
 from ddlbench.implementations import engine_keys
 from ddlbench.implementations.descriptions import BASELINE
@@ -22,13 +24,17 @@ _MEDIAN = LATENCIES[50]
 
 
 def loss_of_precision(run: StoredRun) -> str | None:
-    """The remark that goes beside an engine's figures in fp16 or int8."""
-    precision = run.config.precision
-    if "provider" not in run.outcome or precision == "fp32":
+    """The remark that goes beside the figures of inference in any precision but fp32."""
+    if not has_lossy_outputs(run.config):
         return None
     if (share := run.outcome.get("int8_share")) is None:
-        return f"{precision} is lossy"
+        return f"{run.config.precision} is lossy"
     return f"int8 is lossy, and covers {share:.0%} of the convolutions and matrix products"
+
+
+def batch_per_worker(run: StoredRun) -> int:
+    """A latency is that of so many samples. Under strong scaling, more workers each get fewer."""
+    return math.ceil(run.config.global_batch / run.config.workers)
 
 
 def paragraph(tables: ResultTables, rate: EstimateRow) -> str:
@@ -36,10 +42,18 @@ def paragraph(tables: ResultTables, rate: EstimateRow) -> str:
     run = rate.first_run
     latency = tables.row(rate.configuration, _MEDIAN).estimate
     baseline = _baseline(_alike(tables, rate))
-    parts = [f"Its median latency is {figure(1000 * latency.value)} ms." if latency else None]
+    parts: list[str | None] = []
+    if latency:
+        batch = f"a batch of {counted(batch_per_worker(run), 'sample')}"
+        where = " on each worker" if rate.workers > 1 else ""
+        parts.append(
+            f"Its median latency is {figure(1000 * latency.value)} ms, for {batch}{where}."
+        )
     is_other_precision = baseline is not None and baseline.workload != rate.workload
     if baseline and is_other_precision and (speed_up := _speed_up(tables, rate, baseline)):
-        parts.append(f"It is {with_interval(speed_up)} times as fast as {_name(baseline)}.")
+        parts.append(
+            f"Its throughput is {with_interval(speed_up)} times that of {_name(baseline)}."
+        )
     parts.append(_about_score(tables, rate, baseline))
     if remark := loss_of_precision(run):
         parts.append(f"Note that {remark}.")
@@ -97,6 +111,7 @@ def _table_row(
         "implementation": rate.series,
         "workers": rate.workers,
         "precision": run.config.precision,
+        "batch per worker": batch_per_worker(run),
     }
     for percentile in (50, 99):
         seconds = tables.row(rate.configuration, LATENCIES[percentile]).estimate
@@ -109,8 +124,9 @@ def _table_row(
         value = score.value * (100 if is_accuracy else 1)
         row[str(run.metric)] = Number(_score(score), value, unit="%" if is_accuracy else "")
     unverified = "not verified" if run.lacks_verification and not rate.caveat else None
-    is_lossy = loss_of_precision(run) is not None
-    row["note"] = joined(rate.caveat, unverified, "lossy" if is_lossy else None, separator="; ")
+    lossy = "lossy" if has_lossy_outputs(run.config) else None
+    flaws = windows.notes(tables.repeats(rate))
+    row["note"] = joined(rate.caveat, unverified, lossy, *flaws, separator="; ")
     return row
 
 

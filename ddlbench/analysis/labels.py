@@ -8,7 +8,7 @@ recomputes its activations and another does not, they are "ddp (checkpoint alway
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ddlbench.core import compression, script
+from ddlbench.core import compression, lossy, script
 from ddlbench.core.config import FIELDS, Config, Value, role_of
 from ddlbench.core.options import COLLECTIVES, COMPRESSION, INFERENCE, STEPS, Role
 
@@ -58,6 +58,11 @@ def differing(configs: Sequence[Config], *roles: Role) -> list[str]:
 def always_named(config: Config) -> dict[str, Setting]:
     """The settings that have to stand beside its figures, whatever it is shown with."""
     return settings_of(config, [COMPRESSION.name] if compression.is_lossy(config) else [])
+
+
+def marked(config: Config) -> str:
+    """Its implementation, for a line that has no heading, as in "ddp (lossy compression fp16)"."""
+    return bracketed(config.implementation, lossy.mark(config))
 
 
 def in_words(settings: Mapping[str, Setting], without: Iterable[str] = ()) -> str:

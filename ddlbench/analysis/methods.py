@@ -13,7 +13,7 @@ from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.runs_table import split_runs
 from ddlbench.analysis.tables import Cell, Table, Text
-from ddlbench.core.options import Role
+from ddlbench.core.options import INFERENCE, OPTIONS, Role
 
 #: Every other setting of a workload is listed. These are left to the workloads' titles and to the
 #: study file at the end of the section.
@@ -98,7 +98,11 @@ def _settings_row(workload: ResultTables, names: list[str]) -> dict[str, Cell]:
     row: dict[str, Cell] = {"workload": workload.label.title}
     for name in names:
         if name not in _UNLISTED_SETTINGS:
-            row[_SETTING_WORDS.get(name, name.replace("_", " "))] = setting_of(run.config, name)
+            # Inference stores an optimiser and a rate of 0, which it never uses.
+            option = OPTIONS.get(name)
+            is_unused = run.config.phase == INFERENCE and option and INFERENCE not in option.phases
+            value = None if is_unused else setting_of(run.config, name)
+            row[_SETTING_WORDS.get(name, name.replace("_", " "))] = value
     row["tf32"] = equipment.tf32_in_effect(workload)
     row["parameters"] = run.outcome.get("parameters")
     row["model revision"] = run.outcome.get("model_revision")

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Required, TypedDict
 
-from ddlbench.analysis.labels import counted, joined
+from ddlbench.analysis.labels import counted, joined, marked
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.tables import Cell, Table
 from ddlbench.core import folder as folders
 from ddlbench.core import records
-from ddlbench.core.config import dataset_label
+from ddlbench.core.config import Config, dataset_label
 from ddlbench.core.outcomes import Environment, Outcome
 from ddlbench.core.tasks import RunTask
 
@@ -22,6 +22,7 @@ class RunBrief(TypedDict, total=False):
     reason: Required[str | None]
     is_disturbed: bool
     config_id: str
+    #: It is followed by a mark if the run is lossy.
     implementation: str
     model: str
     dataset: str
@@ -49,7 +50,7 @@ def _read_brief(task_folder: Path, known: Outcome | None) -> RunBrief:
     if stored := records.read(task_folder / "spec.json"):
         config = stored["config"]
         run["config_id"] = stored["config_id"]
-        run["implementation"] = config["implementation"]
+        run["implementation"] = marked(Config.from_settings(config))
         run["model"] = config["model"]
         run["dataset"] = config["dataset"]
         run["synthetic"] = config["synthetic"]
@@ -75,7 +76,7 @@ def _as_brief(run: RunBrief | StoredRun) -> RunBrief:
     return {
         **_state(run.outcome),
         "config_id": run.config.id,
-        "implementation": run.config.implementation,
+        "implementation": marked(run.config),
         "model": run.model,
         "dataset": run.dataset,
         "synthetic": run.config.synthetic,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ddlbench.analysis.labels import always_named, bracketed, in_words
+from ddlbench.analysis.labels import marked
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.tables import Cell, Number, Table
 from ddlbench.core.outcomes import Verdict
@@ -25,8 +25,7 @@ def warnings(runs: Sequence[StoredRun]) -> list[str]:
     for run in runs:
         if run.lacks_verification:
             state = "failed verification" if run.verified is False else "is not verified"
-            series = bracketed(run.config.implementation, in_words(always_named(run.config)))
-            name = f"{series} x{run.config.workers} for {run.subject}"
+            name = f"{marked(run.config)} x{run.config.workers} for {run.subject}"
             sentences.append(f"{name} {state}: {run.verified_reason}")
     return list(dict.fromkeys(sentences))
 

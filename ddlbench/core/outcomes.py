@@ -79,7 +79,7 @@ class Verdict(TypedDict, total=False):
     checked: str
     #: Whether the updates are known to differ from the serial ones, though not by a fault.
     differs: bool
-    #: Whether it is about compressed gradients. A pass then does not mean the serial weights.
+    #: Whether it is about compressed gradients or rounded outputs. A pass then allows their loss.
     is_lossy: bool
     #: Whether the check crashed or ran out of time. It is then tried again.
     is_incomplete: bool

@@ -11,7 +11,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, ClassVar, TypeVar
 
-from ddlbench.core import compression, records, replacement, specs
+from ddlbench.core import lossy, records, replacement, specs
 from ddlbench.core.config import Config, dataset_label
 from ddlbench.core.data import Code, Data, Model
 from ddlbench.core.options import BY_BLOCKS, PIPELINE_PARALLEL, SCRIPT, TENSOR_PARALLEL
@@ -122,8 +122,8 @@ class Task:
         for option in (TENSOR_PARALLEL, PIPELINE_PARALLEL):
             if (size := self.config.value_of(option) or 1) > 1:
                 parts[0] += f" {option.name}={size}"
-        if method := compression.method_of(self.config):
-            parts[0] += f" (lossy compression {method})"
+        if mark := lossy.mark(self.config):
+            parts[0] += f" ({mark})"
         if self.node:
             parts.append(self.node)
         return ", ".join(parts)

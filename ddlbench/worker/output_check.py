@@ -61,6 +61,8 @@ def verify(engine: Trainer, study: Path, seed: int, outcome: Outcome) -> Verdict
         key=lambda it: ([False, None, True].index(it["verified"]), -(it.get("error") or 0)),
     )
     verdict["checked"] = f"outputs in {precision} against torch's in fp32"
+    if tolerance.is_lossy:
+        verdict["is_lossy"] = True
     return verdict
 
 

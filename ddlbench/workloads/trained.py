@@ -43,9 +43,11 @@ def _state_for(module: nn.Module, file: str, name: str) -> Mapping[str, Any]:
         if state.keys() != expected.keys() and all(key.startswith(prefix) for key in state):
             state = {key.removeprefix(prefix): value for key, value in state.items()}
     problem = f"weights: {file} does not fit {name}"
+    surplus = [key for key in state if key not in expected]
     if missing := [key for key in expected if key not in state]:
-        raise InputError(f"{problem}: it lacks {_some(missing)}")
-    if surplus := [key for key in state if key not in expected]:
+        instead = f", and has {_some(surplus)} instead" if surplus else ""
+        raise InputError(f"{problem}: it lacks {_some(missing)}{instead}")
+    if surplus:
         raise InputError(f"{problem}: the model has no {_some(surplus)}")
     for key, tensor in expected.items():
         shape = tuple(getattr(state[key], "shape", ()))

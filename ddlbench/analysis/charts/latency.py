@@ -1,10 +1,9 @@
 """The latency of inference against the batch size, with a series for each precision."""
 
-import math
-
 from ddlbench.analysis.charts import points
 from ddlbench.analysis.estimates import LATENCIES
 from ddlbench.analysis.figures import Figure, panel_of
+from ddlbench.analysis.inference import batch_per_worker
 from ddlbench.analysis.labels import joined
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.core.options import BATCH_SIZE, INFERENCE, PRECISION
@@ -19,7 +18,7 @@ def figures(tables: ResultTables) -> list[Figure]:
             if config.phase == INFERENCE:
                 panel = panel_of(row.label, detail, without=[BATCH_SIZE.name, PRECISION.name])
                 name = joined(row.label.name, config.precision, row.label.origin)
-                batch = math.ceil(config.global_batch / config.workers)
+                batch = batch_per_worker(row.first_run)
                 rows.append(points.point(row, 1000, series=name, name=name, x=batch, **panel))
     return points.draw(
         rows,

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import ipywidgets as widgets
 
 from ddlbench.analysis import results
-from ddlbench.analysis.labels import always_named, bracketed, in_words
+from ddlbench.analysis.labels import marked
 from ddlbench.analysis.report import CHART
 from ddlbench.analysis.results import StoredRun
 from ddlbench.analysis.sections import Analysis, live_figures
@@ -217,7 +217,7 @@ def _row(run: StoredRun) -> dict[str, str | int | None]:
     rate = run.outcome.get("samples_per_second")
     accuracy = run.outcome.get("accuracy")
     return {
-        "implementation": bracketed(run.config.implementation, in_words(always_named(run.config))),
+        "implementation": marked(run.config),
         "workers": run.config.workers,
         "model": run.model,
         "dataset": run.dataset,
