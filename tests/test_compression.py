@@ -16,6 +16,7 @@ from ddlbench.advisor.tuner import Entrant, Tuner
 from ddlbench.analysis import advice, hardware_advice
 from ddlbench.analysis.compare.matching import matches
 from ddlbench.analysis.estimates import SPEED_UP
+from ddlbench.analysis.proposal.series import rows_by_size
 from ddlbench.analysis.results import stored_runs
 from ddlbench.analysis.sections import Analysis
 from ddlbench.app import workflow
@@ -241,6 +242,31 @@ def test_it_is_never_the_baseline(add, tmp_path):
     assert answer_in(tmp_path)["ranking"][0]["name"] == "ddp (lossy compression fp16) on 4 workers"
     add("ddp", 4, 300)
     assert Analysis(tmp_path).tables.workloads[0].baseline_name == "ddp on 4 workers"
+
+
+def test_without_pytorch_it_is_judged_against_exact_gradients(add, tmp_path):
+    add("ddp", 2, 150, {"score": 0.950})
+    add("ddp", 2, 900, {"score": 0.953}, **lossy("powersgd"))
+    learning = answer_in(tmp_path)["learning"]
+    assert (learning["verdict"], learning["reference"].get("lossy")) == ("as well", None)
+    assert learning["difference"]["value"] == pytest.approx(0.003)
+
+
+def test_its_better_score_does_not_put_exact_gradients_out_of_the_ranking(add, tmp_path):
+    add("ddp", 2, 150, {"score": 0.80, "seconds_to_target": None})
+    add("ddp", 2, 900, {"score": 0.85, "seconds_to_target": None}, **lossy("powersgd"))
+    answer = answer_in(tmp_path)
+    assert [it["name"] for it in answer["ranking"]] == ["ddp on 2 workers"]
+    assert "no ranked configuration without compression does better" in answer["text"]
+
+
+def test_a_proposal_does_not_follow_it_for_its_throughput(add, tmp_path):
+    add("pytorch", 1, 1000)
+    add("ddp", 2, 150)
+    add("ddp", 2, 900, {"seconds_to_target": 500}, **lossy("powersgd"))
+    (answer,) = Analysis(tmp_path).answers
+    rows, _ = rows_by_size(answer, answer.workload, chosen=None)
+    assert [row.label.name for row in rows] == ["pytorch on 1 worker", "ddp on 2 workers"]
 
 
 def test_compare_names_it_even_if_nothing_else_differs(add, tmp_path):

@@ -255,9 +255,13 @@ def _unmeasured_learning(answer: Answer, best: EstimateRow, compared: Learning) 
         return f"{text} {_NOT_VERIFIED}" if run.lacks_verification else text
     text = "Learning was not measured; for that, set epochs or a target, on real data."
     if compared.score.estimate and not run.config.stop_at_target:
+        assert answer.workload
+        has_lossy = any(row.first_run.is_lossy for row in answer.workload.ranked)
+        others = "without compression " if has_lossy and not run.is_lossy else ""
         text = (
             f"Learning: its final {run.metric} is {_score(compared.score.value, run.metric)}, and "
-            "no ranked configuration does better. There is no ranked pytorch run to compare with."
+            f"no ranked configuration {others}does better. There is no ranked pytorch run to "
+            "compare with."
         )
     elif run.metric:
         text = "The final scores cannot be compared."

@@ -37,13 +37,17 @@ def is_stale(run: StoredRun) -> bool:
 
 
 def reference_of(workload: ResultTables) -> EstimateRow:
-    """The score of the serial program. If that is not ranked, the best score stands in for it."""
+    """The score of the serial program. If that is not ranked, the best score stands in for it.
+
+    Lossy compression has to be judged against exact gradients, and never the other way round.
+    """
     scores = [workload.row(row.configuration, SCORE) for row in workload.ranked]
     baseline = next(score for score in scores if score.is_own_reference or score.reference is None)
     measured = [score for score in scores if score.estimate]
     if not measured or (baseline.implementation == BASELINE and baseline.estimate):
         return baseline
-    return min(measured, key=lambda score: _sign_of_a_loss(score.first_run) * score.value)
+    exact = [score for score in measured if not score.first_run.is_lossy]
+    return min(exact or measured, key=lambda score: _sign_of_a_loss(score.first_run) * score.value)
 
 
 def _sign_of_a_loss(run: StoredRun) -> int:

@@ -36,7 +36,9 @@ def rows_by_size(
         rows = [it for it in rows if best.first_run.is_lossy or not it.first_run.is_lossy]
         return _one_of_each_size([best, *rows]), None
     contenders = {row.configuration for row in answer.contenders}
-    for row in [best, *(it for it in workload.ranked if it.configuration in contenders)]:
+    others = [it for it in workload.ranked if it.configuration in contenders]
+    # They are in the order of throughput, which does not speak for a lossy one.
+    for row in [best, *sorted(others, key=lambda it: it.first_run.is_lossy)]:
         rows = _of_series(workload, row)
         if sum(bool(it.rank) for it in rows) > 1:
             is_other = all(it.configuration != best.configuration for it in rows)
