@@ -63,12 +63,13 @@ test: setup $(VENV)/.horovod-mpi lint
 quick: setup
 	$(BIN)/pytest -m 'not slow'
 
-bench: $(QUICKSTART) $(call extra,deepspeed lightning transformers peft)
+bench: $(QUICKSTART) $(call extra,deepspeed lightning transformers peft tensorflow)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/quickstart.py
 	$(BIN)/python benchmarks/pipeline.py
 	$(BIN)/python benchmarks/partitioner.py
+	$(BIN)/python benchmarks/tensorflow_rate.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/hugging_face.py rate
 	$(BIN)/python benchmarks/hugging_face.py memory

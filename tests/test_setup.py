@@ -55,7 +55,7 @@ def installed_by(tmp_path):
     [
         ("study", QUICKSTART),
         ("study-slurm", QUICKSTART),
-        ("bench", [*QUICKSTART, "deepspeed", "lightning", "transformers", "peft"]),
+        ("bench", [*QUICKSTART, "deepspeed", "lightning", "transformers", "peft", "tensorflow"]),
         ("reference", QUICKSTART),
         ("lab", [*QUICKSTART, "lab"]),
         ("lint", ["ddlbench", "dev"]),
