@@ -61,7 +61,7 @@ UNDERFLOWING = [verification(*way, gain=1e-5) for way in EVERY_WAY]
 TOO_SMALL = verification("ddp", "powersgd", rank=32)
 BYTES = {
     (name, method): case(compression_ranks.bytes_per_step, name, compression=method)
-    for name, method in [*EVERY_WAY, *{(name, None) for name, _ in EVERY_WAY}]
+    for name, method in [*EVERY_WAY, ("ddp", None), ("horovod", None)]
 }
 CHANNELS_LAST = case(compression_ranks.ranks_of_updates, "ddp")
 
