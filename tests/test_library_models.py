@@ -284,7 +284,7 @@ def test_recipes_suit_fine_tuning(subjects):
     ("model", "data", "keys", "reason"),
     [
         ("bert", "llama", {}, "has no head for causal-lm; it needs samples with labels"),
-        ("t5", "llama", {}, "it needs a table of pairs of texts"),
+        ("t5", "llama", {}, "it needs parallel text files or a table of pairs of texts"),
         ("llama", "vit", {}, "takes text"),
         ("vit", "llama", {}, "takes images"),
         ("gpt2", "gpt2", {"sequence_length": 65}, "up to 64 tokens, not 65"),

@@ -6,6 +6,8 @@ from contextlib import closing
 
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -168,3 +170,20 @@ def test_a_dataset_of_batches_is_counted_by_shape(count):
     steps, figures = count(steps_of(epochs(lambda: batches)), 2, 20)
     assert (figures["samples"], figures["samples_per_epoch"]) == (sum(steps), None)
     assert "first dimension" in figures["samples_note"]
+
+
+@given(st.lists(st.sampled_from([0, 0, 1, 1, 2, 2, 3, 5]), min_size=14, max_size=14))
+@example([1, 3, 0, 0, 2, 1, 1, 3, 1, 2, 0, 2, 0, 2])
+def test_a_thread_may_read_ahead_at_any_pace(pace):
+    """Each step uses one batch. The thread is up to four ahead, and never behind."""
+    epoch = [10, 10, 10, 10, 10, 2]
+    passes = [script_samples.Pass(dataset=1) for _ in range(4)]
+    fetches = []
+    for step, wanted in enumerate(pace, 1):
+        for number in range(len(fetches), min(max(step, len(fetches) + wanted), step + 4)):
+            passed, place = divmod(number, len(epoch))
+            for earlier in passes[:passed]:
+                earlier.is_exhausted = True
+            fetch = script_samples.Fetch(passes[passed], step, epoch[place], is_in_background=True)
+            fetches.append(fetch)
+    assert script_samples.of_rank(fetches, 2, 14).total == sum((3 * epoch)[2:14])

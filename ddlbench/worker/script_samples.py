@@ -149,6 +149,9 @@ def _by_step(fetches: Sequence[Fetch], total_steps: int) -> list[list[Fetch]]:
     for fetch in fetches:
         fetched[fetch.step - 1].append(fetch)
     for per_step in _likely_numbers([len(step) for step in fetched[: fetches[-1].step]]):
+        # A thread fetches at its own pace, so its usual number may be more than any step could use.
+        while fetches[-1].is_in_background and per_step > 1 and _runs_short(per_step, fetched):
+            per_step -= 1
         used, backlogs = _taking(per_step, fetched)
         # With too small a number, ever more batches wait. So they may for a while behind a thread,
         # which fills its queue at its own pace.
@@ -156,6 +159,22 @@ def _by_step(fetches: Sequence[Fetch], total_steps: int) -> list[list[Fetch]]:
         if backlogs[-1] <= backlogs[0] + allowance:
             return used
     return fetched
+
+
+def _runs_short(per_step: int, fetched: list[list[Fetch]]) -> bool:
+    """Whether a step would find fewer batches than this, other than at the end of an epoch."""
+    last_of_pass = {fetch.source: fetch for step in fetched for fetch in step}
+    used, _ = _taking(per_step, fetched)
+    for batches in used:
+        if len(batches) < per_step:
+            last = batches[-1] if batches else None
+            if (
+                last is None
+                or not last.source.is_exhausted
+                or last_of_pass[last.source] is not last
+            ):
+                return True
+    return False
 
 
 def _likely_numbers(counts: Sequence[int]) -> list[int]:
