@@ -66,6 +66,8 @@ def test_data_counts_evaluation_does_not_and_warm_up_counts_only_towards_the_tar
 class OnlyReading:
     """A stage of a pipeline that takes its batches and computes nothing."""
 
+    takes_batches_on_host = False
+
     def __init__(self, setup):
         self.setup = setup
         self.share = setup.mesh.share(setup.world.rank)

@@ -32,7 +32,7 @@ _TEXT_SUFFIX = re.compile(r"\.(txt|text|md|tokens|raw)$", re.IGNORECASE)
 _OTHER_SUFFIX = re.compile(r"\.(npz|zip|jpe?g|png|bmp|gif|ppm|tiff?|webp)$", re.IGNORECASE)
 _FEATURE = re.compile(r"(\d+|qid):[^:]*")
 _LABEL = re.compile(r"[-+]?\.?\d[-+.,\deE]*")
-_CHARACTERS_LOOKED_AT = 2**17
+_CHARACTERS_LOOKED_AT = 2**14
 #: A folder with more files than this holds something else, and looking into each would take long.
 _MOST_FILES = 200
 
