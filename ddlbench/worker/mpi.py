@@ -14,13 +14,14 @@ _LONGEST_VERSION = 8192
 
 def stay_within_node() -> None:
     """Open MPI would otherwise listen on every address, though it only uses shared memory."""
+    # "vader" is Open MPI's transport through shared memory.
     os.environ.setdefault("OMPI_MCA_btl", "self,vader")
 
 
 def use_interfaces(interfaces: str) -> None:
     """Tell Open MPI which interfaces its TCP may use, unless the site has told it.
 
-    By itself it uses all but loopback. It refuses to be told in both of these ways at once.
+    By itself it uses all but loopback. It refuses a list to include beside a list to exclude.
     """
     if "OMPI_MCA_btl_tcp_if_exclude" not in os.environ:
         os.environ.setdefault("OMPI_MCA_btl_tcp_if_include", interfaces)

@@ -82,7 +82,7 @@ def why_untrained(workload: Workload, module: nn.Module, seed: int) -> str | Non
     if model.code:
         return _why_not_loaded(workload, module, seed)
     if not (model.library and model.library.pretrained):
-        return "the weights are random; set `weights` to trained ones"
+        return "the weights are random; set the key weights to trained ones"
     if data.has_word_ids:
         return "the pretrained weights do not know ddlbench's own word ids"
     if model.library.library == "timm":
@@ -110,4 +110,4 @@ def _why_not_loaded(workload: Workload, module: nn.Module, seed: int) -> str | N
     ]
     if not drawn:
         return None
-    return f"the factory leaves {_some(drawn)} random; load trained weights, or set `weights`"
+    return f"the factory leaves {_some(drawn)} random; load trained weights, or set the key weights"
