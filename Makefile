@@ -77,7 +77,7 @@ bench: $(QUICKSTART) $(call extra,deepspeed lightning transformers peft tensorfl
 	$(BIN)/python benchmarks/scripts.py
 
 # As root. SET changes study keys, as in SET=data_dir=/my/datasets.
-reference: $(QUICKSTART)
+reference: $(QUICKSTART) $(call extra,transformers)
 	$(BIN)/python benchmarks/reference.py results/reference $(SET)
 
 # Installs nothing: PYTHON needs only torch, torchvision and pytest. OPTIONS=--help lists the options.

@@ -17,15 +17,19 @@ from ddlbench.analysis.public import study_text
 from ddlbench.app import workflow
 
 HOME = ROOT / "reference"
-PARTS = (*LINKS, "accuracy")
+PARTS = (*LINKS, "accuracy", "language", "slow-link")
+#: The two shipped studies have three repeats, because users' folders were made with those.
+UNTIL_DECIDED = ("repeats=auto", "budget=25min")
 #: These are all that the analysis reads. It needs no logs, job scripts, code or data.
 KEPT = ["plan.json", "study.yaml", "partitions/*.json", "verdicts/*.json"]
 KEPT += [f"{kind}/*/[!.]*.json*" for kind in ("runs", "memory", "profiles")]
 
 
 def run(out: Path, *changes: str) -> None:
-    on_each_link(out, "", *changes)
-    run_on("1gbit", "reference-accuracy", out / "accuracy", *changes)
+    run_on("200mbit", str(HOME / "slow-link.yaml"), out / "slow-link", *changes)
+    run_on("1gbit", str(HOME / "small-llama" / "study.yaml"), out / "language", *changes)
+    on_each_link(out, "", *UNTIL_DECIDED, *changes)
+    run_on("1gbit", "reference-accuracy", out / "accuracy", *UNTIL_DECIDED, *changes)
 
 
 def pack(out: Path) -> None:

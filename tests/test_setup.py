@@ -56,7 +56,7 @@ def installed_by(tmp_path):
         ("study", QUICKSTART),
         ("study-slurm", QUICKSTART),
         ("bench", [*QUICKSTART, "deepspeed", "lightning", "transformers", "peft", "tensorflow"]),
-        ("reference", QUICKSTART),
+        ("reference", [*QUICKSTART, "transformers"]),
         ("lab", [*QUICKSTART, "lab"]),
         ("lint", ["ddlbench", "dev"]),
         ("quick", EVERYTHING),

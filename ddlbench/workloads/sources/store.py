@@ -12,7 +12,6 @@ from pathlib import Path
 
 from ddlbench.core import records
 from ddlbench.core.data import Data
-from ddlbench.core.version import __version__
 from ddlbench.workloads.sources import published
 from ddlbench.workloads.sources.contents import Contents, WithOtherFiles
 from ddlbench.workloads.sources.tree import walk
@@ -84,5 +83,9 @@ def _signature_of_others(files: list[str]) -> str:
     return records.digest([signature(Path(file)) for file in files])
 
 
+#: The release that last changed how data is stored. A later release reuses what a folder has.
+_LAYOUT = "0.1.0"
+
+
 def _location(key: Key) -> str:
-    return f"data/{records.digest([__version__, *key])}"
+    return f"data/{records.digest([_LAYOUT, *key])}"
