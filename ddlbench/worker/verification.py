@@ -32,9 +32,11 @@ LIMITS = {torch.float64: 1e-9, torch.float32: 1e-4}
 #: A larger error passes if it is within this multiple of what rounding alone is seen to do.
 _NOISE_MULTIPLE = 3
 #: Beyond this, rounding would hide a fault, and the check gives no verdict.
-_LARGEST_PASSING_ERROR = 0.02
-#: To measure rounding, the initial weights are moved by about ten units in fp32's last place.
-_PERTURBATION = 1e-6
+_LARGEST_PASSING_ERRORS = {torch.float64: 1e-4, torch.float32: 0.02}
+#: To measure rounding, the initial weights are moved by this share. In fp32 that is ten units in
+#: the last place. fp64 can afford several hundred, which covers a long sum taken in another order.
+_PERTURBATIONS = {torch.float64: 1e-13, torch.float32: 1e-6}
+_NAMES = {torch.float64: "fp64", torch.float32: "fp32"}
 _NOISE_TRIALS = 3
 #: A batch whose forward pass takes more FLOPs than this is replaced by a few samples.
 _MOST_FLOPS = 2e9
@@ -189,30 +191,32 @@ class _Check:
         actual = replace(actual, state=unheld | actual.state)
         error, subject = max(map(tuple, world.gather(reference.largest_error(actual))))
 
+        if error > LIMITS[dtype] and dtype == torch.float64 and self._rounds_to_fp32():
+            dtype = torch.float32
+            remark = "the model or the loss computes partly in fp32"
         limit = LIMITS[dtype]
-        if error > limit and (dtype == torch.float32 or self._rounds_to_fp32()):
-            limit = LIMITS[torch.float32]
-            if error > limit:
-                limit = max(limit, _NOISE_MULTIPLE * self._noise(reference))
-            remark = remark or "the model or the loss computes partly in fp32"
+        if error > limit:
+            limit = max(limit, _NOISE_MULTIPLE * self._noise(reference, dtype))
+            remark = remark or "training this model magnifies rounding"
         mismatch = f"{subject} is off by {error:.2g} of itself"
         is_within_rounding = error <= limit
-        limit = min(limit, _LARGEST_PASSING_ERROR)
+        limit = min(limit, _LARGEST_PASSING_ERRORS[dtype])
         if error <= limit:
             verdict = self._verdict(True, remark and f"checked to {limit:.0e}, because {remark}")
         elif any(world.gather(self._draws_random_numbers)):
             cause = "the model or the loss draws random numbers, which differ between workers"
             verdict = self._verdict(None, f"{cause}, and {mismatch}")
         elif is_within_rounding:
-            verdict = self._verdict(None, f"{mismatch}, but rounding in fp32 does as much")
+            verdict = self._verdict(
+                None, f"{mismatch}, but rounding in {_NAMES[dtype]} does as much"
+            )
         else:
             verdict = self._verdict(False, mismatch + self._likely_cause())
         return verdict | {"error": error, "limit": limit, "tensors": len(reference.expected.state)}
 
     def _verdict(self, verified: bool | None, reason: str | None) -> Verdict:
         setup = self.setup
-        precision = "fp64" if setup.dtype == torch.float64 else "fp32"
-        checked = f"batches of {setup.config.global_batch} in {precision}"
+        checked = f"batches of {setup.config.global_batch} in {_NAMES[setup.dtype]}"
         return Verdict(verified=verified, reason=reason, steps=self.steps, checked=checked)
 
     def _likely_cause(self) -> str:
@@ -327,14 +331,15 @@ class _Check:
             self._serial(steps=1, model=model)
         return any(self.setup.world.gather(watch.has_seen_any))
 
-    def _noise(self, reference: Reference) -> float:
-        """How far apart two serial trainings end, if they start a few roundings apart."""
+    def _noise(self, reference: Reference, dtype: torch.dtype) -> float:
+        """How far apart two serial trainings end, if they start a few of its roundings apart."""
         errors = []
         for trial in range(_NOISE_TRIALS):
             model = self._model(as_built=True)
             generator = torch.Generator().manual_seed(trial)
             for weight in model.parameters():
-                factors = 1 + _PERTURBATION * torch.randn(weight.shape, generator=generator)
+                moves = torch.randn(weight.shape, generator=generator).to(dtype)
+                factors = 1 + _PERTURBATIONS[dtype] * moves
                 weight.data.mul_(factors.to(weight.device))
             start = on_cpu(model.state_dict())
             model, history = self._serial(model=model)
