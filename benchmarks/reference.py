@@ -17,9 +17,12 @@ from ddlbench.analysis.public import study_text
 from ddlbench.app import workflow
 
 HOME = ROOT / "reference"
+RECORDS = HOME / "records.tar.xz"
 PARTS = (*LINKS, "accuracy", "language", "slow-link")
 #: The two shipped studies have three repeats, because users' folders were made with those.
 UNTIL_DECIDED = ("repeats=auto", "budget=25min")
+#: On a fast core, the study's own 8 steps of vgg11 take under a second, which is too short to time.
+LONGER = ("steps=40", "exclude=")
 #: These are all that the analysis reads. It needs no logs, job scripts, code or data.
 KEPT = ["plan.json", "study.yaml", "partitions/*.json", "verdicts/*.json"]
 KEPT += [f"{kind}/*/[!.]*.json*" for kind in ("runs", "memory", "profiles")]
@@ -28,26 +31,27 @@ KEPT += [f"{kind}/*/[!.]*.json*" for kind in ("runs", "memory", "profiles")]
 def run(out: Path, *changes: str) -> None:
     run_on("200mbit", str(HOME / "slow-link.yaml"), out / "slow-link", *changes)
     run_on("1gbit", str(HOME / "small-llama" / "study.yaml"), out / "language", *changes)
-    on_each_link(out, "", *UNTIL_DECIDED, *changes)
+    on_each_link(out, "", *UNTIL_DECIDED, *LONGER, *changes)
     run_on("1gbit", "reference-accuracy", out / "accuracy", *UNTIL_DECIDED, *changes)
 
 
 def pack(out: Path) -> None:
     files = sorted(file for part in PARTS for glob in KEPT for file in (out / part).glob(glob))
-    with tarfile.open(HOME / "records.tar.xz", "w:xz") as archive:
+    with tarfile.open(RECORDS, "w:xz") as archive:
         for file in files:
-            text = file.read_text(encoding="utf-8")
+            # The language model's records name its folder.
+            text = file.read_text(encoding="utf-8").replace(f"{ROOT}/", "")
             content = (study_text(text) if file.suffix == ".yaml" else text).encode()
             entry = tarfile.TarInfo(str(file.relative_to(out)))
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
 
 
-def unpack(into: Path) -> list[Path]:
-    with tarfile.open(HOME / "records.tar.xz") as archive:
+def unpack(into: Path, records: Path = RECORDS) -> list[Path]:
+    with tarfile.open(records) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(into)
-    return [into / part for part in PARTS]
+    return [into / part for part in PARTS if (into / part).exists()]
 
 
 def rebuild(into: Path) -> None:

@@ -1,5 +1,6 @@
 # When does a pipeline beat data parallelism? vgg11 is heavy in weights, resnet20 in activations.
-# reference/README.md runs it on three links. torchgpipe cannot leave a node, so GPipe is gpipe-dist.
+# `make reference` runs it on three links, with `repeats: auto`.
+# torchgpipe cannot leave a node, so GPipe is gpipe-dist.
 implementations: [pytorch, horovod, ddp, gpipe-dist, pipedream]
 models: [vgg11, resnet20]
 datasets: cifar10

@@ -1,4 +1,4 @@
-"""The reference study's records give the figures that were published with the release."""
+"""The reference study's records of format 1 give the figures that version 0.1.0 published."""
 
 import ast
 import csv
@@ -14,6 +14,7 @@ from ddlbench import notebook
 from ddlbench.analysis.figures import Figure
 from ddlbench.analysis.tables import Table
 
+RECORDS = ROOT / "tests" / "data" / "reference-format-1.tar.xz"
 PUBLISHED = ROOT / "tests" / "reference_figures.txt"
 NOTEBOOKS = {
     "current": ROOT / "reference" / "report.ipynb",
@@ -24,7 +25,7 @@ NOTEBOOKS = {
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return reference.unpack(tmp_path_factory.mktemp("reference"))
+    return reference.unpack(tmp_path_factory.mktemp("reference"), RECORDS)
 
 
 def outputs_of(path, folders, monkeypatch):
@@ -94,7 +95,7 @@ def test_the_released_notebook_gives_the_published_figures(folders, monkeypatch)
 
 
 def test_todays_notebook_has_the_same_ratios_and_calls_no_wide_interval_a_tie(folders, monkeypatch):
-    answer = shown_by("current", folders, monkeypatch)[0]
+    answer = shown_by("current", folders, monkeypatch)[1]
     cells = [row[pipeline] for row in answer.rows for pipeline in ("pipedream", "gpipe-dist")]
     released = [cell for row in csv.reader(published_lines()[:6]) for cell in row[2:]]
     for cell, earlier in zip(cells, released, strict=True):

@@ -81,15 +81,21 @@ def test_the_reference_report_is_what_its_records_give_today(tmp_path):
 def test_the_reference_records_are_small_whole_and_of_the_shipped_studies(tmp_path):
     assert sum(file.stat().st_size for file in reference.HOME.iterdir()) < 5e6
     folders = reference.unpack(tmp_path)
+    assert tuple(folder.name for folder in folders) == reference.PARTS
     results = load_results(*folders)
-    assert len(results) == 105 and set(results.status) == {"ok"} and results.verified.all()
+    assert len(results) == 205 and set(results.status) == {"ok"} and results.verified.all()
+    files = {
+        "accuracy": shipped_yaml("studies")["reference-accuracy"],
+        "language": reference.HOME / "small-llama" / "study.yaml",
+        "slow-link": reference.HOME / "slow-link.yaml",
+    }
     for folder in folders:
-        name = "reference-accuracy" if folder.name == "accuracy" else "reference"
-        stored, shipped = (
-            yaml.safe_load(file.read_text())
-            for file in (folder / "study.yaml", shipped_yaml("studies")[name])
-        )
+        file = files.get(folder.name, shipped_yaml("studies")["reference"])
+        stored, shipped = (yaml.safe_load(it.read_text()) for it in (folder / "study.yaml", file))
         stored = {k: v for k, v in stored.items() if k not in ("site", "memory_run")}
+        if folder.name == "language":
+            assert stored["models"] == "./small-llama"
+            stored["models"] = shipped["models"] = str(file.parent)
         assert Study(**stored) == Study(**shipped)
     with tarfile.open(reference.HOME / "records.tar.xz") as archive:
         assert not [

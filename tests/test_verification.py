@@ -231,11 +231,19 @@ class ByRank(nn.Linear):
 
 def by_rank(shape, classes):
     return ByRank(6, classes)
+
+class SlightlyByRank(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * (1 + 1e-7 * int(os.environ.get("RANK", 0)))
+
+def slightly_by_rank(shape, classes):
+    return SlightlyByRank(6, classes)
 """
 
 
 @pytest.mark.parametrize(
-    ("factory", "name", "status"), [("honest", "pipedream", 0), ("by_rank", "ddp", 1)]
+    ("factory", "name", "status"),
+    [("honest", "pipedream", 0), ("by_rank", "ddp", 1), ("slightly_by_rank", "ddp", 1)],
 )
 def test_the_verify_command_uses_the_studys_own_model(tmp_path, workload, factory, name, status):
     (tmp_path / "own.py").write_text(OWN_MODELS)
@@ -245,3 +253,12 @@ def test_the_verify_command_uses_the_studys_own_model(tmp_path, workload, factor
     assert done.returncode == status, done.stdout + done.stderr
     assert ["verified", "failed"][status] in done.stdout.split("verdict")[1]
     assert len(list(tmp_path.glob("ddlbench-verify-*"))) == status  # It is kept as evidence.
+
+
+def test_a_model_that_magnifies_rounding_beyond_the_usual_limit_is_verified(tmp_path):
+    """Its last BatchNorms see one value of each of a few samples. Errors then reach 6e-9."""
+    keys = {"models": "vgg11_bn", "datasets": "mnist-5k", "implementations": "ddp", "workers": 2}
+    study = write_study(tmp_path / "study.yaml", **keys, batch_size=32, device="cpu")
+    done = ddlbench("verify", study, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert " verified " in done.stdout.split("verdict")[1]
