@@ -332,7 +332,7 @@ class _Check:
         return any(self.setup.world.gather(watch.has_seen_any))
 
     def _noise(self, reference: Reference, dtype: torch.dtype) -> float:
-        """How far apart two serial trainings end, if they start a few of its roundings apart."""
+        """How far apart two serial trainings end, if they differ by rounding in `dtype`."""
         errors = []
         for trial in range(_NOISE_TRIALS):
             model = self._model(as_built=True)

@@ -84,8 +84,8 @@ def _signature_of_others(files: list[str]) -> str:
 
 
 #: The release that last changed how data is stored. A later release reuses what a folder has.
-_LAYOUT = "0.1.0"
+_FORMAT_RELEASE = "0.1.0"
 
 
 def _location(key: Key) -> str:
-    return f"data/{records.digest([_LAYOUT, *key])}"
+    return f"data/{records.digest([_FORMAT_RELEASE, *key])}"
