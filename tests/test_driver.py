@@ -167,6 +167,24 @@ def test_only_ctrl_c_makes_papermill_cancel_the_jobs(tmp_path, number, status):
     assert (statuses(out), len(queued())) == ([status], status == "pending")
 
 
+def test_slurms_commands_outlive_a_signal_to_the_drivers_process_group(tmp_path):
+    """ipykernel sends one as papermill shuts it down, which is while the jobs are cancelled."""
+    command = tmp_path / "slow-command"
+    command.write_text('#!/bin/bash\nkill -TERM -- "-$PPID"\necho finished\n')
+    command.chmod(0o755)
+    program = (
+        "import signal, sys\n"
+        "from ddlbench.launch.slurm_commands import call\n"
+        "signal.signal(signal.SIGTERM, lambda *_: print('signalled'))\n"
+        "answer = call(sys.argv[1])\n"
+        "print(answer.returncode, answer.stdout)"
+    )
+    driver = subprocess.run(
+        [sys.executable, "-c", program, command], start_new_session=True, check=True, **PIPES
+    )
+    assert driver.stdout.split() == ["signalled", "0", "finished"]
+
+
 @on_slurm
 @pytest.mark.parametrize("function", ["notebook.benchmark", "run"])
 @pytest.mark.parametrize(("action", "status"), [("shut down", "pending"), ("stop", "cancelled")])

@@ -44,9 +44,16 @@ def call(
         if command[0] == "sacct":  # It is the one command that does not read the variable.
             command = (*command, f"--clusters={clusters}")
     try:
-        # Other jobs' names and paths need not be valid text.
         return subprocess.run(
-            command, capture_output=True, errors="replace", env=variables, check=False
+            command,
+            capture_output=True,
+            # Other jobs' names and paths need not be valid text.
+            errors="replace",
+            env=variables,
+            check=False,
+            # A kernel that is shut down terminates the rest of its process group. After Ctrl-C
+            # under papermill, that would hit the very commands that cancel the jobs.
+            start_new_session=True,
         )
     except FileNotFoundError:
         return subprocess.CompletedProcess(command, NOT_FOUND, "", f"{command[0]} is not on PATH")
