@@ -18,9 +18,11 @@ from ddlbench.app import workflow
 
 HOME = ROOT / "reference"
 RECORDS = HOME / "records.tar.xz"
-PARTS = (*LINKS, "accuracy", "language", "slow-link")
+PARTS = (*LINKS, "accuracy", "slow-link", *(f"language-{link}" for link in LINKS))
 #: The two shipped studies have three repeats, because users' folders were made with those.
 UNTIL_DECIDED = ("repeats=auto", "budget=25min")
+#: The time to an accuracy varies with the seed, so it needs more repeats than a throughput.
+UNTIL_ACCURACY_IS_DECIDED = ("repeats=auto", "budget=50min")
 #: On a fast core, the study's own 8 steps of vgg11 take under a second, which is too short to time.
 LONGER = ("steps=40", "exclude=")
 #: These are all that the analysis reads. It needs no logs, job scripts, code or data.
@@ -30,9 +32,10 @@ KEPT += [f"{kind}/*/[!.]*.json*" for kind in ("runs", "memory", "profiles")]
 
 def run(out: Path, *changes: str) -> None:
     run_on("200mbit", str(HOME / "slow-link.yaml"), out / "slow-link", *changes)
-    run_on("1gbit", str(HOME / "small-llama" / "study.yaml"), out / "language", *changes)
     on_each_link(out, "", *UNTIL_DECIDED, *LONGER, *changes)
-    run_on("1gbit", "reference-accuracy", out / "accuracy", *UNTIL_DECIDED, *changes)
+    run_on("1gbit", "reference-accuracy", out / "accuracy", *UNTIL_ACCURACY_IS_DECIDED, *changes)
+    for link in LINKS:
+        run_on(link, str(HOME / "small-llama" / "study.yaml"), out / f"language-{link}", *changes)
 
 
 def pack(out: Path) -> None:

@@ -83,20 +83,24 @@ def test_the_reference_records_are_small_whole_and_of_the_shipped_studies(tmp_pa
     folders = reference.unpack(tmp_path)
     assert tuple(folder.name for folder in folders) == reference.PARTS
     results = load_results(*folders)
-    assert len(results) == 205 and set(results.status) == {"ok"} and results.verified.all()
-    files = {
-        "accuracy": shipped_yaml("studies")["reference-accuracy"],
-        "language": reference.HOME / "small-llama" / "study.yaml",
-        "slow-link": reference.HOME / "slow-link.yaml",
+    assert len(results) == 290 and set(results.status) == {"ok"} and results.verified.all()
+    studies = shipped_yaml("studies")
+    speed = studies["reference"], {"repeats": "auto", "budget": "25min", "steps": 40, "exclude": []}
+    files_and_changes = {
+        "accuracy": (studies["reference-accuracy"], {"repeats": "auto", "budget": "50min"}),
+        "slow-link": (reference.HOME / "slow-link.yaml", {}),
     }
+    for link in reference.LINKS:
+        files_and_changes[link] = speed
+        files_and_changes[f"language-{link}"] = reference.HOME / "small-llama" / "study.yaml", {}
     for folder in folders:
-        file = files.get(folder.name, shipped_yaml("studies")["reference"])
+        file, changes = files_and_changes[folder.name]
         stored, shipped = (yaml.safe_load(it.read_text()) for it in (folder / "study.yaml", file))
         stored = {k: v for k, v in stored.items() if k not in ("site", "memory_run")}
-        if folder.name == "language":
+        if folder.name.startswith("language"):
             assert stored["models"] == "./small-llama"
             stored["models"] = shipped["models"] = str(file.parent)
-        assert Study(**stored) == Study(**shipped)
+        assert Study(**stored) == Study(**shipped | changes)
     with tarfile.open(reference.HOME / "records.tar.xz") as archive:
         assert not [
             m.name for m in archive if re.search(rb'[" ]/\w', archive.extractfile(m).read())

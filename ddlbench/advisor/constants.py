@@ -51,7 +51,7 @@ class Errors(NamedTuple):
     memory: Range
 
 
-#: These are the largest errors.
+#: These are the largest errors in benchmarks/advice.py.
 FROM_CPU_PROFILE = Errors(seconds=Range(0.76, 1.45), memory=Range(0.97, 1.03))
 #: The others go from the 10th to the 90th percentile, where each source of runs counts the same.
 #: Those of time leave out Ultra-Scale's pipelines that cross nodes.

@@ -323,7 +323,7 @@ def _source_note(profile: Profile, run: StoredRun) -> str:
             facts.append(f"the links that were given {place}")
         elif link := measured.links.get(kind):
             facts.append(f"{advice_parts.bit_rate(1 / link['exchange'].seconds_per_byte)} {place}")
-    errors = "the largest errors of runs on two CPU workers"
+    errors = "the errors of most runs on two CPU workers"
     if device == "cuda":
         errors = "the errors of eight in ten published runs on GPUs"
     return (
