@@ -251,7 +251,7 @@ def _score(value: float, metric: str | None) -> str:
 def _unmeasured_learning(answer: Answer, best: EstimateRow, compared: Learning) -> str:
     run = best.first_run
     if answer.measure == TIME_TO_TARGET and run.config.stop_at_target:
-        text = "Learning: every repeat reached the target, and stopped there."
+        text = "Learning: each of its repeats reached the target, and stopped there."
         return f"{text} {_NOT_VERIFIED}" if run.lacks_verification else text
     text = "Learning was not measured; for that, set epochs or a target, on real data."
     if compared.score.estimate and not run.config.stop_at_target:
