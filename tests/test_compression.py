@@ -19,7 +19,7 @@ from ddlbench.analysis.estimates import SPEED_UP
 from ddlbench.analysis.proposal.series import rows_by_size
 from ddlbench.analysis.results import stored_runs
 from ddlbench.analysis.sections import Analysis
-from ddlbench.app import workflow
+from ddlbench.app import overview, workflow
 from ddlbench.core.behaviour import Traits
 from ddlbench.core.data import Model
 from ddlbench.core.errors import Unsupported
@@ -68,6 +68,18 @@ def test_each_implementation_gets_the_values_that_it_has():
         ("horovod", 2, "bf16", refused("bf16")),
         ("horovod", 2, "powersgd", refused("powersgd")),
     ]
+
+
+def test_the_plan_tells_a_compressed_configuration_from_one_that_is_not():
+    heading, *_, table = overview.runs(planned(compression=["none", "fp16"]))
+    assert [row["compression"] for row in table.rows] == [None, "fp16"]
+    assert "compression" not in repr(heading)
+
+
+def test_the_plan_does_not_call_a_rank_shared_that_only_one_configuration_has():
+    heading, *_, table = overview.runs(planned(compression="powersgd", powersgd_rank=[4, 8]))
+    assert [row["powersgd_rank"] for row in table.rows] == [None, 8]
+    assert "compression powersgd" in repr(heading) and "rank" not in repr(heading)
 
 
 def test_the_rank_multiplies_only_powersgd_and_its_default_is_no_setting():

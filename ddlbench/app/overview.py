@@ -86,10 +86,7 @@ def runs(plan: Plan) -> list[Text | Table]:
     configs = {task.config.id: task.config for task in plan.runs}
     run_counts = Counter(task.config.id for task in plan.runs)
     settings = {config_id: _listed_settings(config) for config_id, config in configs.items()}
-    values: dict[str, set[str]] = {}
-    for listed in settings.values():
-        for name, value in listed.items():
-            values.setdefault(name, set()).add(str(value))
+    values = _values_in_use(configs.values())
     varying = [name for name, seen in values.items() if len(seen) > 1]
     shared = [
         f"{name} {min(seen)}"
@@ -112,6 +109,19 @@ def runs(plan: Plan) -> list[Text | Table]:
     ]
     heading = Text(f"Site {plan.site.name}; {', '.join(shared)}.")
     return [heading, *map(Text, plan.notes), Table(rows)]
+
+
+def _values_in_use(configs: Iterable[Config]) -> dict[str, set[str]]:
+    """The values of each listed setting. Being off is a value too, as in `compression: none`,
+    unless that implementation never uses the setting in that phase."""
+    alike: dict[tuple[str, str], list[dict[str, Value]]] = defaultdict(list)
+    for config in configs:
+        alike[config.implementation, config.phase].append(_listed_settings(config))
+    values: dict[str, set[str]] = defaultdict(set)
+    for group in alike.values():
+        for name in dict.fromkeys(name for listed in group for name in listed):
+            values[name].update(str(listed.get(name)) for listed in group)
+    return values
 
 
 def _search_space(plan: SearchPlan) -> list[Text | Table]:
