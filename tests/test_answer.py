@@ -252,3 +252,19 @@ def test_a_users_own_answer_file_is_kept(add, tmp_path):
     Analysis(tmp_path).save()
     assert (tmp_path / "answer.json").read_text() == "mine"
     assert json.loads((tmp_path / "answer.new.json").read_text())["answers"]
+
+
+def test_a_baseline_that_is_not_shown_to_be_slower_has_an_interval_that_says_so(
+    add, answers, tmp_path
+):
+    add("pytorch", 1, [100, 105, 95], **SPEED_RUN)
+    add("horovod", 2, [106, 101, 111], **SPEED_RUN)
+    add("ddp", 2, [106, 112, 118], **SPEED_RUN)
+    assert "and 1.12 (1.01 to 1.24) times as fast as pytorch" in answers()[0]["text"]
+    plan = tmp_path / "plan.json"
+    records.write(plan, records.read(plan) | {"has_auto_repeats": True})
+    (answer,) = answers()
+    assert "not shown to be faster than horovod on 2 workers or pytorch" in answer["text"]
+    lead = answer["ranking"][-1]["leaders_lead"]
+    assert lead["low"] < 1
+    assert f"and 1.12 ({lead['low']:.3f} to {lead['high']:.2f}) times as fast as" in answer["text"]

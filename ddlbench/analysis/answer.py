@@ -11,11 +11,20 @@ from statistics import geometric_mean
 from ddlbench.analysis import labels, learning, phrases
 from ddlbench.analysis.contrasts import Sample
 from ddlbench.analysis.decision import EQUIVALENT, UNDECIDED, Decision, Lead
-from ddlbench.analysis.estimates import RATE, SCORE, TIME_TO_TARGET, EstimateRow, rows_in
+from ddlbench.analysis.estimates import (
+    RATE,
+    SCORE,
+    SPEED_UP,
+    TARGET_SPEED_UP,
+    TIME_TO_TARGET,
+    EstimateRow,
+    rows_in,
+)
 from ddlbench.analysis.learning import Learning
 from ddlbench.analysis.result_tables import ResultTables
 from ddlbench.analysis.results import UNFINISHED, StoredRun
 from ddlbench.analysis.runs_table import split_runs
+from ddlbench.analysis.statistics import Estimate
 from ddlbench.core.folder import Repeating, planned_repeating
 from ddlbench.core.options import COLLECTIVES, Role
 
@@ -87,6 +96,18 @@ class Answer:
         choice = self.choice
         rival = next(index for index in self.decision.order if index != choice)
         return self.contenders[rival], self.decision.lead(choice, rival)
+
+    @property
+    def lead_over_baseline(self) -> Estimate | None:
+        """The recommended configuration's speed-up. Over a baseline that is in the ranking, it has
+        the interval that the verdict rests on, which may be wider than that in the tables."""
+        if not (self.decision and self.workload and (best := self.recommended)):
+            return None
+        ranked = [row.configuration for row in self.contenders]
+        if best.reference in ranked and best.reference != best.configuration:
+            return self.decision.lead(self.choice, ranked.index(best.reference)).ratio
+        measure = TARGET_SPEED_UP if self.measure == TIME_TO_TARGET else SPEED_UP
+        return self.workload.row(best.configuration, measure).estimate
 
     @property
     def repeats_needed(self) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ddlbench.analysis import equipment, inference, learning, scripts, search, windows
 from ddlbench.analysis.answer import Answer, LeftOut
 from ddlbench.analysis.decision import EQUIVALENT, FASTER, UNDECIDED
-from ddlbench.analysis.estimates import RATE, SPEED_UP, TARGET_SPEED_UP, TIME_TO_TARGET, EstimateRow
+from ddlbench.analysis.estimates import RATE, TIME_TO_TARGET, EstimateRow
 from ddlbench.analysis.labels import counted, joined, listed
 from ddlbench.analysis.learning import Learning
 from ddlbench.analysis.tables import Cell, Table, Text, figure, with_interval
@@ -74,11 +74,10 @@ def _recommendation(answer: Answer, best: EstimateRow) -> str:
     rival, lead = nearest
     text = f"{opening} {speed}, which is {with_interval(lead.ratio)} times as fast as "
     text += rival.label.name
-    measure = TARGET_SPEED_UP if answer.measure == TIME_TO_TARGET else SPEED_UP
-    speed_up = answer.workload.row(best.configuration, measure)
-    if speed_up.estimate and best.reference not in (best.configuration, rival.configuration):
+    speed_up = answer.lead_over_baseline
+    if speed_up and best.reference not in (best.configuration, rival.configuration):
         baseline = answer.workload.baseline_name
-        text += f", and {with_interval(speed_up.estimate)} times as fast as {baseline}"
+        text += f", and {with_interval(speed_up)} times as fast as {baseline}"
     return f"{text}.{afterword}"
 
 
